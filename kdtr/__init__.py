@@ -1,0 +1,7 @@
+"""References, golden files, a checker and GPU kernels for DDTree speculative decoding."""
+
+from kdtr.errors import FormatError, InputError, KdtrError
+
+__version__ = "0.1.0"
+
+__all__ = ["FormatError", "InputError", "KdtrError"]

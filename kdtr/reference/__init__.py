@@ -1,0 +1,14 @@
+"""The specification, in plain numpy. Every golden and kernel is held to these functions."""
+
+from kdtr.reference.accept import follow_verified_tree, tree_accept
+from kdtr.reference.build import DraftTree, build_ddtree_tree_from_topk, tree_build
+from kdtr.reference.step import greedy_step
+
+__all__ = [
+    "DraftTree",
+    "build_ddtree_tree_from_topk",
+    "follow_verified_tree",
+    "greedy_step",
+    "tree_accept",
+    "tree_build",
+]

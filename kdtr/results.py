@@ -1,0 +1,38 @@
+"""What the ops return. `Array` is a numpy array from the references, a device array from the GPU.
+
+B is the batch, N = budget + 1 the node slots and W = ceil(N / 32). Integers are int32.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Array = TypeVar("Array")
+
+
+@dataclass(frozen=True)
+class Tree(Generic[Array]):
+    """A batch of draft trees. Node 0 is the root; slots from `num_nodes` on are padding."""
+
+    num_nodes: Array  # [B], root included
+    tokens: Array  # [B, N], padded with pad_token
+    parents: Array  # [B, N], -1 for the root and padding
+    depths: Array  # [B, N], 0 for the root and padding
+    scores: Array  # [B, N] float64, 0 for the root, padded with -inf
+    next_token: Array  # [B, N], the first child or -1
+    next_sibling: Array  # [B, N], the next sibling in ascending order or -1
+    visibility: Array  # [B, N, W] uint32, bit j of row i: j is i or one of its ancestors
+
+
+@dataclass(frozen=True)
+class Acceptance(Generic[Array]):
+    """The path that the target model agrees with, and the tokens to commit."""
+
+    accepted_path: Array  # [B, N] node indices, root first, then -1
+    accept_len: Array  # [B] nodes on that path, root included
+    proposed: Array  # [B, N] accepted drafts then the bonus token, cut to commit_len, then -1
+    commit_len: Array  # [B] accept_len, cut after the first stop token and at max_commit
+
+
+@dataclass(frozen=True)
+class Step(Acceptance[Array], Tree[Array]):
+    """A tree and the walk over it."""
