@@ -90,7 +90,7 @@ def tree_accept(
     sibling = arguments.integers("next_sibling", next_sibling, "B N")
     counts = arguments.counts("num_nodes", num_nodes, "B", slots)
     predicted = arguments.integers("target_predict", target_predict, "B N")
-    stops = [] if stop_tokens is None else arguments.integers("stop_tokens", stop_tokens, "S")
+    stops = arguments.integers("stop_tokens", [] if stop_tokens is None else stop_tokens, "S")
     limits = counts if max_commit is None else arguments.counts("max_commit", max_commit, "B")
 
     out = Acceptance[NDArray[Any]](

@@ -65,7 +65,8 @@ def build_ddtree_tree_from_topk(
     floor = None if min_score is None else real("min_score", min_score)
 
     index_of: dict[Ranks, int] = {(): 0}
-    tokens, depths, parents, scores = [], [], [-1], [0.0]
+    tokens: list[int] = []
+    depths, parents, scores = [], [-1], [0.0]
     for ranks, score in best_first(log_probs[:, :budget].tolist()):
         if len(tokens) == budget or (floor is not None and score <= floor):
             break
