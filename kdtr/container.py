@@ -1,0 +1,255 @@
+"""The KDTR container, version 1: bytes <-> named arrays and text. See docs/format.md.
+
+Any content has exactly one encoding, so the reader refuses every byte that the writer would not
+have written.
+"""
+
+import math
+import mmap
+import os
+import re
+import struct
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from kdtr.errors import FormatError, InputError
+from kdtr.files import StrPath, atomic_write
+
+__all__ = ["HEADER_SIZE", "Bundle", "Value", "decode", "encode", "framed_size", "load", "save"]
+
+Value = NDArray[Any] | str
+Bundle = dict[str, Value]
+Bytes = bytes | bytearray | memoryview
+
+MAGIC = b"\x89KDTR\r\n\x1a"
+VERSION = 1
+MAX_ENTRIES = 4096
+MAX_RANK = 6
+ALIGNMENT = 64
+
+_HEADER = struct.Struct("<8sIIQI36s")  # magic, version, CRC, total size, entry count, zeros
+_ENTRY = struct.Struct("<56sII6QQQ")  # name, type, rank, shape, offset, size
+HEADER_SIZE = _HEADER.size
+_CRC_START = 16
+
+_NAME = re.compile(r"[ -~]{1,55}")
+_NAME_RULE = "a name is 1 to 55 printable ASCII characters"
+
+_BOOL = 1
+_TEXT = 16
+_DTYPES: dict[int, np.dtype[Any]] = {
+    _BOOL: np.dtype("?"),
+    2: np.dtype("u1"),
+    3: np.dtype("i1"),
+    4: np.dtype("<u2"),
+    5: np.dtype("<i2"),
+    6: np.dtype("<u4"),
+    7: np.dtype("<i4"),
+    8: np.dtype("<u8"),
+    9: np.dtype("<i8"),
+    10: np.dtype("<f2"),
+    11: np.dtype(ml_dtypes.bfloat16),
+    12: np.dtype("<f4"),
+    13: np.dtype("<f8"),
+    14: np.dtype(ml_dtypes.float8_e4m3fn),
+    15: np.dtype(ml_dtypes.float8_e5m2),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class _Entry(NamedTuple):
+    name: str
+    code: int
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+def save(path: StrPath, mapping: Mapping[str, object]) -> None:
+    """Write named arrays and text to `path`. If the write fails, the old file stays."""
+    parts = _encode_parts(mapping)
+    with atomic_write(path) as file:
+        file.writelines(parts)
+
+
+def load(path: StrPath) -> Bundle:
+    """Check the whole bundle at `path` and return read-only arrays that are mapped from it."""
+    with open(path, "rb") as file:
+        # Pipes and empty files report size 0, and neither can be mapped.
+        if os.fstat(file.fileno()).st_size == 0:
+            content = memoryview(file.read(HEADER_SIZE))
+            if content[: len(MAGIC)] == MAGIC:
+                content = memoryview(bytes(content) + file.read())
+        else:
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    try:
+        return decode(content)
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(path)}: {error}") from None
+
+
+def encode(mapping: Mapping[str, object]) -> bytes:
+    """Return the bytes that `save` would write."""
+    return b"".join(_encode_parts(mapping))
+
+
+def decode(buffer: Bytes) -> Bundle:
+    """Check one whole bundle and return read-only arrays that share the buffer's memory."""
+    content = memoryview(buffer).toreadonly()
+    total = framed_size(content)
+    if len(content) != total:
+        defect = "truncated" if len(content) < total else "bytes after the end"
+        raise FormatError(f"{defect}: the header gives {total} bytes, but there are {len(content)}")
+    _, _, stored_crc, _, count, _ = _HEADER.unpack_from(content)
+    crc = zlib.crc32(content[_CRC_START:])
+    if crc != stored_crc:
+        raise FormatError(f"damaged: the CRC is {crc:08x}, but the header gives {stored_crc:08x}")
+    return {entry.name: _decode_value(content, entry) for entry in _decode_table(content, count)}
+
+
+def framed_size(header: Bytes) -> int:
+    """Check a bundle's first `HEADER_SIZE` bytes and return its total size, header included.
+
+    The size is only a claim until the CRC is checked: read that many bytes piece by piece.
+    """
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise FormatError(f"not a KDTR bundle: bad magic {bytes(header[: len(MAGIC)])!r}")
+    if len(header) < HEADER_SIZE:
+        raise FormatError(f"truncated: {len(header)} bytes, but a header takes {HEADER_SIZE}")
+    _, version, _, total, count, reserved = _HEADER.unpack_from(header)
+    if version != VERSION:
+        raise FormatError(f"container version {version}, but this kdtr reads version {VERSION}")
+    if any(reserved):
+        raise FormatError("the header's reserved bytes are not zero")
+    if count > MAX_ENTRIES:
+        raise FormatError(f"entry count {count} is over the limit of {MAX_ENTRIES}")
+    if total < _data_start(count):
+        raise FormatError(f"total size {total} is too small for a header and {count} entries")
+    if total % ALIGNMENT:
+        raise FormatError(f"total size {total} is not a multiple of {ALIGNMENT}")
+    return int(total)
+
+
+def _data_start(count: int) -> int:
+    return HEADER_SIZE + count * _ENTRY.size
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
+    """Return the bundle in pieces, so that saving copies no array that is already laid out."""
+    _check_names(mapping)
+    if len(mapping) > MAX_ENTRIES:
+        raise InputError(f"{len(mapping)} entries are over the limit of {MAX_ENTRIES}")
+    table: list[Bytes] = []
+    data: list[Bytes] = []
+    offset = _data_start(len(mapping))
+    for name in sorted(mapping):
+        code, array = _encode_value(name, mapping[name])
+        shape = array.shape + (0,) * (MAX_RANK - array.ndim)
+        table.append(_ENTRY.pack(name.encode(), code, array.ndim, *shape, offset, array.nbytes))
+        data += [array.reshape(-1).view(np.uint8).data, bytes(-array.nbytes % ALIGNMENT)]
+        offset += _padded(array.nbytes)
+
+    def header(crc: int) -> bytes:
+        return _HEADER.pack(MAGIC, VERSION, crc, offset, len(mapping), b"")
+
+    crc = zlib.crc32(header(0)[_CRC_START:])
+    for part in table + data:
+        crc = zlib.crc32(part, crc)
+    return [header(crc), *table, *data]
+
+
+def _check_names(names: Iterable[object]) -> None:
+    for name in names:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise InputError(f"cannot store the name {name!r}: {_NAME_RULE}")
+
+
+def _encode_value(name: str, value: object) -> tuple[int, NDArray[Any]]:
+    """Return the value's type code and its elements, little-endian and in C order."""
+    try:
+        if isinstance(value, str):
+            return _TEXT, np.frombuffer(value.encode(), np.uint8)
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"cannot store {name!r}: {error}") from error
+    code = _CODES.get(array.dtype.newbyteorder("<"))
+    if code is None:
+        raise InputError(f"cannot store {name!r}: the container has no type {array.dtype}")
+    if array.ndim > MAX_RANK:
+        raise InputError(f"cannot store {name!r}: rank {array.ndim} is over {MAX_RANK}")
+    if code == _BOOL:
+        # A bool view of other memory may hold any non-zero byte for true.
+        array = array.view(np.uint8) != 0
+    return code, np.asarray(array, _DTYPES[code], order="C")
+
+
+def _decode_table(content: memoryview, count: int) -> list[_Entry]:
+    """Return the entries, once it is certain that their data tile the rest of the bundle."""
+    entries: list[_Entry] = []
+    end = _data_start(count)
+    for index, fields in enumerate(_ENTRY.iter_unpack(content[HEADER_SIZE:end])):
+        entry = _decode_entry(index, fields)
+        if entries and entry.name <= entries[-1].name:
+            raise _defect(entry, f"names must be strictly ascending, after {entries[-1].name!r}")
+        if entry.offset != end:
+            raise _defect(entry, f"offset {entry.offset}, but should be {end}")
+        end += _padded(entry.size)
+        if end > len(content):
+            raise _defect(entry, f"its {entry.size} bytes run past the end of the bundle")
+        entries.append(entry)
+    if end != len(content):
+        raise FormatError(f"{len(content) - end} bytes at the end belong to no entry")
+    return entries
+
+
+def _decode_entry(index: int, fields: tuple[Any, ...]) -> _Entry:
+    padded_name, code, rank, *extents, offset, size = fields
+    name = padded_name.rstrip(b"\0").decode("latin-1")
+    if not _NAME.fullmatch(name):
+        raise FormatError(f"entry {index} has the name {name!a}, but {_NAME_RULE}")
+    entry = _Entry(name, code, tuple(extents[:rank]), offset, size)
+    if code != _TEXT and code not in _DTYPES:
+        raise _defect(entry, f"unknown type {code}")
+    if rank > MAX_RANK:
+        raise _defect(entry, f"rank {rank} is over {MAX_RANK}")
+    if code == _TEXT and rank != 1:
+        raise _defect(entry, f"text has rank {rank}, but should have rank 1")
+    if any(extents[rank:]):
+        raise _defect(entry, f"unused shape fields {extents[rank:]} are not zero")
+    item_size = 1 if code == _TEXT else _DTYPES[code].itemsize
+    needed = math.prod(entry.shape) * item_size
+    if size != needed:
+        raise _defect(entry, f"size {size}, but shape {list(entry.shape)} takes {needed} bytes")
+    # An empty array's size says nothing of its other extents, and its strides must not overflow.
+    if math.prod(filter(None, entry.shape)) * item_size > sys.maxsize:
+        raise _defect(entry, f"shape {list(entry.shape)} is too large to index")
+    return entry
+
+
+def _decode_value(content: memoryview, entry: _Entry) -> Value:
+    stored = content[entry.offset : entry.offset + _padded(entry.size)]
+    data, padding = stored[: entry.size], stored[entry.size :]
+    if any(padding):
+        raise _defect(entry, "the padding after its data is not zero")
+    if entry.code == _TEXT:
+        try:
+            return str(data, "utf-8")
+        except UnicodeDecodeError as error:
+            raise _defect(entry, f"invalid UTF-8 at byte {error.start}") from None
+    if entry.code == _BOOL and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+        raise _defect(entry, "a bool is neither 0 nor 1")
+    return np.frombuffer(data, _DTYPES[entry.code]).reshape(entry.shape)
+
+
+def _defect(entry: _Entry, cause: str) -> FormatError:
+    return FormatError(f"entry {entry.name!r}: {cause}")
