@@ -1,0 +1,3 @@
+"""Runs a target on goldens or random inputs and reports what the op's judge says."""
+
+__all__: list[str] = []

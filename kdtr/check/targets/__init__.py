@@ -1,0 +1,3 @@
+"""The routes to an implementation. A target never judges and never sees expected outputs."""
+
+__all__: list[str] = []

@@ -1,0 +1,33 @@
+"""What the runner needs from a target, and the ways in which one can fail."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from kdtr.errors import KdtrError
+from kdtr.fixtures.op import Arrays
+
+__all__ = ["Fault", "Target", "TargetError"]
+
+
+class TargetError(KdtrError):
+    """The target could not start, crashed, timed out or answered unreadably."""
+
+
+class Fault(KdtrError):
+    """The target wrote where it must not, so the case is wrong whatever its outputs are."""
+
+
+class Target(Protocol):
+    @property
+    def ops(self) -> Mapping[str, Collection[str]]:
+        """The ops that the target has, each with the optional arguments that it takes."""
+
+    @property
+    def builtin(self) -> bool:
+        """Whether these are kdtr's own kernels, whose padding is judged too."""
+
+    def call(self, op: str, inputs: Arrays) -> Mapping[str, object]:
+        """Return the outputs by name, as they came. Raises `TargetError` or `Fault`."""
+
+    def log(self) -> str:
+        """The end of what the target printed during the latest call."""
