@@ -182,7 +182,7 @@ def _encode_value(name: str, value: object) -> tuple[int, NDArray[Any]]:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"cannot store {name!r}: {error}") from error
-    code = _CODES.get(array.dtype.newbyteorder("<"))
+    code = _CODES.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
     if code is None:
         raise InputError(f"cannot store {name!r}: the container has no type {array.dtype}")
     if array.ndim > MAX_RANK:
