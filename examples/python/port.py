@@ -1,0 +1,161 @@
+"""An example port of the three tree ops. Check it with `kdtr check --impl port.py`.
+
+Each function is named after an op, takes batched numpy arrays and Python scalars by keyword, and
+returns its outputs in a mapping. Nothing here comes from kdtr, so copy the file and change it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Candidate(NamedTuple):
+    parent: int
+    elder: int  # the previous sibling's node, or -1 for a first child
+    row: int
+    rank: int
+
+
+def search(table: list[list[float]], budget: int, min_score: float | None):
+    """Yield the candidate and the score of nodes 1, 2, 3 and so on.
+
+    The frontier is a plain list in depth-first order. A node's first child and next sibling take
+    its place in the list, which keeps that order. Depth-first order is also the order of the rank
+    tuples, so the first of the highest scores is the right winner of a tie.
+    """
+    if not table or not table[0]:
+        return
+    frontier, scores = [Candidate(parent=0, elder=-1, row=0, rank=0)], [table[0][0]]
+    for node in range(1, budget + 1):
+        if not frontier:
+            return
+        at = scores.index(max(scores))
+        best, score = frontier.pop(at), scores.pop(at)
+        if min_score is not None and score <= min_score:
+            return
+        yield best, score
+
+        row = table[best.row]
+        if best.rank + 1 < len(row):
+            # Subtracting -inf from -inf would give NaN.
+            without_own = -math.inf if math.isinf(score) else score - row[best.rank]
+            frontier.insert(at, Candidate(best.parent, node, best.row, best.rank + 1))
+            scores.insert(at, without_own + row[best.rank + 1])
+        if best.row + 1 < len(table):
+            frontier.insert(at, Candidate(node, -1, best.row + 1, 0))
+            scores.insert(at, score + table[best.row + 1][0])
+
+
+def tree_build(
+    top_log_probs: Array,
+    top_token_ids: Array,
+    root_token: Array,
+    budget: int,
+    min_score: float | None = None,
+    pad_token: int = -1,
+) -> dict[str, Array]:
+    batch, slots = len(root_token), budget + 1
+    num_nodes = np.ones(batch, np.int32)
+    tokens = np.full((batch, slots), pad_token, np.int32)
+    parents, next_token, next_sibling = np.full((3, batch, slots), -1, np.int32)
+    depths = np.zeros((batch, slots), np.int32)
+    scores = np.full((batch, slots), -np.inf, np.float64)
+    visibility = np.zeros((batch, slots, (slots + 31) // 32), np.uint32)
+
+    tokens[:, 0] = root_token
+    scores[:, 0] = 0.0
+    every_slot = np.arange(slots)
+    visibility[:, every_slot, every_slot // 32] = 1 << (every_slot % 32)
+
+    for b in range(batch):
+        # tolist() widens to Python floats, which makes every sum a float64 sum.
+        found = search(top_log_probs[b].tolist(), budget, min_score)
+        for node, (candidate, score) in enumerate(found, start=1):
+            num_nodes[b] = node + 1
+            tokens[b, node] = top_token_ids[b, candidate.row, candidate.rank]
+            parents[b, node] = candidate.parent
+            depths[b, node] = candidate.row + 1
+            scores[b, node] = score
+            visibility[b, node] |= visibility[b, candidate.parent]
+            if candidate.elder == -1:
+                next_token[b, candidate.parent] = node
+            else:
+                next_sibling[b, candidate.elder] = node
+
+    return {
+        "num_nodes": num_nodes,
+        "tokens": tokens,
+        "parents": parents,
+        "depths": depths,
+        "scores": scores,
+        "next_token": next_token,
+        "next_sibling": next_sibling,
+        "visibility": visibility,
+    }
+
+
+def matching_child(tokens: Array, next_sibling: Array, first_child: int, wanted: int) -> int:
+    """The highest-numbered sibling whose token is `wanted`, or -1."""
+    match, child = -1, first_child
+    while child != -1:
+        if tokens[child] == wanted:
+            match = max(match, child)
+        child = next_sibling[child]
+    return match
+
+
+def tree_accept(
+    tokens: Array,
+    next_token: Array,
+    next_sibling: Array,
+    num_nodes: Array,
+    target_predict: Array,
+    stop_tokens: Array | None = None,
+    max_commit: Array | None = None,
+) -> dict[str, Array]:
+    batch, slots = tokens.shape
+    accepted_path, proposed = np.full((2, batch, slots), -1, np.int32)
+    accept_len, commit_len = np.zeros((2, batch), np.int32)
+    stops = set() if stop_tokens is None else set(stop_tokens.tolist())
+
+    for b in range(batch):
+        room = slots if max_commit is None else max_commit[b]
+        node = 0 if num_nodes[b] > 0 and room > 0 else -1
+        stopped = False
+        while node != -1:
+            accepted_path[b, accept_len[b]] = node
+            accept_len[b] += 1
+            # The prediction is committed either way: as a matched draft, or as the bonus token.
+            token = int(target_predict[b, node])
+            if not stopped and commit_len[b] < room:
+                proposed[b, commit_len[b]] = token
+                commit_len[b] += 1
+                stopped = token in stops
+            node = matching_child(tokens[b], next_sibling[b], next_token[b, node], token)
+
+    return {
+        "accepted_path": accepted_path,
+        "accept_len": accept_len,
+        "proposed": proposed,
+        "commit_len": commit_len,
+    }
+
+
+def greedy_step(
+    top_log_probs: Array,
+    top_token_ids: Array,
+    root_token: Array,
+    budget: int,
+    target_predict: Array,
+    min_score: float | None = None,
+    pad_token: int = -1,
+    stop_tokens: Array | None = None,
+    max_commit: Array | None = None,
+) -> dict[str, Array]:
+    tree = tree_build(top_log_probs, top_token_ids, root_token, budget, min_score, pad_token)
+    links = tree["tokens"], tree["next_token"], tree["next_sibling"], tree["num_nodes"]
+    return tree | tree_accept(*links, target_predict, stop_tokens, max_commit)
