@@ -33,5 +33,5 @@ def as_value(array: NDArray[Any]) -> Value:
         return text.decode() if isinstance(text, bytes) else text
     if array.dtype == np.dtype("V2"):
         # numpy and h5py both store bfloat16 as two opaque bytes.
-        return array.view(ml_dtypes.bfloat16)
+        return np.asarray(array.view(ml_dtypes.bfloat16))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

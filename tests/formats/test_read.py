@@ -1,0 +1,191 @@
+"""Every format gives the same content, and a FormatError that names the file when it cannot."""
+
+import io
+import os
+import zipfile
+
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kdtr
+from kdtr import FormatError
+from kdtr.container import encode
+from kdtr.formats import read
+
+CONTENT = {
+    "in/table": np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)),
+    "in/budget": np.int64(3),
+    "in/deep/mask": np.array([True, False]),
+    "half": np.array([-1.5, 3], ml_dtypes.bfloat16),
+    "empty": np.zeros((0, 4), np.int32),
+    "about": "naïve",
+}
+
+
+def write_npz(path, content, save=np.savez):
+    with open(path, "wb") as file:
+        save(file, **content)
+
+
+def write_hdf5(path, content):
+    with h5py.File(path, "w") as root:
+        root.update(content)
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+WRITERS = {
+    "x.kdtr": kdtr.save,
+    "x.npz": write_npz,
+    "x.NPZ": lambda path, content: write_npz(path, content, np.savez_compressed),
+    "x.h5": write_hdf5,
+    "x.y.Hdf5": write_hdf5,
+}
+
+
+@pytest.fixture(params=WRITERS)
+def written(request, tmp_path):
+    path = tmp_path / request.param
+    WRITERS[request.param](path, CONTENT)
+    return path
+
+
+def test_the_content_comes_back(written):
+    bundle = read(str(written))
+    assert encode(bundle) == encode(CONTENT)
+    assert bundle["in/table"].dtype == np.float32
+    assert isinstance(bundle["in/budget"], np.ndarray)
+
+
+def test_a_truncated_file(written):
+    size = written.stat().st_size
+    for length in [*range(size - 1, 0, -97), 0]:
+        os.truncate(written, length)
+        with pytest.raises(FormatError, match=written.name):
+            read(written)
+
+
+def test_a_file_of_another_kind(written):
+    written.write_bytes(npy(np.arange(100)))
+    with pytest.raises(FormatError, match=written.name):
+        read(written)
+
+
+def test_a_missing_file(written):
+    written.unlink()
+    with pytest.raises(FileNotFoundError, match=written.name):
+        read(written)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "npz"])
+def test_an_unknown_extension_lists_the_known(name):
+    with pytest.raises(FormatError, match=rf"{name}: unknown format.*\.kdtr, \.npz, \.h5"):
+        read(name)
+
+
+def test_npz_is_never_unpickled(tmp_path):
+    class LeavesAMark:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "mark"),)
+
+    write_npz(tmp_path / "x.npz", {"object": np.array([LeavesAMark()])})
+    with pytest.raises(FormatError, match=r"x\.npz.*'object'.*pickle"):
+        read(tmp_path / "x.npz")
+    assert not (tmp_path / "mark").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [(b"\7\7\7", b"\7\6\7", "CRC"), (b"(90000,)", b"(10000,)", "more bytes than shape")],
+)
+def test_a_flipped_bit_in_a_long_npz_member(tmp_path, old, new, cause):
+    path = tmp_path / "x.npz"
+    write_npz(path, {"long": np.full(90000, 7, np.uint8)})
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(FormatError, match=f"'long'.*{cause}"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"a.npy": npy(1), "a": npy(2)}, "'a'.*twice"),
+        ({"notes.txt": b"not an array"}, "'notes.txt'.*magic"),
+        ({"a.npy": npy([1]).replace(b"(1,), }" + b" " * 17, b"(%d,), }" % 10**17)}, "'a'.*alloc"),
+    ],
+)
+def test_a_bad_npz_member(tmp_path, members, cause):
+    write_zip(tmp_path / "x.npz", members)
+    with pytest.raises(FormatError, match=cause):
+        read(tmp_path / "x.npz")
+
+
+def test_hdf5_links_within_the_file_and_strings(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        root["group/data"] = [1, 2]
+        root["group/loop"] = root["group"]
+        root["hard"] = root["group/data"]
+        root["soft"] = h5py.SoftLink("/group/data")
+        root["fixed"] = np.bytes_(b"text")
+        root["words"] = ["a", "bc"]
+    assert {
+        name: np.asarray(value).tolist() for name, value in read(tmp_path / "x.h5").items()
+    } == {
+        "group/data": [1, 2],
+        "hard": [1, 2],
+        "soft": [1, 2],
+        "fixed": "text",
+        "words": ["a", "bc"],
+    }
+
+
+def external_link(root, other):
+    root["alias"] = h5py.SoftLink("/bad/data")
+    root["bad"] = h5py.ExternalLink(other, "/")
+
+
+def external_storage(root, other):
+    root.create_dataset("bad", (2,), "u1", external=[(other, 0, 2)])
+
+
+def virtual_dataset(root, other):
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource(other, "data", (2,))
+    root.create_virtual_dataset("bad", layout)
+
+
+@pytest.mark.parametrize("refer", [external_link, external_storage, virtual_dataset])
+def test_hdf5_never_leads_to_another_file(tmp_path, refer):
+    write_hdf5(tmp_path / "other.h5", {"data": [1, 2]})
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        refer(root, str(tmp_path / "other.h5"))
+    with pytest.raises(FormatError, match=r"x\.h5.*'bad'.*another file"):
+        read(tmp_path / "x.h5")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        h5py.SoftLink("/nowhere"),
+        h5py.SoftLink("/bad"),
+        h5py.Empty("f4"),
+        np.array([np.arange(1), np.arange(2)], h5py.vlen_dtype(int)),
+    ],
+    ids=["dangling", "circular", "shapeless", "ragged"],
+)
+def test_an_hdf5_entry_that_is_no_array(tmp_path, value):
+    write_hdf5(tmp_path / "x.h5", {"bad": value})
+    with pytest.raises(FormatError, match=r"x\.h5.*'bad'"):
+        read(tmp_path / "x.h5")
