@@ -11,6 +11,8 @@ from kdtr.formats.foreign import as_value, blaming
 
 __all__ = ["read"]
 
+_DIRECTORY_RECORD = b"PK\x01\x02"
+
 
 def read(path: StrPath) -> Bundle:
     """Return every member under its name less `.npy`. Pickled members are refused."""
@@ -32,6 +34,9 @@ def read(path: StrPath) -> Bundle:
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value:
+    # zipfile lets a damaged comment length swallow the members after this one, unnoticed.
+    if _DIRECTORY_RECORD in member.comment:
+        raise FormatError("the archive's directory is damaged")
     with archive.open(member) as stream:
         array = np.lib.format.read_array(stream, allow_pickle=False)
         # zipfile checks the CRC only at a member's end, which a damaged shape may stop short of.

@@ -3,6 +3,7 @@
 import io
 import os
 import zipfile
+from contextlib import suppress
 
 import h5py
 import ml_dtypes
@@ -116,6 +117,19 @@ def test_a_flipped_bit_in_a_long_npz_member(tmp_path, old, new, cause):
     path.write_bytes(path.read_bytes().replace(old, new, 1))
     with pytest.raises(FormatError, match=f"'long'.*{cause}"):
         read(path)
+
+
+def test_no_flipped_bit_in_the_npz_directory_drops_a_member(tmp_path):
+    path = tmp_path / "x.npz"
+    content = {"a": np.int32(1), "b": np.int32(2)}
+    write_npz(path, content)
+    good = path.read_bytes()
+    for bit in range(8 * good.index(b"PK\1\2"), 8 * len(good)):
+        damaged = bytearray(good)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with suppress(FormatError):
+            assert encode(read(path)) == encode(content), bit
 
 
 @pytest.mark.parametrize(
