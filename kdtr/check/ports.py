@@ -1,0 +1,118 @@
+"""Imports a Python port and calls its functions. Runs only in the child process."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.python import BUILTIN
+from kdtr.errors import GpuUnavailableError
+from kdtr.fixtures.coerce import to_numpy
+from kdtr.fixtures.op import Arrays, Op, keywords
+from kdtr.fixtures.registry import OPS
+
+__all__ = ["PortFunction", "load_port"]
+
+Function = Callable[..., object]
+
+
+class PortFunction:
+    """A port's function for one op."""
+
+    def __init__(self, op: Op, function: Function) -> None:
+        self._op = op
+        self._function = function
+        try:
+            parameters = inspect.signature(function).parameters
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        except ValueError:  # compiled functions may have no signature
+            parameters, takes_all = inspect.Signature().parameters, True
+        self._takes = {field.name for field in op.inputs if takes_all or field.name in parameters}
+        self.optional_arguments = [
+            field.name for field in op.inputs if field.optional and field.name in self._takes
+        ]
+        # A port may name an optional argument and give it no default.
+        reference = inspect.signature(op.reference).parameters
+        self._defaults = {
+            name: reference[name].default
+            for name in self.optional_arguments
+            if name in parameters and parameters[name].default is inspect.Parameter.empty
+        }
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        copies = {name: value.copy() for name, value in inputs.items() if name in self._takes}
+        result = _by_name(self._function(**self._defaults | keywords(copies)))
+        for name, copy in copies.items():
+            if copy.tobytes() != inputs[name].tobytes():
+                raise Fault(f"changed its input {name}")
+        return {
+            field.name: to_numpy(field.name, result[field.name])
+            for field in self._op.outputs
+            if result.get(field.name) is not None
+        }
+
+
+def _by_name(result: Any) -> Mapping[str, object]:
+    if isinstance(result, Mapping):
+        return result
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        return dict(zip(result._fields, result, strict=True))
+    raise TargetError(
+        f"returned {type(result).__name__}, but should return a mapping, dataclass or named tuple"
+    )
+
+
+def load_port(impl: str) -> dict[str, PortFunction]:
+    """The functions of `impl`, which is "gpu", a path to a .py file or a module's name."""
+    if impl == BUILTIN:
+        functions = _builtin_functions()
+    else:
+        is_path = impl.endswith(".py") or os.sep in impl
+        module = _import_file(Path(impl)) if is_path else _import_module(impl)
+        functions = {op: getattr(module, op) for op in OPS if callable(getattr(module, op, None))}
+    if not functions:
+        raise TargetError(f"{impl} has no function named after an op ({', '.join(OPS)})")
+    return {op: PortFunction(OPS[op], function) for op, function in functions.items()}
+
+
+def _builtin_functions() -> Mapping[str, Function]:
+    try:
+        from kdtr.check.targets.gpu import functions
+
+        return functions()
+    except GpuUnavailableError as error:
+        hint = "to judge a port of your own, which needs no GPU, pass --impl FILE.py"
+        raise TargetError(f"{str(error).rstrip('.')}; {hint}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise TargetError(f"there is no file {path}")
+    # Its own name lets its siblings import it, unless that would displace a loaded module.
+    name = f"_port_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
+    if spec is None or spec.loader is None:
+        raise TargetError(f"{path} is not a .py file")
+    sys.path.insert(0, str(path.resolve().parent))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())  # as `python -m` does
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise TargetError(f"there is no module {name}; a file's name must end in .py") from None
+        raise

@@ -1,0 +1,74 @@
+"""The child's side of `targets/process.py`, for ports written in Python."""
+
+import os
+import traceback
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from kdtr.check.ports import PortFunction, load_port
+from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.process import PROTOCOL
+from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
+
+__all__ = ["main"]
+
+
+def main(impl: str) -> None:
+    requests, replies = _claim_pipes()
+
+    def send(message: bytes) -> None:
+        replies.write(message)
+        replies.flush()
+
+    try:
+        functions = load_port(impl)
+    except (Exception, SystemExit) as error:
+        send(encode({"error": _describe(error)}))
+        return
+    ops = {f"ops/{op}": " ".join(each.optional_arguments) for op, each in functions.items()}
+    send(encode({"protocol": np.int32(PROTOCOL), **ops}))
+    while header := requests.read(HEADER_SIZE):
+        request = decode(header + requests.read(framed_size(header) - HEADER_SIZE))
+        send(_answer(functions[str(request["meta/op"])], request))
+
+
+def _claim_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """Keep the protocol's pipes from the port, so that even C code may print or read freely."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return requests, replies
+
+
+def _answer(function: PortFunction, request: Bundle) -> bytes:
+    inputs = {
+        name.removeprefix("in/"): np.asarray(value)
+        for name, value in request.items()
+        if name.startswith("in/")
+    }
+    try:
+        return encode({f"out/{name}": value for name, value in function(inputs).items()})
+    except Fault as fault:
+        return encode({"fault": str(fault)})
+    except Exception as error:
+        return encode({"error": _describe(error)})
+
+
+def _describe(error: BaseException) -> str:
+    """One line that says what went wrong, and where in the port."""
+    text = str(error)
+    if not isinstance(error, TargetError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+        ours = (str(Path(__file__).parent.parent) + os.sep, "<frozen")
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [
+            f"{frame.filename}:{frame.lineno}"
+            for frame in frames
+            if not frame.filename.startswith(ours)
+        ]
+        if places:
+            text += f" (at {', from '.join(reversed(places[-3:]))})"
+    return text.encode(errors="backslashreplace").decode()

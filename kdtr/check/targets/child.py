@@ -1,0 +1,129 @@
+"""A child process that exchanges bundles on stdin and stdout, and cannot block or outlive us."""
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from kdtr.check.targets.base import TargetError
+from kdtr.container import HEADER_SIZE, Bundle, decode, framed_size
+from kdtr.errors import FormatError
+
+__all__ = ["Child"]
+
+_CHUNK = 1 << 16
+_LOG_BYTES = 4096
+_LOG_LINES = 20
+# How often to look for an exit that closes no pipe, because the child's own children hold them.
+_POLL_SECONDS = 0.02
+# Leads the child's process group and kills all of it when its stdin closes, which happens however
+# this process ends, even by SIGKILL.
+_WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+
+
+class Child:
+    def __init__(self, command: Sequence[str]) -> None:
+        pipe = subprocess.PIPE
+        self._unsent = memoryview(b"")
+        self._received = bytearray()
+        self._log = b""
+        with ExitStack() as stack:
+            watchdog = stack.enter_context(subprocess.Popen(_WATCHDOG, stdin=pipe, process_group=0))
+            self._process = process = stack.enter_context(
+                subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=watchdog.pid
+                )
+            )
+            stack.callback(self._kill, watchdog.pid)
+            assert process.stdin and process.stdout and process.stderr  # noqa: PT018
+            self._stdin, self._stdout = process.stdin.fileno(), process.stdout.fileno()
+            self._stderr = process.stderr.fileno()
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            for descriptor in (self._stdin, self._stdout, self._stderr):
+                os.set_blocking(descriptor, False)
+            for descriptor in (self._stdout, self._stderr):
+                self._selector.register(descriptor, selectors.EVENT_READ)
+            self._resources = stack.pop_all()
+
+    def finish(self, timeout: float) -> None:
+        """End its input and give it time to leave, so that a profiler can write its report."""
+        assert self._process.stdin
+        self._process.stdin.close()
+        deadline = time.monotonic() + timeout
+        while self._process.poll() is None and time.monotonic() < deadline:
+            self._pump(_POLL_SECONDS)
+            self._received.clear()
+
+    def close(self) -> None:
+        """Kill the child and everything that it started."""
+        self._resources.close()
+
+    def log(self) -> str:
+        """The last lines of stderr since the latest request."""
+        return "\n".join(self._log.decode(errors="replace").splitlines()[-_LOG_LINES:])
+
+    def exchange(self, request: bytes, timeout: float) -> Bundle:
+        """Send `request`, which may be empty, and return the next bundle that comes back."""
+        self._log = b""
+        self._unsent = memoryview(request)
+        if request:
+            self._selector.register(self._stdin, selectors.EVENT_WRITE)
+        deadline = time.monotonic() + timeout
+        try:
+            while not self._answered():
+                if time.monotonic() > deadline:
+                    raise TargetError(f"timed out: no answer within {timeout:g} s")
+                # Asked first, so that all that it wrote before it ended is read below.
+                status = self._process.poll()
+                if not self._pump(_POLL_SECONDS if status is None else 0) and status is not None:
+                    raise TargetError(f"{_describe_exit(status)} before it answered")
+            self._pump(0)
+            if self._unsent:
+                raise TargetError("answered before it had read the request")
+            reply, self._received = self._received, bytearray()
+            return decode(reply)
+        except FormatError as error:
+            raise TargetError(f"answered unreadably: {error}") from None
+
+    def _answered(self) -> bool:
+        if len(self._received) < HEADER_SIZE:
+            return False
+        return len(self._received) >= framed_size(bytes(self._received[:HEADER_SIZE]))
+
+    def _pump(self, wait: float) -> bool:
+        """Move whatever is ready, on all pipes at once so that none can fill up and block."""
+        ready = self._selector.select(wait)
+        for key, _ in ready:
+            if key.fd == self._stdin:
+                self._send()
+            elif not (data := os.read(key.fd, _CHUNK)):
+                self._selector.unregister(key.fd)
+            elif key.fd == self._stdout:
+                self._received += data
+            else:
+                self._log = (self._log + data)[-_LOG_BYTES:]
+        return bool(ready)
+
+    def _send(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._stdin, self._unsent) :]
+            finished = not self._unsent
+        except BrokenPipeError:
+            finished = True  # its exit status will say more than the broken pipe does
+        if finished:
+            self._selector.unregister(self._stdin)
+
+    def _kill(self, group: int) -> None:
+        # macOS answers EPERM for a group that holds only zombies.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+        self._process.kill()  # it may have left the group
+
+
+def _describe_exit(status: int) -> str:
+    if status < 0:
+        return f"crashed with signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

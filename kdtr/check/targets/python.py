@@ -1,0 +1,25 @@
+"""The `--impl` route: a Python file, a module or the built-in kernels, served by a child."""
+
+import sys
+from pathlib import Path
+
+import kdtr
+from kdtr.check.targets.process import ProcessTarget
+
+__all__ = ["BUILTIN", "python_target"]
+
+BUILTIN = "gpu"
+
+# The child must run this very kdtr, installed or not, without showing the port its neighbours.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); import kdtr; del sys.path[0]; "
+    "from kdtr.check.serve import main; main(sys.argv.pop(1))"
+)
+
+
+def python_target(impl: str, timeout: float) -> ProcessTarget:
+    home = str(Path(kdtr.__file__).parent.parent)
+    # -P: files in the working folder must not shadow kdtr's own imports.
+    # -u and faulthandler: a crash leaves its last prints and its Python stack in the log.
+    command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP, home, impl]
+    return ProcessTarget(command, timeout, builtin=impl == BUILTIN)

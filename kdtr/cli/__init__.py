@@ -1,0 +1,50 @@
+"""The `kdtr` command."""
+
+import io
+import os
+import signal
+import sys
+
+import click
+
+from kdtr import __version__
+from kdtr.check.report import UNJUDGED
+from kdtr.cli.check import check
+from kdtr.cli.gen import gen
+from kdtr.cli.stress import stress
+from kdtr.cli.text import describe_error, printable
+from kdtr.errors import KdtrError
+
+__all__ = ["main"]
+
+_KILLED_BY = 128  # shells report a signal as this plus its number
+
+
+class _Commands(click.Group):
+    """Turns whatever is not a bug in kdtr into a message and an exit status."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(_KILLED_BY + signal.SIGINT)
+        except BrokenPipeError:
+            # Python flushes stdout once more as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_KILLED_BY + signal.SIGPIPE)
+        except (KdtrError, OSError, MemoryError) as error:
+            click.echo(printable(f"kdtr: {describe_error(error)}"), err=True)
+            ctx.exit(UNJUDGED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="kdtr", message="%(prog)s %(version)s")
+def main() -> None:
+    """Golden files, a checker and GPU kernels for DDTree speculative decoding."""
+
+
+main.add_command(gen)
+main.add_command(check)
+main.add_command(stress)
