@@ -1,0 +1,78 @@
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from small_suite import build_golden, step_golden
+
+import kdtr
+from kdtr.container import encode
+from kdtr.fixtures.bundles import find_bundles, read_golden, to_bundle, write_goldens
+
+
+def assert_manifest_is_true(folder, ids):
+    digests = json.loads((folder / "manifest.json").read_text())["sha256"]
+    assert digests == {
+        f"{id}.kdtr": hashlib.sha256((folder / f"{id}.kdtr").read_bytes()).hexdigest() for id in ids
+    }
+
+
+def test_a_golden_survives_the_trip(tmp_path):
+    golden = build_golden(pad_token=np.int32(0))
+    (path,) = write_goldens(tmp_path, [golden])
+    assert path == tmp_path / "tree_build/small.kdtr"
+    assert encode(to_bundle(read_golden(path))) == path.read_bytes()
+
+
+def test_the_manifest_follows_additions_replacements_and_deletions(tmp_path):
+    paths = write_goldens(tmp_path, [build_golden("a"), build_golden("b"), build_golden("c")])
+    paths[2].unlink()
+    write_goldens(tmp_path, [build_golden("b", budget=5), step_golden()])
+    assert_manifest_is_true(tmp_path, ["tree_build/a", "tree_build/b", "greedy_step/small"])
+
+
+def test_the_manifest_is_true_after_an_interruption(tmp_path):
+    def interrupted():
+        yield build_golden(budget=5)
+        raise KeyboardInterrupt
+
+    write_goldens(tmp_path, [build_golden()])
+    with pytest.raises(KeyboardInterrupt):
+        write_goldens(tmp_path, interrupted())
+    assert_manifest_is_true(tmp_path, ["tree_build/small"])
+
+
+def test_bundles_are_found_from_a_suite_an_op_folder_or_a_file(tmp_path):
+    (path,) = write_goldens(tmp_path, [build_golden()])
+    path = path.rename(path.with_name("renamed.kdtr"))
+    for start in (tmp_path, path.parent, path):
+        assert [source.id for source in find_bundles(start)] == ["tree_build/renamed"]
+
+
+def test_two_bundles_with_one_id_are_refused(tmp_path):
+    for name in "ab":
+        write_goldens(tmp_path / name, [build_golden()])
+    with pytest.raises(kdtr.InputError, match="are both tree_build/small"):
+        find_bundles(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "message"),
+    [
+        ("meta/op", None, "no text entry meta/op"),
+        ("meta/op", "tree_prune", "unknown op 'tree_prune'"),
+        ("in/budget", None, "in/budget is missing"),
+        ("in/budget", "3", "in/budget holds text"),
+        ("in/budget", np.array([3, 3], np.int32), r"in/budget has shape \[2\]"),
+        ("in/root_token", np.zeros(3, np.int32), r"root_token has shape \[3\]"),
+        ("in/beam", np.int32(1), "in/beam is not an argument"),
+        ("out/scores", None, "out/scores is missing"),
+        ("out/tokens", np.zeros((2, 4), np.int64), "out/tokens holds int64"),
+        ("out/tokens", np.zeros((2, 5), np.int32), r"\[2, 5\], but should be \[2, 4\]"),
+    ],
+)
+def test_an_incomplete_golden_is_unreadable(tmp_path, entry, value, message):
+    bundle = to_bundle(build_golden()) | {entry: value}
+    kdtr.save(tmp_path / "x.kdtr", {k: v for k, v in bundle.items() if v is not None})
+    with pytest.raises(kdtr.FormatError, match=rf"x\.kdtr: .*{message}"):
+        find_bundles(tmp_path)

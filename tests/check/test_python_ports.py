@@ -1,0 +1,133 @@
+"""Real ports, each in a real child process."""
+
+import numpy as np
+import pytest
+from small_suite import build_golden, write_port
+
+from kdtr.check.runner import run_case
+from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.python import python_target
+
+# Each budget brings out another way to misbehave.
+MISBEHAVIOUR = {
+    10: ("os.kill(os.getpid(), 11)", "error", "crashed with signal 11"),
+    11: ("sys.exit(0)", "error", "exited with status 0"),
+    12: ("raise NotImplementedError('later')", "error", "NotImplementedError: later (at "),
+    13: ("top_token_ids[1, 1, 1] = 0", "wrong", "changed its input top_token_ids"),
+    14: ("return tuple(out.values())", "error", "returned tuple, but should return a mapping"),
+    15: ("input()", "error", "EOFError"),
+    16: ("raise Fault('wrote past tokens')", "wrong", "wrote past tokens"),
+    17: ("out['tokens'] = [[1], [1, 2]]", "error", "tokens is not an array"),
+}
+
+
+def grades(impl, *goldens, timeout=60):
+    with python_target(impl, timeout) as target:
+        return [run_case(target, golden) for golden in goldens]
+
+
+def test_each_failure_costs_one_case_and_a_fresh_process_takes_the_next(tmp_path):
+    body = "global ruined\nassert not ruined\nruined = budget >= 10\nprint('budget', budget)\n"
+    body += "\n".join(f"if budget == {key}: {each[0]}" for key, each in MISBEHAVIOUR.items())
+    port = write_port(tmp_path, body, "from kdtr.check.targets.base import Fault\nruined = False")
+    *results, last = grades(port, *(build_golden(budget=each) for each in (*MISBEHAVIOUR, 3)))
+    for result, (budget, (_, grade, detail)) in zip(results, MISBEHAVIOUR.items(), strict=True):
+        assert result.grade == grade
+        assert detail in result.detail
+        assert f"budget {budget}" in result.log
+    assert last.grade == "exact"
+
+
+def test_a_hang_costs_one_case(tmp_path):
+    port = write_port(tmp_path, "if budget == 1: time.sleep(1000)")
+    hung, next_one = grades(port, build_golden(budget=1), build_golden(), timeout=1.5)
+    assert (hung.grade, hung.detail) == ("error", "timed out: no answer within 1.5 s")
+    assert next_one.grade == "exact"
+
+
+def test_prints_are_harmless_and_only_their_end_is_kept(tmp_path):
+    body = """
+        os.write(1, b"from C\\n")
+        print("line\\n" * 100_000, file=sys.stderr)
+        print("the end")
+        out["tokens"][0, 0] += budget == 1
+    """
+    right, wrong = grades(
+        write_port(tmp_path, body, "print('importing')"), build_golden(), build_golden(budget=1)
+    )
+    assert (right.grade, wrong.grade) == ("exact", "wrong")
+    assert wrong.log.endswith("the end")
+    assert len(wrong.log) < 1000
+
+
+def test_results_come_in_many_forms(tmp_path):
+    body = """
+        assert type(budget) is int and top_log_probs.flags.writeable
+        if budget == 1: return tree
+        if budget == 2: return collections.namedtuple("Out", out)(**out)
+        if budget == 3: return {name: value.tolist() for name, value in out.items()}
+        out.update(visibility=tree.visibility.view(np.int32), scores=None, extra=object())
+    """
+    port = write_port(tmp_path, body, "import collections")
+    results = grades(port, *(build_golden(budget=each) for each in (1, 2, 3, 40)))
+    assert [result.grade for result in results] == ["exact"] * 4
+    assert [result.unchecked for result in results] == [(), (), (), ("scores",)]
+
+
+@pytest.mark.parametrize(
+    ("definition", "expected"),
+    [
+        ("lambda **kwargs: reference.tree_build(**kwargs)", ["exact", "exact", "exact"]),
+        (
+            "lambda budget, root_token, top_token_ids, top_log_probs, pad_token: reference."
+            "tree_build(top_log_probs, top_token_ids, root_token, budget, pad_token=pad_token)",
+            ["exact", "exact", "skipped"],
+        ),
+    ],
+)
+def test_a_function_gets_the_keywords_that_it_names(tmp_path, definition, expected):
+    results = grades(
+        write_port(tmp_path, top=f"tree_build = {definition}"),
+        build_golden(),
+        build_golden(pad_token=np.int32(0)),
+        build_golden(min_score=np.float32(-0.5)),
+    )
+    assert [result.grade for result in results] == expected
+
+
+def test_a_file_imports_its_siblings_and_may_share_a_standard_modules_name(tmp_path, monkeypatch):
+    write_port(tmp_path, name="sibling.py")
+    (tmp_path / "json.py").write_text("import json; json.loads\nfrom sibling import tree_build")
+    monkeypatch.chdir(tmp_path)
+    assert grades("json.py", build_golden())[0].grade == "exact"
+
+
+def test_a_module_is_found_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "engine").mkdir()
+    write_port(tmp_path / "engine")
+    monkeypatch.chdir(tmp_path)
+    assert grades("engine.port", build_golden())[0].grade == "exact"
+
+
+def test_a_port_gets_to_exit_by_itself(tmp_path):
+    mark = tmp_path / "mark"
+    grades(write_port(tmp_path, top=f"import atexit; atexit.register(open, '{mark}', 'w')"))
+    assert mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("impl", "top", "message"),
+    [
+        ("absent.py", "", "there is no file absent.py"),
+        ("absent.port", "", "there is no module absent.port"),
+        ("port", "import absent", r"No module named 'absent' \(at .*port.py:"),
+        ("port.py", "def (", "SyntaxError"),
+        ("port.py", "del tree_build", "no function named after an op"),
+        ("port.py", "print('last words'); os._exit(3)", "status 3 before it answered\nlast words"),
+    ],
+)
+def test_a_port_that_cannot_start_says_why(tmp_path, monkeypatch, impl, top, message):
+    write_port(tmp_path, top=top)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TargetError, match=message):
+        grades(impl)

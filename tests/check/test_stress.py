@@ -1,0 +1,89 @@
+from dataclasses import dataclass, field, replace
+
+import pytest
+from hypothesis import strategies as st
+from small_suite import draft
+
+from kdtr.check.stress import Stress
+from kdtr.container import encode
+from kdtr.fixtures.op import keywords
+from kdtr.fixtures.registry import OPS
+
+
+def op_with(**budgets):
+    strategies = {name: each.map(draft) for name, each in budgets.items()}
+    return replace(OPS["tree_build"], strategies=lambda: strategies)
+
+
+@dataclass
+class Recording:
+    """The reference, but wrong whenever `is_wrong(budget, number of the call)` says so."""
+
+    is_wrong: object = lambda budget, call: False
+    seen: list = field(default_factory=list)
+    builtin = False
+    ops = {"tree_build": []}  # noqa: RUF012
+
+    def call(self, op, inputs):
+        self.seen.append(encode(inputs))
+        outputs = vars(OPS[op].reference(**keywords(inputs)))
+        outputs["tokens"][0, 0] += self.is_wrong(inputs["budget"], len(self.seen))
+        return outputs
+
+    def log(self):
+        return ""
+
+
+def sweep(target, op, examples, **options):
+    return Stress(target, lambda result: result.grade == "wrong", **options).sweep(op, examples)
+
+
+@pytest.mark.parametrize(("examples", "shares"), [(31, [11, 10, 10]), (2, [1, 1])])
+def test_examples_are_spread_over_the_strategies(examples, shares):
+    target = Recording()
+    results, finding = sweep(target, op_with(**dict.fromkeys("abc", st.integers(0, 200))), examples)
+    assert finding is None
+    assert [result.examples for result in results] == shares
+    assert len(target.seen) == examples
+
+
+def test_the_count_is_of_examples_that_really_ran():
+    target = Recording()
+    results, _ = sweep(target, op_with(a=st.just(1), b=st.sampled_from([2, 3])), 50)
+    assert sum(result.examples for result in results) == len(target.seen) < 50
+
+
+def test_skipped_examples_are_counted_apart():
+    target = Recording()
+    results, _ = sweep(target, OPS["tree_build"], 70)
+    ran = sum(result.examples for result in results if result.grade == "exact")
+    assert 0 < ran == len(target.seen) < sum(result.examples for result in results) == 70
+
+
+def test_the_seed_decides_the_examples():
+    targets = Recording(), Recording(), Recording()
+    for target, seed in zip(targets, (1, 1, 2), strict=True):
+        sweep(target, op_with(a=st.integers(0, 200)), 10, seed=seed)
+    assert targets[0].seen == targets[1].seen != targets[2].seen
+
+
+def test_a_failure_is_shrunk():
+    target = Recording(lambda budget, call: budget >= 17)
+    _, (result, golden) = sweep(target, op_with(a=st.integers(0, 200)), 50)
+    assert golden.inputs["budget"] == 17
+    assert (result.grade, result.id) == ("wrong", golden.id)
+    assert "flaky" not in result.detail
+
+
+def test_shrinking_ends_when_its_time_is_up():
+    target = Recording(lambda budget, call: call >= 3)
+    _, finding = sweep(target, op_with(a=st.integers(0, 200)), 50, shrink_seconds=0)
+    assert finding is not None
+    assert len(target.seen) == 4  # the third fails, and is tried once more
+
+
+def test_a_flaky_failure_is_still_a_failure():
+    target = Recording(lambda budget, call: call == 5)
+    _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
+    assert result.grade == "wrong"
+    assert "flaky" in result.detail

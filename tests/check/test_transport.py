@@ -1,0 +1,79 @@
+"""The protocol alone, with shell scripts for targets."""
+
+import numpy as np
+import pytest
+from small_suite import build_golden, eventually, is_gone
+
+import kdtr
+from kdtr.check.runner import run_case
+from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.process import ProcessTarget
+from kdtr.container import encode
+
+GOLDEN = build_golden()
+REQUEST = encode({"meta/op": "tree_build", **{f"in/{k}": v for k, v in GOLDEN.inputs.items()}})
+READ = f"head -c {len(REQUEST)} > request"
+
+
+@pytest.fixture(autouse=True)
+def messages(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kdtr.save("hello", {"protocol": np.int32(1), "ops/tree_build": "min_score pad_token"})
+    kdtr.save("reply", {f"out/{name}": value for name, value in GOLDEN.outputs.items()})
+
+
+def shell(script, timeout=60):
+    return ProcessTarget(["sh", "-c", script], timeout)
+
+
+def test_a_request_holds_the_op_and_its_inputs_and_nothing_else(tmp_path):
+    with shell(f"cat hello; {READ}; cat reply") as target:
+        assert target.ops == {"tree_build": ["min_score", "pad_token"]}
+        assert run_case(target, GOLDEN).grade == "exact"
+    assert (tmp_path / "request").read_bytes() == REQUEST
+
+
+@pytest.mark.parametrize(
+    ("answer", "detail"),
+    [
+        ("echo debugging; cat reply", "answered unreadably: not a KDTR bundle"),
+        ("head -c 100 reply", "exited with status 0 before it answered"),
+        ("cat reply reply > twice; cat twice", "answered unreadably: bytes after the end"),
+        ("sleep 1000 & exit 7", "exited with status 7"),
+    ],
+)
+def test_a_broken_answer_is_an_error(answer, detail):
+    with shell(f"cat hello; {READ}; {answer}") as target:
+        result = run_case(target, GOLDEN)
+    assert result.grade == "error"
+    assert detail in result.detail
+
+
+def test_the_timeout_covers_writing_and_kills_the_whole_group(tmp_path):
+    with shell("sleep 1000 & echo $! > pid; cat hello; wait", timeout=0.2) as target:
+        with pytest.raises(TargetError, match="timed out"):
+            target.call("tree_build", {"large": np.zeros(1 << 20)})
+        eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
+
+
+def test_a_failed_restart_is_an_error_of_that_case():
+    with shell("cat hello && rm hello") as target:
+        run_case(target, GOLDEN)
+        result = run_case(target, GOLDEN)
+    assert result.grade == "error"
+    assert "could not start" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("hello", "message"),
+    [
+        ({"protocol": np.int32(2)}, "protocol 2, but should give 1"),
+        ({}, "protocol none"),
+        ({"protocol": np.int32(1), "ops/tree_build": np.int32(1)}, "is not text"),
+        ({"error": "no device"}, "could not start: no device"),
+    ],
+)
+def test_a_bad_hello_stops_the_run(hello, message):
+    kdtr.save("hello", hello)
+    with pytest.raises(TargetError, match=message), shell("cat hello"):
+        pass

@@ -1,0 +1,70 @@
+import h5py
+import numpy as np
+import pytest
+from small_suite import build_golden, draft
+
+import kdtr
+from kdtr.fixtures.registry import OPS
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def save_h5(path, entries):
+    with h5py.File(path, "w") as file:
+        file.update(entries)
+
+
+def test_the_same_seed_gives_the_same_files(cli, tmp_path):
+    for folder, seed in (("a", "1"), ("b", "1"), ("c", "2")):
+        cli("gen", folder, "--op", "tree_accept", "--seed", seed)
+    a, b, c = (contents(tmp_path / folder) for folder in "abc")
+    assert a == b != c
+    cases = {f"tree_accept/{case.name}.kdtr" for case in OPS["tree_accept"].cases()}
+    assert set(map(str, a)) == {"manifest.json", *cases}
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("mine.npz", lambda path, entries: np.savez(path, **entries)),
+        ("mine.kdtr", kdtr.save),
+        ("mine.h5", save_h5),
+    ],
+)
+def test_a_users_file_becomes_a_golden(cli, name, save):
+    inputs = draft()
+    entries = {
+        "top_log_probs": np.asfortranarray(inputs["top_log_probs"], ">f8"),
+        "in/top_token_ids": inputs["top_token_ids"].astype(np.int64),
+        "root_token": inputs["root_token"],
+        "step": np.arange(3),
+    }
+    save(name, entries)
+    result = cli("gen", "out", "--op", "tree_build", "--from", name, "--set", "budget=3")
+    assert "ignored step" in result.stderr
+    bundle = kdtr.load("out/tree_build/mine.kdtr")
+    assert bundle["meta/case"] == "mine"
+    for prefix, arrays in (("in/", inputs), ("out/", build_golden().outputs)):
+        for entry, expected in arrays.items():
+            np.testing.assert_array_equal(bundle[prefix + entry], expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("out --from mine.npz", "exactly one --op"),
+        ("out --set budget=1", "needs --from"),
+        ("out --op tree_build --from mine.npz --seed 1", "cannot go with --from"),
+        ("out --op tree_build --from absent.npz", "absent.npz: No such file"),
+        ("out --op tree_accept --from mine.npz", "mine.npz: tree_accept needs tokens"),
+        ("out --op tree_build --from mine.npz --set budget=-1", "budget must be from 0 to"),
+        ("mine.npz/out", "Not a directory"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, arguments, message):
+    np.savez("mine.npz", **draft())
+    (line,) = cli("gen", *arguments.split(), status=2).stderr.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
