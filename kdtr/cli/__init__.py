@@ -9,6 +9,7 @@ import click
 
 from kdtr import __version__
 from kdtr.check.report import UNJUDGED
+from kdtr.cli.bench import bench
 from kdtr.cli.check import check
 from kdtr.cli.gen import gen
 from kdtr.cli.stress import stress
@@ -48,3 +49,4 @@ def main() -> None:
 main.add_command(gen)
 main.add_command(check)
 main.add_command(stress)
+main.add_command(bench)

@@ -1,0 +1,58 @@
+"""Workloads of the tree ops: the real tables, which have D 15, cut to the columns that count."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kdtr.bench.workload import Arguments, Workload, upload
+from kdtr.fixtures.op import Arrays
+from kdtr.fixtures.rng import Rng
+from kdtr.fixtures.tree.recorded import real_draft
+from kdtr.fixtures.tree.rounds import build, steered
+
+BATCHES = (1, 64)
+BUDGETS = (16, 64, 256, 1024)
+
+
+def _drafts(batch: int, budget: int) -> list[Arrays]:
+    """One batch that starts with each real table, so that every table weighs the same."""
+    real = real_draft(slice(None), budget, budget)
+    count = len(real["root_token"])
+    return [
+        {
+            name: value[(first + np.arange(batch)) % count] if value.ndim else value
+            for name, value in real.items()
+        }
+        for first in range(count)
+    ]
+
+
+def _builds(batch: int, budget: int) -> list[Arguments]:
+    return [upload(draft) for draft in _drafts(batch, budget)]
+
+
+def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
+    """Each walk goes to its tree's deepest node, which is the slowest."""
+    rounds = []
+    for draft in _drafts(batch, budget):
+        trees = build(draft)
+        rounds.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
+    return [upload(each.step_inputs() if from_tables else each.accept_inputs()) for each in rounds]
+
+
+def _workloads(
+    op: str, make: Callable[[int, int], list[Arguments]], budgets: tuple[int, ...]
+) -> list[Workload]:
+    return [
+        Workload(op, {"batch": batch, "budget": budget}, partial(make, batch, budget))
+        for batch in BATCHES
+        for budget in budgets
+    ]
+
+
+WORKLOADS = [
+    *_workloads("tree_build", _builds, BUDGETS),
+    *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
+    *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
+]

@@ -1,0 +1,77 @@
+"""One op at one shape, and its measurement."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from kdtr import gpu
+from kdtr.bench.timing import graph_microseconds
+from kdtr.errors import KdtrError
+from kdtr.fixtures.op import Arrays, Golden, keywords
+from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.verdict import Grade
+from kdtr.gpu.runtime import load_cupy
+
+Arguments = dict[str, Any]
+"""An op's keyword arguments, with its arrays on the device."""
+
+
+def upload(inputs: Arrays) -> Arguments:
+    """Each array gets an allocation of its own."""
+    return {
+        name: load_cupy().asarray(value) if isinstance(value, np.ndarray) else value
+        for name, value in keywords(inputs).items()
+    }
+
+
+def download(values: Mapping[str, Any]) -> Arrays:
+    return {
+        name: value.get() if hasattr(value, "get") else np.asarray(value)
+        for name, value in values.items()
+    }
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    shape: Mapping[str, int | str]
+    make: Callable[[], list[Arguments]]  # several sets of arguments, which the calls take in turn
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in self.shape.items())
+
+
+class Trial:
+    """A workload's arguments on the device."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.rounds = workload.make()
+
+    @cached_property
+    def golden(self) -> Golden:
+        """The reference's answer to the first set of arguments."""
+        return OPS[self.workload.op].golden("bench", "", download(self.rounds[0]))
+
+    def kernel_microseconds(self) -> float:
+        """Time the built-in kernel, once it has given the right answer."""
+        function = getattr(gpu, self.workload.op)
+        results = [function(**arguments) for arguments in self.rounds]
+        verdict = self.golden.op.judge(self.golden, download(vars(results[0])), True)
+        if verdict.grade is not Grade.EXACT:
+            raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
+        return graph_microseconds(
+            [
+                partial(function, **arguments, out=result)
+                for arguments, result in zip(self.rounds, results, strict=True)
+            ]
+        )
+
+
+def device_name() -> str:
+    cuda = load_cupy().cuda
+    return str(cuda.runtime.getDeviceProperties(cuda.Device().id)["name"].decode())

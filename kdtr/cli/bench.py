@@ -1,0 +1,45 @@
+"""`kdtr bench`: time the kernels."""
+
+import json
+from pathlib import Path
+
+import click
+
+from kdtr import __version__
+from kdtr.cli.judging import chosen_ops, op_option
+from kdtr.cli.screen import say
+from kdtr.files import atomic_write
+
+__all__ = ["bench"]
+
+
+@click.command()
+@op_option
+@click.option(
+    "--json",
+    "json_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the timings to this file.",
+)
+def bench(op_names: tuple[str, ...], json_path: Path | None) -> None:
+    """Time the built-in kernels by CUDA-graph replay, checking each result first."""
+    # Imported here, so that the other commands load nothing of the kernels.
+    from kdtr.bench.registry import WORKLOADS
+    from kdtr.bench.workload import Trial, device_name
+
+    device = device_name()
+    say(device)
+    names = [op.name for op in chosen_ops(op_names)]
+    timings = []
+    for workload in WORKLOADS:
+        if workload.op in names:
+            microseconds = Trial(workload).kernel_microseconds()
+            say(f"{workload.op:<16}{microseconds:>9.1f} us   {workload.label}")
+            timings.append(
+                {"op": workload.op, "shape": workload.shape, "microseconds": microseconds}
+            )
+    if json_path:
+        report = {"version": __version__, "device": device, "timings": timings}
+        json_path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(json_path) as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")

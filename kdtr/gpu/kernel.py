@@ -1,0 +1,50 @@
+"""Kernel sources, their compilation and their launches."""
+
+import functools
+import re
+from importlib import resources
+from typing import Any, NamedTuple
+
+from kdtr.gpu.runtime import load_cupy
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+def _with_includes(filename: str, seen: set[str]) -> str:
+    if filename in seen:
+        return ""
+    seen.add(filename)
+    text = resources.files("kdtr.gpu").joinpath(filename).read_text(encoding="utf-8")
+    text = text.replace("#pragma once\n", "")
+    return _INCLUDE.sub(lambda match: _with_includes(match[1], seen), text)
+
+
+class Kernel(NamedTuple):
+    """The function `name` in `<name>.cu`, compiled with these preprocessor definitions."""
+
+    name: str
+    defines: tuple[tuple[str, int], ...] = ()
+
+    def source(self) -> str:
+        """One self-contained text, since CuPy's disk cache does not notice a changed header."""
+        return _with_includes(f"{self.name}.cu", set())
+
+    def options(self) -> tuple[str, ...]:
+        return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
+
+
+@functools.cache
+def _compiled(kernel: Kernel) -> Any:
+    return load_cupy().RawKernel(kernel.source(), kernel.name, options=kernel.options())
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    threads: int
+    arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
+
+    def run(self) -> None:
+        """Launch on CuPy's current device and stream."""
+        if 0 not in self.grid:
+            _compiled(self.kernel)(self.grid, (self.threads,), self.arguments)

@@ -1,0 +1,79 @@
+"""Launcher of `tree_build.cu`."""
+
+from typing import Any
+
+import numpy as np
+
+from kdtr.arguments import (
+    MAX_GPU_BUDGET,
+    SWAPPED_TABLE,
+    check_table_size,
+    integer,
+    mask_words,
+    real,
+)
+from kdtr.errors import InputError
+from kdtr.gpu.kernel import Kernel, Launch
+from kdtr.gpu.plan import Plan, pointer
+from kdtr.results import Tree
+
+THREADS = 256
+KERNEL = Kernel("tree_build", (("MAX_NODES", MAX_GPU_BUDGET + 1), ("THREADS", THREADS)))
+
+
+def add_tree_build(plan: Plan, budget: int, min_score: float | None, pad_token: int) -> None:
+    budget = integer("budget on the GPU", budget, 0, MAX_GPU_BUDGET)
+    if "int" in plan.dtype("top_log_probs") and "float" in plan.dtype("top_token_ids"):
+        raise InputError(SWAPPED_TABLE)
+    inputs = (
+        plan.input("top_log_probs", "float32", "B D K"),
+        plan.input("top_token_ids", "int32", "B D K"),
+        plan.input("root_token", "int32", "B"),
+    )
+    sizes = plan.sizes
+    check_table_size(sizes["D"], sizes["K"])
+    scalars = (
+        np.int32(sizes["D"]),
+        np.int32(sizes["K"]),
+        np.int32(budget),
+        np.float64(np.nan if min_score is None else real("min_score", min_score)),
+        np.int32(integer("pad_token", pad_token)),
+    )
+    sizes.update(N=budget + 1, W=mask_words(budget + 1))
+    outputs = (
+        plan.output("num_nodes", "int32", "B"),
+        plan.output("tokens", "int32", "B N"),
+        plan.output("parents", "int32", "B N"),
+        plan.output("depths", "int32", "B N"),
+        plan.output("scores", "float64", "B N"),
+        plan.output("next_token", "int32", "B N"),
+        plan.output("next_sibling", "int32", "B N"),
+        plan.output("visibility", "uint32", "B N W"),
+    )
+    arguments = (*map(pointer, inputs), *scalars, *map(pointer, outputs))
+    plan.launches.append(Launch(KERNEL, (sizes["B"],), THREADS, arguments))
+
+
+def tree_build(
+    top_log_probs: Any,
+    top_token_ids: Any,
+    root_token: Any,
+    budget: int,
+    *,
+    min_score: float | None = None,
+    pad_token: int = -1,
+    out: object = None,
+    stream: object = None,
+) -> Tree[Any]:
+    """`kdtr.reference.tree_build` in one launch, equal to it in every bit.
+
+    NaN and +inf in a table, which the reference refuses, count as -inf.
+    """
+    arrays = {
+        "top_log_probs": top_log_probs,
+        "top_token_ids": top_token_ids,
+        "root_token": root_token,
+    }
+    plan = Plan(arrays, out, stream)
+    add_tree_build(plan, budget, min_score, pad_token)
+    return plan.run(Tree)

@@ -1,0 +1,26 @@
+import pytest
+
+from kdtr.errors import GpuUnavailableError
+from kdtr.gpu.runtime import load_cupy
+
+
+@pytest.fixture(autouse=True)
+def cupy(request):
+    try:
+        cupy = load_cupy()
+    except GpuUnavailableError:
+        pytest.skip("needs CuPy and an NVIDIA GPU")
+    if request.node.get_closest_marker("hardware"):
+        yield cupy
+        return
+    # The pool rounds sizes up, which would hide an overrun from compute-sanitizer.
+    with cupy.cuda.using_allocator(None):
+        yield cupy
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    return torch

@@ -1,0 +1,36 @@
+import pytest
+from device import assert_exact, run
+from hypothesis import HealthCheck, given, settings
+
+from kdtr.fixtures.registry import OPS
+
+pytestmark = pytest.mark.gpu
+
+CASES = [pytest.param(op, c, id=f"{op.name}/{c.name}") for op in OPS.values() for c in op.cases()]
+STRATEGIES = [
+    pytest.param(op, strategy, id=f"{op.name}/{name}")
+    for op in OPS.values()
+    for name, strategy in op.strategies().items()
+]
+
+
+@pytest.mark.parametrize(("op", "case"), CASES)
+def test_golden(op, case):
+    golden = op.generate(case, 0)
+    assert_exact(golden, run(op.name, golden.inputs))
+
+
+@pytest.mark.parametrize(("op", "strategy"), STRATEGIES)
+def test_sweep(op, strategy):
+    @settings(
+        max_examples=15,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(strategy)
+    def agrees(inputs):
+        assert_exact(op.golden("drawn", "", inputs), run(op.name, inputs))
+
+    agrees()

@@ -1,0 +1,126 @@
+"""Torch tensors, DLPack, streams and graphs."""
+
+import gc
+
+import numpy as np
+import pytest
+from device import assert_exact, fetch, golden
+
+from kdtr import InputError, gpu
+from kdtr.bench.workload import upload
+from kdtr.fixtures.op import keywords
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
+
+BUSY_CYCLES = 200_000_000  # about a tenth of a second
+
+
+@pytest.fixture
+def step():
+    return golden("greedy_step/batch16")
+
+
+@pytest.fixture
+def pruned(step):
+    """A step with a score floor, and the same with tables that leave much smaller trees."""
+    inputs = step.inputs | {"min_score": np.array(-30, np.float32)}
+    poorer = inputs | {"top_log_probs": inputs["top_log_probs"] - np.float32(14)}
+    large, small = (step.op.golden("", "", each) for each in (inputs, poorer))
+    assert (small.outputs["num_nodes"] < large.outputs["num_nodes"]).any()
+    return large, small
+
+
+def tensors(torch, arrays):
+    return {
+        name: torch.from_numpy(value.copy()).cuda() if isinstance(value, np.ndarray) else value
+        for name, value in keywords(arrays).items()
+    }
+
+
+def test_torch_in_and_out(cupy, torch, step):
+    arguments = tensors(torch, step.inputs)
+    assert isinstance(gpu.greedy_step(**arguments).tokens, cupy.ndarray)
+    out = tensors(torch, {name: np.full_like(value, 77) for name, value in step.outputs.items()})
+    assert gpu.greedy_step(**arguments, out=out).tokens is out["tokens"]
+    assert_exact(step, {name: value.cpu().numpy() for name, value in out.items()})
+
+
+def test_a_cpu_tensor_is_refused(torch, step):
+    arguments = tensors(torch, step.inputs)
+    with pytest.raises(InputError, match="root_token is in host memory"):
+        gpu.greedy_step(**arguments | {"root_token": arguments["root_token"].cpu()})
+
+
+class Foreign:
+    """An array that offers nothing but DLPack."""
+
+    def __init__(self, array, device=0):
+        self.__dlpack__ = array.__dlpack__
+        self.__dlpack_device__ = lambda: (2, device)
+
+
+def test_dlpack_in_and_out(cupy, step):
+    arguments = upload(step.inputs)
+    foreign = {k: Foreign(v) for k, v in arguments.items() if isinstance(v, cupy.ndarray)}
+    tokens = cupy.empty_like(arguments["target_predict"])
+    out = {"tokens": Foreign(tokens)}
+    assert gpu.greedy_step(**arguments | foreign, out=out).tokens is out["tokens"]
+    assert (tokens.get() == step.outputs["tokens"]).all()
+
+
+def test_arrays_on_two_devices_are_refused(step):
+    arguments = upload(step.inputs)
+    with pytest.raises(InputError, match="root_token is on device 1, but top_log_probs on 0"):
+        gpu.greedy_step(**arguments | {"root_token": Foreign(arguments["root_token"], 1)})
+
+
+@pytest.mark.parametrize("form", ["current", "torch", "cupy", "handle"])
+def test_the_kernels_queue_on_the_stream_without_waiting(cupy, torch, step, form):
+    arguments = tensors(torch, step.inputs)
+    gpu.greedy_step(**arguments)
+    table = arguments["top_log_probs"].clone()
+    arguments["top_log_probs"].zero_()
+    cupy_stream = cupy.cuda.Stream(non_blocking=True)
+    stream = torch.cuda.ExternalStream(cupy_stream.ptr)
+    torch.cuda.synchronize()
+
+    # The table is only right after a long wait on this stream, so any other would read zeros.
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(BUSY_CYCLES)
+        arguments["top_log_probs"].copy_(table)
+    with torch.cuda.stream(stream if form == "current" else None):
+        given = {"current": None, "torch": stream, "cupy": cupy_stream, "handle": cupy_stream.ptr}
+        result = gpu.greedy_step(**arguments, stream=given[form])
+    assert not stream.query()
+    stream.synchronize()
+    assert_exact(step, fetch(result))
+
+
+def test_a_cupy_graph_replays_new_contents(cupy, pruned):
+    arguments = upload(pruned[0].inputs)
+    with cupy.cuda.Stream() as stream:
+        out = gpu.greedy_step(**arguments)
+        stream.begin_capture()
+        gpu.greedy_step(**arguments, out=out)
+        graph = stream.end_capture()
+        for each in (*pruned, *pruned):
+            arguments["top_log_probs"].set(each.inputs["top_log_probs"])
+            graph.launch(stream)
+            assert_exact(each, fetch(out))
+
+
+def test_a_torch_graph_may_allocate_and_keeps_what_it_allocated(cupy, torch, pruned):
+    arguments = tensors(torch, pruned[0].inputs)
+    cupy.get_default_memory_pool().free_all_blocks()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dropped = gpu.greedy_step(**arguments).tokens.data.ptr
+        gc.collect()
+        result = gpu.greedy_step(**arguments)
+    assert dropped not in [buffer.data.ptr for buffer in vars(result).values()]
+    cupy.get_default_memory_pool().free_all_blocks()
+    for each in pruned:
+        arguments["top_log_probs"].copy_(torch.from_numpy(each.inputs["top_log_probs"].copy()))
+        graph.replay()
+        torch.cuda.synchronize()
+        assert_exact(each, fetch(result))

@@ -1,0 +1,47 @@
+"""Runs the GPU tests on the CPU: the real launchers and `.cu` sources, under the sanitizers."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from host_shim import ROOT, shim_environment
+
+FILES = sorted(
+    path.name
+    for path in (ROOT / "tests" / "gpu").glob("test_*.py")
+    if "pytestmark = pytest.mark.gpu" in path.read_text()
+)
+
+
+@pytest.fixture(scope="session")
+def environment(tmp_path_factory):
+    return shim_environment(tmp_path_factory.mktemp("shim"))
+
+
+def python(environment, *arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_gpu_tests_pass_on_the_shim(environment, name):
+    options = ["-qs", "-p", "no:cacheprovider", "-m", "not hardware"]
+    done = python(environment, "-m", "pytest", *options, f"tests/gpu/{name}")
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert re.search(r"\d+ passed", done.stdout)
+    assert "skipped" not in done.stdout
+
+
+def test_the_goldens_are_among_them():
+    assert "test_goldens.py" in FILES
+
+
+def test_the_shim_catches_an_overrun(environment):
+    program = """
+import cupy, numpy
+code = 'extern "C" __global__ void poke(int* at) { at[threadIdx.x] = 1; }'
+array = cupy.empty(4, "int32")
+cupy.RawKernel(code, "poke", ("-std=c++17",))((1,), (5,), (numpy.uint64(array.data.ptr),))
+"""
+    assert "heap-buffer-overflow" in python(environment, "-c", program).stderr

@@ -1,0 +1,172 @@
+// Just enough of CUDA to run the real kernels on a CPU, where the address sanitizer can watch.
+//
+// Blocks run one after another. A block's threads are fibers, each of which runs until it waits at
+// a barrier or a warp collective, so a missing barrier shows as a wrong result or a deadlock.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+struct Index {
+  unsigned x, y, z;
+};
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace host {
+
+constexpr int kLanes = 32;
+constexpr int kMaxThreads = 1024;
+constexpr size_t kStackBytes = 64 << 10;
+constexpr size_t kPayloadBytes = 32;
+
+[[noreturn]] static void fail(const char* why) {
+  std::fprintf(stderr, "host shim: %s\n", why);
+  std::abort();
+}
+
+struct Fiber {
+  void* resume[5];  // for __builtin_longjmp, which unlike swapcontext makes no system call
+  bool started;
+  unsigned collectives;
+};
+
+static Fiber scheduler, fibers[kMaxThreads];
+static std::deque<unsigned> ready;
+static std::function<void()> thread_body;
+
+[[gnu::noinline, gnu::no_sanitize_address]] static void jump(Fiber& to) {
+  __builtin_longjmp(to.resume, 1);
+}
+
+[[gnu::noinline, gnu::no_sanitize_address]] static void yield() {
+  if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
+}
+
+struct Barrier {
+  size_t expected;
+  std::vector<unsigned> waiting;
+
+  void wait() {
+    waiting.push_back(threadIdx.x);
+    release_if_full();
+    yield();
+  }
+
+  // The order is reversed each time, so that no thread can count on running first.
+  void release_if_full() {
+    if (waiting.size() < expected) return;
+    ready.insert(ready.end(), waiting.rbegin(), waiting.rend());
+    waiting.clear();
+  }
+};
+
+static Barrier block, warps[kMaxThreads / kLanes];
+
+[[gnu::no_sanitize_address]] static void thread_main() {
+  thread_body();
+  --block.expected;  // as on a GPU, a finished thread holds no block barrier up
+  block.release_if_full();
+  jump(scheduler);
+}
+
+[[gnu::noinline, gnu::no_sanitize_address]] static void run_until_it_waits(unsigned thread) {
+  static char* stacks = static_cast<char*>(std::malloc(kMaxThreads * kStackBytes));
+  static ucontext_t start;
+  threadIdx = {thread, 0, 0};
+  if (__builtin_setjmp(scheduler.resume)) return;
+  if (std::exchange(fibers[thread].started, true)) jump(fibers[thread]);
+  getcontext(&start);
+  start.uc_stack = {stacks + thread * kStackBytes, 0, kStackBytes};
+  makecontext(&start, thread_main, 0);
+  setcontext(&start);
+}
+
+static void run_block() {
+  block.expected = blockDim.x;
+  for (Barrier& warp : warps) warp.expected = kLanes;
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
+    fibers[thread] = {};
+    ready.push_front(thread);
+  }
+  for (; !ready.empty(); ready.pop_front()) run_until_it_waits(ready.front());
+  if (block.expected) fail("deadlock: some threads wait for others that never come");
+}
+
+// Every lane's `value`. It stays valid until this lane's next collective.
+template <typename T>
+static const T* gather(T value) {
+  static_assert(sizeof(T) <= kPayloadBytes);
+  alignas(16) static char boards[kMaxThreads / kLanes][2][kLanes * kPayloadBytes];
+  const unsigned thread = threadIdx.x;
+  T* board = reinterpret_cast<T*>(boards[thread / kLanes][fibers[thread].collectives++ % 2]);
+  board[thread % kLanes] = value;
+  warps[thread / kLanes].wait();
+  return board;
+}
+
+template <typename To, typename From>
+static To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// `shape` is the grid's three sizes and then the block's. Arguments must match in number and size.
+template <typename... Parameters, size_t... I>
+static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** arguments,
+                   const size_t* sizes, std::index_sequence<I...>) {
+  if (!((sizes[I] == sizeof(Parameters)) && ...) || sizes[sizeof...(I)]) return false;
+  thread_body = [&] { kernel(*reinterpret_cast<Parameters*>(arguments[I])...); };
+  gridDim = {shape[0], shape[1], shape[2]};
+  blockDim = {shape[3], 1, 1};
+  if (blockDim.x > kMaxThreads || gridDim.y > 65535 || gridDim.z > 65535)
+    fail("too large a launch");
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+  return true;
+}
+
+template <typename... Parameters>
+static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** arguments,
+                   const size_t* sizes) {
+  return launch(kernel, shape, arguments, sizes, std::index_sequence_for<Parameters...>());
+}
+
+}  // namespace host
+
+using std::max;
+using std::min;
+
+inline void __syncthreads() { host::block.wait(); }
+inline void __syncwarp() { host::gather(0); }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const bool* votes = host::gather(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < host::kLanes; ++lane) bits |= unsigned(votes[lane]) << lane;
+  return bits;
+}
+
+inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __uint_as_float(unsigned bits) { return host::bit_cast<float>(bits); }
+inline double __longlong_as_double(long long bits) { return host::bit_cast<double>(bits); }
+
+// What ptx.cuh holds for the GPU.
+inline double widen(float value) { return value; }
