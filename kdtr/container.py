@@ -146,6 +146,11 @@ def _padded(size: int) -> int:
 
 def _encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
     """Return the bundle in pieces, so that saving copies no array that is already laid out."""
+    if not isinstance(mapping, Mapping):
+        kind = type(mapping).__name__
+        raise InputError(
+            f"a bundle is a mapping, not {kind}; for an op's result, pass vars(result)"
+        )
     _check_names(mapping)
     if len(mapping) > MAX_ENTRIES:
         raise InputError(f"{len(mapping)} entries are over the limit of {MAX_ENTRIES}")

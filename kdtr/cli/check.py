@@ -10,9 +10,9 @@ import click
 from kdtr.check.runner import run_case
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import describe_result
+from kdtr.cli.text import counted, describe_result
 from kdtr.errors import InputError
-from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
+from kdtr.fixtures.bundles import Source, find_bundles, missing_files, standard_suite
 
 __all__ = ["check"]
 
@@ -61,6 +61,9 @@ def _suite(folder: Path | None, op_names: tuple[str, ...], seed: int | None) -> 
     sources = [source for source in find_bundles(folder) if source.op in ops]
     if not sources:
         raise InputError(f"{folder} holds no case of {', '.join(op_names)}")
+    if missing := missing_files(folder):
+        lost = counted(len(missing), "case")
+        say(f"note: {folder} lacks {lost} that its manifest lists, such as {missing[0]}", "yellow")
     return sources
 
 

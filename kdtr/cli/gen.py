@@ -10,7 +10,7 @@ from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, printable
 from kdtr.errors import InputError
-from kdtr.fixtures.bundles import Source, standard_suite, write_goldens
+from kdtr.fixtures.bundles import USERS_OWN, Source, standard_suite, write_goldens
 from kdtr.fixtures.coerce import user_inputs
 from kdtr.fixtures.op import Golden, Op
 
@@ -70,7 +70,7 @@ def _from_file(op: Op, file: Path, settings: tuple[str, ...]) -> Golden:
     entries = formats.read(file)
     try:
         inputs, ignored = user_inputs(op, entries, settings)
-        golden = op.golden(file.stem, "A user's own inputs.", inputs)
+        golden = op.golden(file.stem, USERS_OWN, inputs)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     if ignored:

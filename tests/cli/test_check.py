@@ -126,3 +126,11 @@ def test_a_passing_stress_counts_each_op_and_leaves_no_litter(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert "tree_accept: 15 exact\n" in result.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_a_case_that_has_gone_missing_is_noted(cli, suite, pytestconfig):
+    port = str(pytestconfig.rootpath / "examples" / "python" / "port.py")
+    assert "note" not in cli("check", "golden", "--impl", port).output
+    (suite / "tree_build" / "one.kdtr").unlink()
+    note = "lacks 1 case that its manifest lists, such as tree_build/one.kdtr"
+    assert note in cli("check", "golden", "--impl", port).output

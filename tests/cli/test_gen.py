@@ -68,3 +68,16 @@ def test_bad_input_gets_one_line_and_writes_nothing(cli, tmp_path, arguments, me
     (line,) = cli("gen", *arguments.split(), status=2).stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path):
+    np.savez("default.npz", **draft())
+    standard = ("--op", "tree_build")
+    own = (*standard, "--from", "default.npz")
+    for folder, first, second in (("a", standard, own), ("b", own, standard)):
+        cli("gen", folder, *first)
+        cli("gen", folder, *first)
+        path = tmp_path / folder / "tree_build" / "default.kdtr"
+        before = path.read_bytes()
+        assert "rename your own case" in cli("gen", folder, *second, status=2).output
+        assert path.read_bytes() == before

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kdtr
+import kdtr.reference
 from kdtr.container import HEADER_SIZE, decode, encode, framed_size
 
 
@@ -137,3 +138,8 @@ def test_a_pipe_loads():
         with open(write_end, "wb") as pipe:
             pipe.write(encode({"x": "piped"}))
         assert kdtr.load(f"/dev/fd/{read_end}") == {"x": "piped"}
+
+
+def test_an_ops_result_is_refused_with_advice(tmp_path):
+    with pytest.raises(kdtr.InputError, match=r"not Tree.*vars"):
+        kdtr.save(tmp_path / "tree.kdtr", kdtr.reference.tree_build([[[-1.0]]], [[[1]]], [0], 1))
