@@ -15,7 +15,7 @@ __device__ inline double legal_log_prob(float value) {
 struct Table {
   // A whole table can outgrow shared memory, and real trees seldom reach past this rank.
   static constexpr int kStagedRanks = 32;
-  // The spare row may be read, though never used; the spare column spreads rows over the banks.
+  // The spare row and column may be read, though never used, and spread rows over the banks.
   using Staged = double[kMaxDepth + 1][kStagedRanks + 1];
 
   const float* log_probs;
@@ -45,7 +45,9 @@ struct Table {
   __device__ double first(int row) const { return staged[row][0]; }
 
   // The score of the node at `rank` with its own entry exchanged for the one at `next_rank`.
+  template <bool kAllStaged>
   __device__ double exchanged(double score, int row, int rank, int next_rank) const {
+    if (kAllStaged) return (score - staged[row][rank]) + staged[row][rank + 1];
     double own = staged[row][rank % kStagedRanks];
     double next = staged[row][next_rank % kStagedRanks];
     if (next_rank >= kStagedRanks) {
