@@ -36,3 +36,11 @@ class Acceptance(Generic[Array]):
 @dataclass(frozen=True)
 class Step(Acceptance[Array], Tree[Array]):
     """A tree and the walk over it."""
+
+
+@dataclass(frozen=True)
+class Attention(Generic[Array]):
+    """Each node's attention over the prefix and the nodes that it may see."""
+
+    output: Array  # [B, N, H, value size] in q's type, 0 in padding rows
+    lse: Array  # [B, N, H] float32, the natural log of the softmax's sum; -inf in padding rows
