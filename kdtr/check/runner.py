@@ -93,6 +93,11 @@ def _conform(golden: Golden, reply: Mapping[str, object]) -> tuple[Arrays, str]:
         if array.shape != shape:
             found = list(array.shape)
             raise TargetError(f"{field.name} has shape {found}, but should be {list(shape)}")
+        if field.approximate:
+            # A tolerance judges the value as it came, so it need not fit the op's type.
+            outputs[field.name], _ = cast(replace(field, dtype=np.float64), array)
+            continue
+        field = field.settled(golden.inputs)
         outputs[field.name], misfits = cast(field, array)
         if misfits.any():
             misfit = misfit or describe_misfit(field, array, misfits)

@@ -1,6 +1,7 @@
 """The specification, in plain numpy. Every golden and kernel is held to these functions."""
 
 from kdtr.reference.accept import follow_verified_tree, tree_accept
+from kdtr.reference.attention import verify_attn_gqa, verify_attn_mla
 from kdtr.reference.build import DraftTree, build_ddtree_tree_from_topk, tree_build
 from kdtr.reference.step import greedy_step
 
@@ -11,4 +12,6 @@ __all__ = [
     "greedy_step",
     "tree_accept",
     "tree_build",
+    "verify_attn_gqa",
+    "verify_attn_mla",
 ]
