@@ -1,42 +1,77 @@
 """Times kdtr's kernels beside what an engine would run instead, in one process.
 
-    python -m benchmarks.compare [--op OP]... [--json FILE]
+    python -m benchmarks.compare [--op OP]... [--shape GLOB] [--peer GLOB] [--json FILE]
 
-Every result is checked against the reference before it is timed.
+Every result is checked before it is timed. Needs torch; FlashInfer joins in if it is installed.
 """
 
 import json
+import sys
+import traceback
+from collections.abc import Callable
+from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from benchmarks.peers import tree
+from benchmarks.peers import attention, torch_attention, tree
+from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Trial, device_name
 from kdtr.cli.judging import op_option
 
-PEERS = {**tree.PEERS}
+Measure = Callable[[Trial], float]
+
+
+def contenders(op: str) -> dict[str, Measure]:
+    tables = [tree.PEERS, torch_attention.PEERS]
+    if find_spec("flashinfer"):
+        from benchmarks.peers import flashinfer_attention
+
+        tables.append(flashinfer_attention.PEERS)
+    ours = attention.checked_kernel if op in torch_attention.PEERS else Trial.kernel_microseconds
+    return {"kdtr": ours} | {name: f for table in tables for name, f in table.get(op, {}).items()}
+
+
+def measured(trial: Trial, pattern: str) -> dict[str, float | None]:
+    """None stands for a contender that failed, which costs the others nothing."""
+    times: dict[str, float | None] = {}
+    if trial.workload.bytes_moved:
+        times["floor"] = floor_microseconds(trial.workload)
+    for name, measure in contenders(trial.workload.op).items():
+        if fnmatch(name, pattern):
+            try:
+                times[name] = measure(trial)
+            except Exception:
+                traceback.print_exc(limit=-2)
+                times[name] = None
+    return times
 
 
 @click.command(help=__doc__)
 @op_option
+@click.option("--shape", default="*", help="Only shapes whose label matches this glob.")
+@click.option("--peer", default="*", help="Only contenders whose name matches this glob.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))
-def main(op_names: tuple[str, ...], json_path: Path | None) -> None:
-    rows: list[dict[str, object]] = []
-    report = {"device": device_name(), "timings": rows}
-    print(report["device"])
+def main(op_names: tuple[str, ...], shape: str, peer: str, json_path: Path | None) -> None:
+    rates = ceilings()
+    rows = []
+    report = {"device": device_name(), "per_microsecond": rates, "timings": rows}
+    print(
+        f"{device_name()}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s"
+    )
     for workload in WORKLOADS:
-        if op_names and workload.op not in op_names:
+        if (op_names and workload.op not in op_names) or not fnmatch(workload.label, shape):
             continue
-        trial = Trial(workload)
+        times = measured(Trial(workload), peer)
         print(f"{workload.op}: {workload.label}")
-        times = {}
-        for name, measure in {"kdtr": Trial.kernel_microseconds, **PEERS[workload.op]}.items():
-            times[name] = measure(trial)
-            print(f"  {name:<28}{times[name]:>10.1f} us", flush=True)
+        for name, time in times.items():
+            print(f"  {name:<28}{'FAILED' if time is None else f'{time:.1f} us':>12}", flush=True)
         rows.append({"op": workload.op, "shape": workload.shape, "microseconds": times})
         if json_path:
             json_path.write_text(json.dumps(report, indent=2) + "\n")
+    sys.exit(any(None in row["microseconds"].values() for row in rows))
 
 
 if __name__ == "__main__":

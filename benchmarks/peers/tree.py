@@ -94,5 +94,4 @@ SERIAL_OUTPUTS = ("tokens", "parents", "depths", "visibility")
 PEERS = {
     "tree_build": {"CPU heap with copies": cpu_heap, "serial heap kernel": serial_kernel},
     "tree_accept": {"CPU walk with its copy": cpu_walk},
-    "greedy_step": {},
 }

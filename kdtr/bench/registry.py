@@ -1,6 +1,6 @@
 """Every workload that `kdtr bench` times."""
 
-from kdtr.bench import tree
+from kdtr.bench import attention, tree
 from kdtr.bench.workload import Workload
 
-WORKLOADS: list[Workload] = [*tree.WORKLOADS]
+WORKLOADS: list[Workload] = [*tree.WORKLOADS, *attention.WORKLOADS]

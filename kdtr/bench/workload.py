@@ -39,6 +39,9 @@ class Workload:
     op: str
     shape: Mapping[str, int | str]
     make: Callable[[], list[Arguments]]  # several sets of arguments, which the calls take in turn
+    operations: int = 0  # with `bytes_moved`, the least that any kernel must do
+    bytes_moved: int = 0
+    sample: Callable[[Arrays], Arrays] = dict  # cuts inputs and outputs to the part that is checked
 
     @property
     def label(self) -> str:
@@ -54,14 +57,16 @@ class Trial:
 
     @cached_property
     def golden(self) -> Golden:
-        """The reference's answer to the first set of arguments."""
-        return OPS[self.workload.op].golden("bench", "", download(self.rounds[0]))
+        """The reference's answer to the sample of the first set of arguments."""
+        inputs = self.workload.sample(download(self.rounds[0]))
+        return OPS[self.workload.op].golden("bench", "", inputs)
 
     def kernel_microseconds(self) -> float:
         """Time the built-in kernel, once it has given the right answer."""
         function = getattr(gpu, self.workload.op)
         results = [function(**arguments) for arguments in self.rounds]
-        verdict = self.golden.op.judge(self.golden, download(vars(results[0])), True)
+        outputs = self.workload.sample(download(vars(results[0])))
+        verdict = self.golden.op.judge(self.golden, outputs, True)
         if verdict.grade is not Grade.EXACT:
             raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
         return graph_microseconds(

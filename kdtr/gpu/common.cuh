@@ -9,6 +9,29 @@ using i64 = long long;
 [[maybe_unused]] constexpr int kWarpSize = 32;
 [[maybe_unused]] constexpr u32 kAllLanes = 0xffffffffu;
 
+[[maybe_unused]] constexpr float kLog2E = 1.4426950408889634f;
+[[maybe_unused]] constexpr float kLn2 = 0.6931471805599453f;
+
+// The 16-bit real types, as bits. `ptx.cuh` converts them.
+struct bfloat16 {
+  u16 bits;
+};
+struct float16 {
+  u16 bits;
+};
+using float32 = float;
+
+// Sixteen bytes, which move in one instruction.
+template <typename T>
+struct alignas(16) Vector {
+  static constexpr int kSize = 16 / sizeof(T);
+  T at[kSize];
+};
+
+__device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
+
+__device__ inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
 template <typename T>
 __device__ inline T clamp(T value, T low, T high) {
   return min(max(value, low), high);

@@ -9,7 +9,7 @@ __device__ inline double minus_infinity() { return __longlong_as_double(0xfff000
 
 // NaN and +inf become -inf, after which no score can be NaN and the order is total.
 __device__ inline double legal_log_prob(float value) {
-  return widen(value < __uint_as_float(0x7f800000u) ? value : __uint_as_float(0xff800000u));
+  return widen(value < infinity() ? value : -infinity());
 }
 
 struct Table {

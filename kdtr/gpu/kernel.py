@@ -20,22 +20,30 @@ def _with_includes(filename: str, seen: set[str]) -> str:
 
 
 class Kernel(NamedTuple):
-    """The function `name` in `<name>.cu`, compiled with these preprocessor definitions."""
+    """The function in `<path>.cu`, compiled with these preprocessor definitions."""
 
-    name: str
-    defines: tuple[tuple[str, int], ...] = ()
+    path: str
+    defines: tuple[tuple[str, int | str], ...] = ()
+    shared_bytes: int = 0  # dynamic shared memory
+
+    @property
+    def name(self) -> str:
+        return self.path.replace("/", "_")
 
     def source(self) -> str:
         """One self-contained text, since CuPy's disk cache does not notice a changed header."""
-        return _with_includes(f"{self.name}.cu", set())
+        return _with_includes(f"{self.path}.cu", set())
 
     def options(self) -> tuple[str, ...]:
         return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
 
 
 @functools.cache
-def _compiled(kernel: Kernel) -> Any:
-    return load_cupy().RawKernel(kernel.source(), kernel.name, options=kernel.options())
+def _compiled(kernel: Kernel, device: int) -> Any:
+    function = load_cupy().RawKernel(kernel.source(), kernel.name, options=kernel.options())
+    if kernel.shared_bytes:  # more than 48 KB must be asked for, on each device
+        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+    return function
 
 
 class Launch(NamedTuple):
@@ -44,7 +52,9 @@ class Launch(NamedTuple):
     threads: int
     arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
 
-    def run(self) -> None:
-        """Launch on CuPy's current device and stream."""
+    def run(self, device: int) -> None:
+        """Launch on CuPy's current stream. `device` is its current device."""
         if 0 not in self.grid:
-            _compiled(self.kernel)(self.grid, (self.threads,), self.arguments)
+            _compiled(self.kernel, device)(
+                self.grid, (self.threads,), self.arguments, shared_mem=self.kernel.shared_bytes
+            )

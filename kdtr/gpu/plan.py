@@ -1,7 +1,7 @@
 """A call's arrays and launches. Everything is checked first, so a refused call launches nothing."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,17 +10,28 @@ from kdtr.arguments import bind_axes
 from kdtr.errors import InputError
 from kdtr.gpu.arrays import DeviceArray, device_of, view
 from kdtr.gpu.kernel import Launch
-from kdtr.gpu.runtime import allocate, is_torch, load_cupy, resolve_stream
+from kdtr.gpu.runtime import allocate, is_torch, load_cupy, resolve_stream, scratch
 
 Result = TypeVar("Result")
 
 # torch has few operations on uint32, so masks may hold the same bits as int32.
 _SAME_BITS = {"uint32": "int32"}
+VECTOR_BYTES = 16  # the widest load or store
 
 
 def pointer(array: DeviceArray | None) -> np.uint64:
     """`array` as a kernel argument; null for one that was left out."""
     return np.uint64(0 if array is None else array.pointer)
+
+
+def require_alignment(name: str, array: DeviceArray, size: int) -> None:
+    """Every row of `array` must start at a multiple of `size` bytes."""
+    strides = zip(array.shape[:-1], array.strides, strict=False)
+    if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):
+        raise InputError(
+            f"{name} must be aligned to {size} bytes, but starts at {array.pointer:#x} "
+            f"with byte strides {array.strides}"
+        )
 
 
 def _buffers(out: object) -> Mapping[str, Any]:
@@ -59,12 +70,19 @@ class Plan:
         self.launches: list[Launch] = []
         self._views: dict[str, DeviceArray] = {}
 
-    def dtype(self, name: str) -> str:
-        return self._view(name).dtype
+    def dtype(self, name: str, allowed: Collection[str] = ()) -> str:
+        """An argument's type, which must be one of `allowed` if there are any."""
+        dtype = self._view(name).dtype
+        if allowed and dtype not in allowed:
+            raise InputError(f"{name} has type {dtype}, but should be one of {', '.join(allowed)}")
+        return dtype
 
-    def input(self, name: str, dtype: str, axes: str) -> DeviceArray:
-        """The argument, or the output of an earlier op in this plan, that has this name."""
-        return self._checked(name, self._view(name), dtype, axes)
+    def input(self, name: str, dtype: str, axes: str, *, strided: bool = False) -> DeviceArray:
+        """The argument, or the output of an earlier op in this plan, that has this name.
+
+        Of a `strided` one, only the last axis must be contiguous.
+        """
+        return self._checked(name, self._view(name), dtype, axes, strided)
 
     def optional(self, name: str, dtype: str, axes: str) -> DeviceArray | None:
         return None if self._arrays[name] is None else self.input(name, dtype, axes)
@@ -83,6 +101,21 @@ class Plan:
         self._arrays[name], self._views[name] = buffer, array
         return array
 
+    def workspace(self, size: int) -> DeviceArray:
+        """At least `size` bytes of scratch memory: the argument `workspace`, if there is one."""
+        buffer = self._arrays["workspace"]
+        if buffer is None:
+            buffer = scratch(size, self.device, self.stream)
+        array = view("workspace", buffer, self.stream)
+        if not array.contiguous_from(0):
+            raise InputError(f"workspace must be contiguous, but has byte strides {array.strides}")
+        if array.nbytes < size:
+            raise InputError(f"workspace has {array.nbytes} bytes, but this call needs {size}")
+        require_alignment("workspace", array, VECTOR_BYTES)
+        self._refuse_overlap("workspace", array)
+        self._views["workspace"] = array
+        return array
+
     def run(self, result_type: type[Result]) -> Result:
         """Launch everything, and return the outputs that the dataclass `result_type` names."""
         names = [field.name for field in dataclasses.fields(result_type)]  # type: ignore[arg-type]
@@ -91,7 +124,7 @@ class Plan:
             raise InputError(f"out names {stray}, but the outputs are {', '.join(names)}")
         with load_cupy().cuda.Device(self.device), self.stream:
             for launch in self.launches:
-                launch.run()
+                launch.run(self.device)
         return result_type(*(self._arrays[name] for name in names))
 
     def _view(self, name: str) -> DeviceArray:
@@ -101,18 +134,21 @@ class Plan:
             self._views[name] = view(name, self._arrays[name], self.stream)
         return self._views[name]
 
-    def _checked(self, name: str, array: DeviceArray, dtype: str, axes: str) -> DeviceArray:
+    def _checked(
+        self, name: str, array: DeviceArray, dtype: str, axes: str, strided: bool = False
+    ) -> DeviceArray:
         if array.dtype not in (dtype, _SAME_BITS.get(dtype)):
             raise InputError(f"{name} has type {array.dtype}, but should be {dtype}")
         bind_axes(self.sizes, name, array.shape, axes)
-        if not array.contiguous_from(0):
-            raise InputError(f"{name} must be contiguous, but has byte strides {array.strides}")
-        if array.pointer % array.itemsize:
-            raise InputError(f"{name} must be aligned to {array.itemsize} bytes")
+        if not array.contiguous_from(-1 if strided else 0):
+            part = f"the last axis of {name}" if strided else name
+            raise InputError(f"{part} must be contiguous, but the byte strides are {array.strides}")
+        require_alignment(name, array, array.itemsize)
         return array
 
     def _refuse_overlap(self, label: str, array: DeviceArray) -> None:
         start, end = array.pointer, array.pointer + array.nbytes
         for name, other in self._views.items():
-            if max(start, other.pointer) < min(end, other.pointer + other.nbytes):
+            overlap = max(start, other.pointer) < min(end, other.pointer + other.nbytes)
+            if overlap and other.contiguous_from(0):  # a strided view has gaps for others to use
                 raise InputError(f"{label} overlaps {name} in memory")

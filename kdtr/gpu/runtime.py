@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _CAPTURE_MODE_RELAXED = 2
 
 # A graph keeps raw pointers, and nothing tells us when it is destroyed.
 _allocated_under_capture: list[Any] = []
+_captured_scratch: dict[tuple[int, int], Any] = {}  # by capture and stream
 
 
 @functools.cache
@@ -76,12 +77,33 @@ def resolve_stream(stream: object, device: int, prefer_torch: bool) -> Any:
     return _from_handle(handle)
 
 
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # of one multiprocessor
+
+
+@functools.cache
+def card(device: int) -> Card:
+    handle = load_cupy().cuda.Device(device)
+    attributes = handle.attributes
+    return Card(
+        int(handle.compute_capability),
+        attributes["MultiProcessorCount"],
+        attributes["MaxSharedMemoryPerMultiprocessor"],
+    )
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """For the few calls that CuPy does not wrap."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @contextmanager
 def _relaxed_capture() -> Iterator[None]:
     """Let this thread call cudaMalloc, which torch's default capture mode forbids."""
-    exchange = ctypes.CDLL(
-        "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-    ).cuThreadExchangeStreamCaptureMode
+    exchange = _driver().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
     exchange(ctypes.byref(mode))
     try:
@@ -99,3 +121,22 @@ def allocate(shape: tuple[int, ...], dtype: str, device: int, stream: Any) -> An
         with _relaxed_capture():
             _allocated_under_capture.append(array := cupy.empty(shape, dtype))
         return array
+
+
+def scratch(size: int, device: int, stream: Any) -> Any:
+    """`size` bytes for one call's launches on `stream`.
+
+    A graph's memory is never freed, so the calls that one capture puts on one stream, which run one
+    after another, share theirs.
+    """
+    with load_cupy().cuda.Device(device):
+        if not stream.is_capturing():
+            return allocate((size,), "uint8", device, stream)
+        status, capture = ctypes.c_int(), ctypes.c_uint64()
+        error = _driver().cuStreamGetCaptureInfo_v2(
+            ctypes.c_void_p(stream.ptr), ctypes.byref(status), ctypes.byref(capture), *[None] * 3
+        )
+    key = capture.value, stream.ptr
+    if error or key not in _captured_scratch or _captured_scratch[key].size < size:
+        _captured_scratch[key] = allocate((size,), "uint8", device, stream)
+    return _captured_scratch[key]

@@ -7,8 +7,9 @@ from kdtr.fixtures.registry import OPS
 pytestmark = pytest.mark.gpu
 
 CASES = [pytest.param(op, c, id=f"{op.name}/{c.name}") for op in OPS.values() for c in op.cases()]
+ONLY_ON_A_GPU = {"large": pytest.mark.hardware}
 STRATEGIES = [
-    pytest.param(op, strategy, id=f"{op.name}/{name}")
+    pytest.param(op, strategy, id=f"{op.name}/{name}", marks=ONLY_ON_A_GPU.get(name, ()))
     for op in OPS.values()
     for name, strategy in op.strategies().items()
 ]

@@ -1,17 +1,25 @@
 """Every kernel compiles, as CuPy would compile it, for every architecture that we name."""
 
-import importlib
-from importlib import resources
+from pathlib import Path
 
 import pytest
 from cuda.bindings import nvrtc
 
-ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_120"]
-NAMES = sorted(
-    path.name.removesuffix(".cu")
-    for path in resources.files("kdtr.gpu").iterdir()
-    if path.name.endswith(".cu")
-)
+from kdtr import gpu
+from kdtr.gpu.catalogue import kernels
+from kdtr.gpu.runtime import Card
+
+CARDS = [
+    Card(80, 108, 164 << 10),
+    Card(89, 128, 100 << 10),
+    Card(90, 132, 228 << 10),
+    Card(120, 188, 100 << 10),
+]
+BUILDS = [
+    pytest.param(kernel, card, id=f"sm_{card.capability}-{kernel.name}-{i}")
+    for card in CARDS
+    for i, kernel in enumerate(kernels(card))
+]
 
 
 def checked(answer):
@@ -34,8 +42,13 @@ def compile_kernel(kernel, architecture):
     return cubin
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", NAMES)
-def test_compiles_without_warnings(name, architecture):
-    kernel = importlib.import_module(f"kdtr.gpu.{name}").KERNEL
-    assert f".text.{name}".encode() in compile_kernel(kernel, architecture)
+@pytest.mark.parametrize(("kernel", "card"), BUILDS)
+def test_compiles_without_warnings_and_fits(kernel, card):
+    assert f".text.{kernel.name}".encode() in compile_kernel(kernel, f"sm_{card.capability}")
+    assert kernel.shared_bytes <= card.shared_bytes - 1024
+
+
+def test_no_source_is_left_out():
+    folder = Path(gpu.__file__).parent
+    sources = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.cu")}
+    assert sources == {kernel.path for card in CARDS for kernel in kernels(card)}

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -31,7 +32,7 @@ namespace host {
 constexpr int kLanes = 32;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 64 << 10;
-constexpr size_t kPayloadBytes = 32;
+constexpr size_t kPayloadBytes = 48;
 
 [[noreturn]] static void fail(const char* why) {
   std::fprintf(stderr, "host shim: %s\n", why);
@@ -47,6 +48,7 @@ struct Fiber {
 static Fiber scheduler, fibers[kMaxThreads];
 static std::deque<unsigned> ready;
 static std::function<void()> thread_body;
+static std::vector<char> shared;  // the dynamic kind
 
 [[gnu::noinline, gnu::no_sanitize_address]] static void jump(Fiber& to) {
   __builtin_longjmp(to.resume, 1);
@@ -96,6 +98,7 @@ static Barrier block, warps[kMaxThreads / kLanes];
 }
 
 static void run_block() {
+  std::fill(shared.begin(), shared.end(), 0xff);
   block.expected = blockDim.x;
   for (Barrier& warp : warps) warp.expected = kLanes;
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
@@ -126,7 +129,8 @@ static To bit_cast(From from) {
   return to;
 }
 
-// `shape` is the grid's three sizes and then the block's. Arguments must match in number and size.
+// `shape` is the grid's three sizes, the block's and its shared bytes.
+// Arguments must match in number and size.
 template <typename... Parameters, size_t... I>
 static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** arguments,
                    const size_t* sizes, std::index_sequence<I...>) {
@@ -134,6 +138,7 @@ static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** 
   thread_body = [&] { kernel(*reinterpret_cast<Parameters*>(arguments[I])...); };
   gridDim = {shape[0], shape[1], shape[2]};
   blockDim = {shape[3], 1, 1};
+  shared = std::vector<char>(shape[4]);
   if (blockDim.x > kMaxThreads || gridDim.y > 65535 || gridDim.z > 65535)
     fail("too large a launch");
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
@@ -163,10 +168,28 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return host::gather(value)[lane & (host::kLanes - 1)];
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, threadIdx.x ^ bits);
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, unsigned step) {
+  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % host::kLanes >= step ? step : 0));
+}
+
+inline int __reduce_add_sync(unsigned, int value) {
+  const int* values = host::gather(value);
+  return std::accumulate(values, values + host::kLanes, 0);
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return host::bit_cast<float>(bits); }
 inline double __longlong_as_double(long long bits) { return host::bit_cast<double>(bits); }
-
-// What ptx.cuh holds for the GPU.
-inline double widen(float value) { return value; }

@@ -14,10 +14,11 @@ from types import SimpleNamespace
 import numpy as np
 
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
+PTX = HEADER.with_name("ptx_host.h")
 FLAGS = [
     *("-O1", "-g", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
-    *("-ffp-contract=off", "-fcf-protection=none"),
+    *("-ffp-contract=off", "-fcf-protection=none", f'-DHOST_PTX="{PTX}"'),
 ]
 ENTRY = """
 extern "C" bool launch(const unsigned* shape, char** arguments, const size_t* sizes) {{
@@ -48,7 +49,14 @@ def empty(shape, dtype):
 
 
 class Device(contextlib.nullcontext):
+    """A card with few multiprocessors, which is enough to split work, and sm_120's memory."""
+
+    id = 0
     compute_capability = "80"
+
+    @property
+    def attributes(self):
+        return {"MultiProcessorCount": 7, "MaxSharedMemoryPerMultiprocessor": 100 << 10}
 
 
 class Stream(contextlib.nullcontext):
@@ -57,14 +65,19 @@ class Stream(contextlib.nullcontext):
 
 
 cuda = SimpleNamespace(
-    Device=Device, get_current_stream=Stream, using_allocator=contextlib.nullcontext
+    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
+    Device=Device,
+    get_current_stream=Stream,
+    using_allocator=contextlib.nullcontext,
 )
 
 
 class RawKernel:
+    max_dynamic_shared_size_bytes = 48 << 10
+
     def __init__(self, code, name, options):
         code = HEADER.read_text().replace("#pragma once", "") + code + ENTRY.format(name=name)
-        digest = hashlib.sha256(repr((code, options)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((code, options, PTX.read_text())).encode()).hexdigest()
         library = Path(os.environ["KDTR_SHIM_BUILD"]) / f"{name}-{digest[:16]}.so"
         if not library.exists():
             partial = library.with_suffix(f".{os.getpid()}")
@@ -75,8 +88,9 @@ class RawKernel:
         self._launch = ctypes.CDLL(str(library)).launch
         self._launch.restype = ctypes.c_bool
 
-    def __call__(self, grid, block, arguments):
-        shape = (ctypes.c_uint * 4)(*(*grid, 1, 1)[:3], *block)
+    def __call__(self, grid, block, arguments, shared_mem=0):
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= 99 << 10
+        shape = (ctypes.c_uint * 5)(*(*grid, 1, 1)[:3], *block, shared_mem)
         values = [np.array(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         sizes = (ctypes.c_size_t * 64)(*(value.nbytes for value in values))

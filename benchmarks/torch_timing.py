@@ -1,0 +1,52 @@
+"""Torch's side of a comparison, and the card's two ceilings."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kdtr.bench.timing import filled, replay_microseconds
+from kdtr.bench.workload import Arguments, Workload
+from kdtr.gpu.runtime import load_cupy
+
+
+def tensors(arguments: Arguments) -> dict[str, Any]:
+    """The same memory, as torch tensors. Masks become int32."""
+
+    def tensor(array: Any) -> torch.Tensor:
+        dtype = torch.int32 if array.dtype.name == "uint32" else getattr(torch, array.dtype.name)
+        return torch.from_dlpack(array.view("uint8")).view(dtype)
+
+    ndarray = load_cupy().ndarray
+    return {k: tensor(v) if isinstance(v, ndarray) else v for k, v in arguments.items()}
+
+
+def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The time of one call in a torch graph, measured as kdtr's own kernels are."""
+    for call in calls:
+        call()
+    calls = filled(calls)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return replay_microseconds(graph.replay) / len(calls)
+
+
+@functools.cache
+def ceilings() -> dict[str, float]:
+    """The rates of a large copy and of a large bfloat16 product, for each microsecond."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    size = 8192
+    left, right = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
+    return {
+        "bytes": 2 * source.nbytes / replay_microseconds(lambda: target.copy_(source)),
+        "operations": 2 * size**3 / replay_microseconds(lambda: left @ right),
+    }
+
+
+def floor_microseconds(workload: Workload) -> float:
+    rates = ceilings()
+    return max(workload.bytes_moved / rates["bytes"], workload.operations / rates["operations"])

@@ -1,0 +1,117 @@
+"""Tree-verify attention over a paged cache: the public calls, and the choice of a kernel."""
+
+from typing import Any
+
+from kdtr.arguments import integer
+from kdtr.gpu.attention import portable
+from kdtr.gpu.attention.problem import TYPES, Heads, Problem, gqa_problem, mla_problem
+from kdtr.gpu.attention.teams import add_tiled, merge_kernel, workspace_size
+from kdtr.gpu.kernel import Kernel, Launch
+from kdtr.gpu.plan import Plan
+from kdtr.gpu.runtime import Card, card, load_cupy
+from kdtr.results import Attention
+
+__all__ = ["attention_workspace_size", "verify_attn_gqa", "verify_attn_mla"]
+
+TENSOR_CORE_HEADS = [
+    Heads(dtype, *sizes)
+    for dtype in ("bfloat16", "float16")
+    for sizes in ((576, 512, True), (64, 64, False), (128, 128, False), (256, 256, False))
+]
+GENERAL_CHANNELS = 256
+
+
+def _general_kernel(dtype: str) -> Kernel:
+    return Kernel("attention/general", (("ELEMENT", dtype), ("CHANNELS", GENERAL_CHANNELS)))
+
+
+def kernels(target: Card) -> list[Kernel]:
+    """Every kernel that these ops can launch on such a card."""
+    found = [_general_kernel(dtype) for dtype in TYPES]
+    for heads in TENSOR_CORE_HEADS:
+        tiling = portable.tiling(heads, target)
+        found += [tiling.kernel, merge_kernel(heads, tiling)]
+    return found
+
+
+def _run(plan: Plan, problem: Problem) -> Attention[Any]:
+    heads = problem.heads
+    if heads in TENSOR_CORE_HEADS:
+        add_tiled(plan, problem, portable.tiling(heads, card(plan.device)))
+    else:
+        rows = problem.batch * problem.kv_heads * problem.rows
+        grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
+        plan.launches.append(Launch(_general_kernel(heads.dtype), grid, 32, (problem.packed,)))
+    return plan.run(Attention)
+
+
+def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
+    """The bytes of `workspace=` that serve any attention call whose output heads have this size.
+
+    It depends on the card (by default CuPy's current one), not on batch, heads, tree or prefix.
+    """
+    v_dim = integer("v_dim", v_dim, 1)
+    cuda = load_cupy().cuda
+    if device is not None:
+        device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
+    target = card(cuda.Device(device).id)
+    served = [heads for heads in TENSOR_CORE_HEADS if heads.value_size == v_dim]
+    return max((workspace_size(each, portable.tiling(each, target)) for each in served), default=0)
+
+
+def verify_attn_mla(
+    q: Any,
+    kv_cache: Any,
+    page_table: Any,
+    prefix_len: Any,
+    visibility: Any,
+    num_nodes: Any,
+    scale: float,
+    v_dim: int,
+    *,
+    out: object = None,
+    stream: object = None,
+    workspace: Any = None,
+) -> Attention[Any]:
+    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512."""
+    arrays = {
+        "q": q,
+        "kv_cache": kv_cache,
+        "page_table": page_table,
+        "prefix_len": prefix_len,
+        "visibility": visibility,
+        "num_nodes": num_nodes,
+        "workspace": workspace,
+    }
+    plan = Plan(arrays, out, stream)
+    return _run(plan, mla_problem(plan, scale, v_dim))
+
+
+def verify_attn_gqa(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    prefix_len: Any,
+    visibility: Any,
+    num_nodes: Any,
+    scale: float,
+    *,
+    window: int | None = None,
+    out: object = None,
+    stream: object = None,
+    workspace: Any = None,
+) -> Attention[Any]:
+    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with C 64, 128 or 256."""
+    arrays = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": page_table,
+        "prefix_len": prefix_len,
+        "visibility": visibility,
+        "num_nodes": num_nodes,
+        "workspace": workspace,
+    }
+    plan = Plan(arrays, out, stream)
+    return _run(plan, gqa_problem(plan, scale, window))

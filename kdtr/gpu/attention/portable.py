@@ -1,0 +1,39 @@
+"""Tile sizes of `portable.cu`."""
+
+import functools
+
+from kdtr.gpu.attention.problem import Heads
+from kdtr.gpu.attention.teams import ELEMENT_BYTES, Tiling, tile_defines
+from kdtr.gpu.kernel import Kernel
+from kdtr.gpu.runtime import Card
+
+ROWS = 64
+WARP_ROWS = 16
+STAGES = 2
+ROW_PADDING = 16
+RESERVED_SHARED_BYTES = 1024  # that the driver takes for each block
+
+# By key size: the keys in a tile, and the blocks whose registers fit one multiprocessor.
+_TILES = {64: (64, 4), 128: (64, 3), 256: (32, 2), 576: (32, 1)}
+
+
+@functools.cache
+def tiling(heads: Heads, card: Card) -> Tiling:
+    keys, blocks = _TILES[heads.key_size]
+    warps_per_row = 2 if heads.values_in_keys else 1
+    threads = ROWS // WARP_ROWS * warps_per_row * 32
+    tile_bytes = keys * (heads.key_size * ELEMENT_BYTES + ROW_PADDING)
+    if heads.values_in_keys:
+        shared_bytes = STAGES * tile_bytes + warps_per_row * ROWS * keys * 4  # and the scores
+    else:
+        shared_bytes = STAGES * 2 * tile_bytes
+    blocks = max(1, min(blocks, card.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)))
+    defines = (
+        *tile_defines(heads, ROWS, keys),
+        ("KEY_SIZE", heads.key_size),
+        ("VALUES_IN_KEYS", int(heads.values_in_keys)),
+        ("WARPS_PER_ROW", warps_per_row),
+        ("MIN_BLOCKS", blocks),
+    )
+    kernel = Kernel("attention/portable", defines, shared_bytes)
+    return Tiling(kernel, threads, ROWS, keys, blocks * card.multiprocessors)

@@ -1,0 +1,130 @@
+// An attention call, and who sees what in it. MLA is the case of one KV head whose values are the
+// start of its keys.
+//
+// Heads are folded into rows: for one request and KV head, row r is node r / group under the
+// (r % group)-th query head that shares it. Scores are kept in base 2.
+// Defined by the launcher: ELEMENT, the type of q, the caches and the output.
+#pragma once
+
+#include "ptx.cuh"
+#include "warp.cuh"
+
+using Element = ELEMENT;
+
+struct Cache {
+  const Element* data;
+  i64 page_stride, slot_stride, head_stride;
+
+  __device__ const Element* row(int page, int slot, int head) const {
+    return data + page * page_stride + slot * slot_stride + head * head_stride;
+  }
+};
+
+// Mirrors PROBLEM in problem.py. Strides are in elements.
+struct Problem {
+  const Element* q;
+  i64 q_request_stride, q_node_stride, q_head_stride;
+  Cache keys, values;
+  const int* page_table;
+  const int* prefix_len;
+  const u32* visibility;
+  const int* num_nodes;
+  Element* output;
+  float* lse;
+  int batch, slots, kv_heads, group, key_size, value_size;
+  int pages, page_size, max_pages;
+  u32 page_multiplier;  // position / page_size is position * page_multiplier >> page_shift
+  int page_shift;
+  int window;  // 0 for none
+  float scale;
+
+  __device__ int rows() const { return slots * group; }
+
+  __device__ const Element* query(int request, int kv_head, int row) const {
+    return q + request * q_request_stride + row / group * q_node_stride +
+           (kv_head * group + row % group) * q_head_stride;
+  }
+
+  // The row's index in `lse`, and its row in `output`.
+  __device__ i64 output_row(int request, int kv_head, int row) const {
+    return ((i64(request) * slots + row / group) * kv_heads + kv_head) * group + row % group;
+  }
+
+  __device__ int page_index(int position) const {
+    return u64(u32(position)) * page_multiplier >> page_shift;
+  }
+
+  __device__ int slot(int position) const { return position - page_index(position) * page_size; }
+};
+
+// The bits of a word below `count`, which may be any integer.
+__device__ inline u32 bits_below(int count) {
+  return count >= 32 ? ~0u : (1u << max(count, 0)) - 1;
+}
+
+// Lengths are clamped, and page ids checked where they are used, so that nothing on the device can
+// lead out of bounds.
+struct Request {
+  int index, nodes, prefix;
+
+  __device__ static Request read(const Problem& p, int index) {
+    const int capacity = p.max_pages * p.page_size;
+    const int nodes = clamp(p.num_nodes[index], 0, min(p.slots, capacity));
+    const int prefix = clamp(p.prefix_len[index], 0, capacity - nodes);
+    return {index, nodes, nodes > 0 ? prefix : 0};
+  }
+
+  // Keys outside [first_key, end_key) must not be read.
+  __device__ int first_key(const Problem& p) const {
+    return p.window ? max(prefix - p.window + 1, 0) : 0;
+  }
+  __device__ int end_key() const { return prefix + nodes; }
+
+  // The page that holds a key, or -1 if the key must not be read.
+  __device__ int page(const Problem& p, int key) const {
+    if (key < first_key(p) || key >= end_key()) return -1;
+    return p.page_table[i64(index) * p.max_pages + p.page_index(key)];
+  }
+
+  // Whether every node sees all of the keys in [begin, end).
+  __device__ bool unmasked(const Problem& p, int begin, int end) const {
+    return end <= prefix && (!p.window || begin >= end_key() - p.window);
+  }
+
+  // Bit i says whether `node` sees key `begin + i`.
+  __device__ u32 visible(const Problem& p, int node, int begin) const {
+    if (node >= nodes) return 0;
+    const int offset = begin - prefix, word = offset >> 5;
+    u32 in_prefix = bits_below(-offset);
+    u32 in_tree =
+        (u64(mask_word(p, node, word + 1)) << 32 | mask_word(p, node, word)) >> (offset & 31);
+    if (p.window) {
+      const int least_depth = depth(p, node) - p.window + 1;
+      in_prefix &= ~bits_below(least_depth - offset);
+      for (u32 rest = least_depth > 0 ? in_tree : 0; rest; rest &= rest - 1) {
+        const int bit = __ffs(rest) - 1;
+        if (depth(p, offset + bit) < least_depth) in_tree ^= 1u << bit;
+      }
+    }
+    return in_prefix | in_tree;
+  }
+
+ private:
+  __device__ u32 mask_word(const Problem& p, int node, int word) const {
+    if (word < 0 || word * 32 >= nodes) return 0;
+    const i64 row = i64(index) * p.slots + node;
+    return p.visibility[row * divide_up(p.slots, 32) + word] & bits_below(nodes - word * 32);
+  }
+
+  __device__ int depth(const Problem& p, int node) const {
+    int seen = 0;
+#pragma unroll 1
+    for (int word = 0; word * 32 < nodes; ++word) seen += __popc(mask_word(p, node, word));
+    return max(seen - 1, 0);
+  }
+};
+
+// What to subtract from scores whose maximum is `top`: -inf would turn hidden keys into NaN.
+__device__ inline float softmax_shift(float top) { return top == -infinity() ? 0.0f : top; }
+
+__device__ inline float reciprocal_or_zero(float sum) { return sum == 0.0f ? 0.0f : 1.0f / sum; }

@@ -1,0 +1,99 @@
+"""The host's half of `schedule.cuh`: a grid that depends on shapes alone, and the merge."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from kdtr.arguments import INT32_MAX, integer
+from kdtr.gpu.attention.problem import Heads, Problem
+from kdtr.gpu.kernel import Kernel, Launch
+from kdtr.gpu.plan import VECTOR_BYTES, Plan, require_alignment
+
+TEAMS = np.dtype(
+    [
+        *((name, np.uint64) for name in ("partial_output", "partial_lse")),
+        *((name, np.int32) for name in ("size", "count", "passes", "gap")),
+    ]
+)
+
+ELEMENT_BYTES = 2
+GAP_KEYS = 128  # starting and ending a unit takes about as long as this many keys
+RIDGE = 250  # operations a byte, below which memory rather than arithmetic sets the pace
+MERGE_THREADS = 256
+MERGE_VECTORS = 1024  # of a row tile, for each block
+
+
+class Tiling(NamedTuple):
+    """A tensor-core kernel, and how it cuts the work."""
+
+    kernel: Kernel
+    threads: int
+    rows: int
+    keys: int
+    blocks: int  # that run on the card at once
+
+
+def tile_defines(heads: Heads, rows: int, keys: int) -> tuple[tuple[str, int | str], ...]:
+    return (
+        ("ELEMENT", heads.dtype),
+        ("VALUE_SIZE", heads.value_size),
+        ("TILE_ROWS", rows),
+        ("TILE_KEYS", keys),
+    )
+
+
+def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
+    return Kernel("attention/merge", tile_defines(heads, tiling.rows, tiling.keys))
+
+
+def workspace_size(heads: Heads, tiling: Tiling) -> int:
+    """Two partial row tiles for each block, with their lse."""
+    return 2 * tiling.blocks * tiling.rows * (heads.value_size * ELEMENT_BYTES + 4)
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes(heads: Heads, tiling: Tiling, row_tiles: int) -> int:
+    """How many times to go over the keys, each time with a team's worth of the row tiles.
+
+    Smaller teams leave fewer blocks over, but each pass reads the cache again.
+    """
+    channels = heads.key_size + heads.value_size
+    key_bytes = ELEMENT_BYTES * (heads.key_size if heads.values_in_keys else channels)
+    operations_a_byte = 2 * row_tiles * tiling.rows * channels / key_bytes
+
+    def relative_time(passes: int) -> float:
+        size = -(-row_tiles // passes)
+        busy = tiling.blocks // size * row_tiles / passes / tiling.blocks
+        return max(1 / busy, passes * RIDGE / operations_a_byte)
+
+    sizes = range(min(row_tiles, tiling.blocks), 0, -1)
+    return min((-(-row_tiles // size) for size in sizes), key=relative_time)
+
+
+def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
+    heads = problem.heads
+    for name, array in problem.row_arrays.items():
+        require_alignment(name, array, VECTOR_BYTES)
+    row_tiles = -(-problem.rows // tiling.rows)
+    passes = _passes(heads, tiling, row_tiles)
+    size = -(-row_tiles // passes)
+    count = tiling.blocks // size
+    gap = -(-GAP_KEYS // tiling.keys)
+    units = problem.batch * problem.kv_heads * passes
+    longest_line = units * (problem.positions // tiling.keys + 1 + gap)
+    integer("the most key tiles that these shapes allow", longest_line, 0, INT32_MAX // 2)
+
+    workspace = plan.workspace(workspace_size(heads, tiling)).pointer
+    tile_bytes = tiling.rows * heads.value_size * ELEMENT_BYTES
+    partial_lse = workspace + 2 * tiling.blocks * tile_bytes
+    teams = np.array([(workspace, partial_lse, size, count, passes, gap)], TEAMS)
+    if problem.batch:
+        arguments = (problem.packed, teams)
+        slices = -(-tile_bytes // VECTOR_BYTES // MERGE_VECTORS)
+        plan.launches += [
+            Launch(tiling.kernel, (size, count), tiling.threads, arguments),
+            Launch(
+                merge_kernel(heads, tiling), (size, count - 1, slices), MERGE_THREADS, arguments
+            ),
+        ]

@@ -1,0 +1,34 @@
+// Reductions and scans over the lanes of a warp. Every lane must take part.
+#pragma once
+
+#include "common.cuh"
+
+__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Over each aligned group of `kLanes` lanes.
+template <int kLanes = kWarpSize, typename T>
+__device__ inline T warp_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+template <int kLanes = kWarpSize, typename T>
+__device__ inline T warp_max(T value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+// The sum over this lane and the lower ones.
+template <typename T>
+__device__ inline T warp_running_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_index() >= step) value += lower;
+  }
+  return value;
+}

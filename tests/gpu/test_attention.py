@@ -1,0 +1,207 @@
+"""What the attention goldens cannot hold: views, workspaces, illegal values, graphs, huge caches."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from device import assert_exact, fetch, run
+
+from kdtr import InputError, gpu
+from kdtr.bench.workload import upload
+from kdtr.fixtures.attention.fills import planted
+from kdtr.fixtures.attention.scene import Scene, gqa, mla
+from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.rng import Rng
+
+pytestmark = pytest.mark.gpu
+
+TENSOR_CORES = {"mla": mla(3), "gqa": gqa(4, 2, 128)}
+KINDS = TENSOR_CORES | {"general-mla": mla(2, 24, 16), "general-gqa": gqa(4, 2, 8)}
+SCENE = Scene((330, 5), (5, 3), planted)
+
+
+def each(kinds):
+    return pytest.mark.parametrize("heads", kinds.values(), ids=kinds)
+
+
+def case(heads, scene=SCENE):
+    op = OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"]
+    return op.golden("", "", scene.inputs(heads, Rng(0)))
+
+
+def call(golden, arguments, **more):
+    return getattr(gpu, golden.op.name)(**arguments, **more)
+
+
+def row_names(golden):
+    return [name for name in golden.inputs if name == "q" or name.endswith("cache")]
+
+
+def spaced(cupy, array, margin):
+    """A view of the same values with the leading axes reversed in memory, and NaN between rows."""
+    axes = (*range(array.ndim - 2, -1, -1), array.ndim - 1)
+    turned = array.transpose(axes)
+    wide = np.full((*turned.shape[:-1], array.shape[-1] + 2 * margin), np.nan, array.dtype)
+    wide[..., margin:-margin] = turned
+    return cupy.asarray(wide)[..., margin:-margin].transpose(axes)
+
+
+@each(KINDS)
+def test_strided_views(cupy, heads):
+    golden = case(heads)
+    views = {name: spaced(cupy, golden.inputs[name], 8) for name in row_names(golden)}
+    assert_exact(golden, fetch(call(golden, upload(golden.inputs) | views)))
+
+
+@each(TENSOR_CORES)
+def test_misaligned_rows_are_refused(cupy, heads):
+    golden = case(heads)
+    for name in row_names(golden):
+        view = spaced(cupy, golden.inputs[name], 4)
+        with pytest.raises(InputError, match=f"{name} must be aligned to 16 bytes"):
+            call(golden, upload(golden.inputs) | {name: view})
+
+
+def rows(cupy, like, axis, size):
+    shape = list(like.shape)
+    shape[axis] = size
+    return cupy.empty(shape, like.dtype)
+
+
+REFUSALS = {
+    "the last axis of q must be contiguous": lambda c, a: {"q": rows(c, a["q"], 3, 256)[..., ::2]},
+    "q has type float64, but should be one of": lambda c, a: {"q": c.empty(a["q"].shape, "f8")},
+    "v_cache has type float16": lambda c, a: {"v_cache": c.empty(a["v_cache"].shape, "f2")},
+    r"H \(3\) must be a positive multiple of H_kv \(2\)": lambda c, a: {"q": rows(c, a["q"], 2, 3)},
+    "from 1 to 1025, not 1026": lambda c, a: {"q": rows(c, a["q"], 1, 1026)},
+    "visibility has shape": lambda c, a: {"visibility": rows(c, a["visibility"], 2, 2)},
+    "window must be from 1": lambda c, a: {"window": 0},
+    "scale must be finite": lambda c, a: {"scale": float("inf")},
+    "workspace has 64 bytes, but this call needs": lambda c, a: {"workspace": c.empty(64, "u1")},
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(cupy, message):
+    golden = case(TENSOR_CORES["gqa"])
+    arguments = upload(golden.inputs)
+    with pytest.raises(InputError, match=message):
+        call(golden, arguments | REFUSALS[message](cupy, arguments))
+
+
+@each(KINDS)
+def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
+    golden = case(heads)
+    size = gpu.attention_workspace_size(heads.v_dim or heads.size)
+    workspace = cupy.asarray(np.full(size, 0xFF, np.uint8))
+    assert_exact(golden, fetch(call(golden, upload(golden.inputs), workspace=workspace)))
+    assert (workspace.get() != 0xFF).any() == (heads in TENSOR_CORES.values())
+
+
+@each(TENSOR_CORES)
+def test_more_requests_than_a_warp_has_lanes(heads):
+    prefixes = tuple(200 if b in (31, 32, 69) else b % 7 for b in range(70))
+    golden = case(heads, Scene(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
+    assert_exact(golden, run(golden.op.name, golden.inputs))
+
+
+@each(KINDS)
+@pytest.mark.parametrize("value", [-(2**31), -1, 2**31 - 1])
+@pytest.mark.parametrize("name", ["page_table", "prefix_len", "num_nodes"])
+def test_an_illegal_request_stays_in_bounds_and_spares_the_others(heads, name, value):
+    golden = case(heads, Scene((40, 5), (5, 3)))
+    spoiled = golden.inputs[name].copy()
+    spoiled[0] = value
+    outputs = run(golden.op.name, golden.inputs | {name: spoiled})
+    for output, expected in golden.outputs.items():
+        outputs[output][0] = expected[0]
+    assert_exact(golden, outputs)
+
+
+@each(KINDS)
+def test_an_empty_batch(heads):
+    golden = case(heads)
+    empty = {k: v if "cache" in k or not v.ndim else v[:0] for k, v in golden.inputs.items()}
+    assert run(golden.op.name, empty)["lse"].shape == (0, 5, heads.query)
+
+
+BUSY = Scene((9000, 700, 0), (65, 33, 9), page_size=64)
+
+
+@pytest.mark.hardware
+@each({"mla": mla(8), "gqa": gqa(8, 2, 128)})
+def test_every_run_gives_the_same_bits(heads):
+    golden = case(heads, BUSY)
+    arguments = upload(golden.inputs)
+    results = [fetch(call(golden, arguments)) for _ in range(20)]
+    assert_exact(golden, results[0])
+    assert len({(r["output"].tobytes(), r["lse"].tobytes()) for r in results}) == 1
+
+
+@pytest.mark.hardware
+@each(KINDS)
+def test_one_graph_serves_a_growing_sequence_and_a_shrinking_tree(cupy, heads):
+    full = case(heads, Scene((3000, 3000), 9))
+    arguments = upload(full.inputs)
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        out = call(full, arguments)
+        graph = stream.end_capture()
+        for prefixes, counts in [((0, 1), (9, 9)), ((63, 900), (9, 2)), ((3000, 2000), (1, 0))]:
+            now = {"prefix_len": np.int32(prefixes), "num_nodes": np.int32(counts)}
+            for name, value in now.items():
+                arguments[name].set(value)
+            graph.launch(stream)
+            assert_exact(full.op.golden("", "", full.inputs | now), fetch(out))
+
+
+@pytest.mark.hardware
+def test_the_default_workspace_is_one_for_each_capture(cupy):
+    golden = case(mla(8), BUSY)
+    arguments = upload(golden.inputs)
+    out = call(golden, arguments)
+    pool, size = cupy.get_default_memory_pool(), gpu.attention_workspace_size(512)
+    before = pool.used_bytes()
+    with cupy.cuda.Stream() as stream:
+        for captures in (1, 2):
+            stream.begin_capture()
+            for _ in range(3):
+                call(golden, arguments, out=out)
+            graph = stream.end_capture()
+            assert (pool.used_bytes() - before) // size == captures
+        pool.free_all_blocks()
+        out.lse.fill(0)
+        graph.launch(stream)
+        assert_exact(golden, fetch(out))
+
+
+@pytest.mark.hardware
+@each(KINDS)
+def test_torch_tensors_in_a_torch_graph(cupy, torch, heads):
+    golden = case(heads)
+    arguments = upload(golden.inputs)
+    for name in row_names(golden):
+        arguments[name] = torch.from_dlpack(arguments[name].view("int16")).view(torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call(golden, arguments)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert_exact(golden, fetch(out))
+    assert torch.from_dlpack(out.output).dtype == torch.bfloat16
+
+
+@pytest.mark.hardware
+@each(KINDS)
+@pytest.mark.parametrize("page_size", [1, 64])
+def test_a_cache_past_two_to_the_31_elements(cupy, heads, page_size):
+    golden = case(heads, dataclasses.replace(SCENE, page_size=page_size))
+    arguments = upload(golden.inputs)
+    for name in row_names(golden)[1:]:
+        small = arguments[name]
+        skipped = 2**31 // small[0].size + 1
+        arguments[name] = rows(cupy, small, 0, skipped + len(small))
+        arguments[name].view("uint8").fill(0xFF)
+        arguments[name].view("uint8")[skipped:] = small.view("uint8")
+    arguments["page_table"] += skipped
+    assert_exact(golden, fetch(call(golden, arguments)))

@@ -1,0 +1,83 @@
+// What ptx.cuh holds for the GPU, written from the PTX manual's description of each instruction.
+
+inline double widen(float value) { return value; }
+inline float to_float(float16 value) { return host::bit_cast<_Float16>(value.bits); }
+inline float to_float(bfloat16 value);
+inline float fast_exp2(float value) { return value < -126 ? 0.0f : std::exp2(value); }
+
+inline u32 pack(float16, float low, float high) {
+  return host::bit_cast<u16>(_Float16(low)) | u32(host::bit_cast<u16>(_Float16(high))) << 16;
+}
+
+inline u32 pack(bfloat16, float low, float high) {
+  const auto rounded = [](float value) {
+    const u32 bits = host::bit_cast<u32>(value);
+    return value != value ? 0x7fffu : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+inline char* dynamic_shared() { return host::shared.data(); }
+inline u32 shared_address(const void* at) {
+  return static_cast<const char*>(at) - dynamic_shared();
+}
+
+inline void sync_group(int barrier, int threads) {
+  static host::Barrier groups[16];
+  groups[barrier].expected = threads;
+  groups[barrier].wait();
+}
+
+// A copy spoils its destination at once and lands as late as it may, so that both an early start
+// and a missing wait show.
+static std::vector<std::pair<u32, Vector<char>>> copies_in_flight[host::kMaxThreads];
+
+inline void copy_async(u32 to, const void* from, bool wanted) {
+  const Vector<char> bytes = wanted ? *static_cast<const Vector<char>*>(from) : Vector<char>{};
+  copies_in_flight[threadIdx.x].push_back({to, bytes});
+  std::memset(dynamic_shared() + to, 0xff, sizeof bytes);
+}
+
+inline void wait_for_copies() {
+  for (const auto& [to, bytes] : std::exchange(copies_in_flight[threadIdx.x], {})) {
+    *reinterpret_cast<Vector<char>*>(dynamic_shared() + to) = bytes;
+  }
+}
+
+inline const Vector<u16>* gather_rows(u32 row) {
+  return host::gather(*reinterpret_cast<const Vector<u16>*>(dynamic_shared() + row));
+}
+
+inline void load_matrices(u32 (&to)[4], u32 row) {
+  const Vector<u16>* rows = gather_rows(row);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) std::memcpy(&to[i], &rows[8 * i + lane / 4].at[lane % 4 * 2], 4);
+}
+
+inline void load_transposed_matrices(u32 (&to)[4], u32 row) {
+  const int lane = threadIdx.x % 32;
+  const Vector<u16>* rows = gather_rows(row) + lane % 4 * 2;
+  for (int i = 0; i < 4; ++i)
+    to[i] = rows[8 * i].at[lane / 4] | u32(rows[8 * i + 1].at[lane / 4]) << 16;
+}
+
+template <typename T>
+[[gnu::noinline, gnu::no_sanitize("address", "undefined")]] void mma(T, float (&sum)[4],
+                                                                     const u32 (&a)[4], u32 b0,
+                                                                     u32 b1) {
+  struct Operands {
+    float a[8], b[4];
+  } mine;
+  for (int i = 0; i < 8; ++i) mine.a[i] = to_float(T{u16(a[i / 2] >> i % 2 * 16)});
+  for (int i = 0; i < 4; ++i) mine.b[i] = to_float(T{u16((i < 2 ? b0 : b1) >> i % 2 * 16)});
+  const Operands* lanes = host::gather(mine);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const Operands* row = lanes + lane / 4 * 4;
+    const Operands* column = lanes + (lane % 4 * 2 + i % 2) * 4;
+    for (int k = 0; k < 4; ++k) {
+      const float *left = row[k].a + i / 2 * 2, *right = column[k].b;
+      sum[i] += left[0] * right[0] + left[1] * right[1] + left[4] * right[2] + left[5] * right[3];
+    }
+  }
+}
