@@ -1,6 +1,9 @@
 # `make demo` and `make test` set up .venv themselves. To override what they detect:
 #   PYTHON=/path/to/python    the interpreter that .venv is made from
 #   CUDA_EXTRA=cuda12         or cuda13, or empty to leave the GPU alone
+# `make test` and `make lint` also take:
+#   TEST_EXTRAS=torch         more extras to install, separated by spaces
+#   PINS=torch==2.13.0        more requirements for that install
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -11,8 +14,8 @@ CUDA_EXTRA ?= $(shell echo $(DRIVER_CUDA) | awk '$$1 >= 13 {print "cuda13"} $$1 
 
 # A stamp's name lists the extras that were installed, so a new driver brings a new install.
 DEMO_STAMP := .venv/installed$(CUDA_EXTRA:%=+%)
-TEST_STAMP := $(DEMO_STAMP)+dev
-OTHER_CUDA_STAMPS = $(filter-out $(DEMO_STAMP) $(TEST_STAMP),$(wildcard .venv/installed+cuda*))
+TEST_STAMP := $(DEMO_STAMP)$(subst $() ,,$(TEST_EXTRAS:%=+%))+dev
+OTHER_CUDA_STAMPS = $(filter-out .venv/installed+$(CUDA_EXTRA)$(if $(CUDA_EXTRA),%),$(wildcard .venv/installed+cuda*))
 COMMA := ,
 
 .PHONY: demo test lint
@@ -35,11 +38,12 @@ lint: $(TEST_STAMP)
 	$(BIN)/mypy
 
 $(DEMO_STAMP): EXTRAS := $(CUDA_EXTRA:%=[%])
-$(TEST_STAMP): EXTRAS := [$(CUDA_EXTRA:%=%$(COMMA))dev]
+$(TEST_STAMP): EXTRAS := [$(subst $() ,$(COMMA),$(strip $(CUDA_EXTRA) $(TEST_EXTRAS) dev))]
+$(TEST_STAMP): REQUIREMENTS := $(PINS:%='%')
 $(DEMO_STAMP) $(TEST_STAMP): pyproject.toml | $(BIN)/pip
 # Two builds of CuPy would overwrite each other's files.
 	$(if $(OTHER_CUDA_STAMPS),$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x && rm -f .venv/installed*)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)' $(REQUIREMENTS)
 	@touch $@
 
 $(BIN)/pip:

@@ -4,8 +4,16 @@ from functools import cache
 
 from kdtr.fixtures.registry import OPS
 
+TREE_OPS = ["tree_build", "tree_accept", "greedy_step"]
+ATTENTION_OPS = ["verify_attn_mla", "verify_attn_gqa"]
+
 
 @cache
 def goldens(op, seed=0):
     """One op's goldens by case name."""
     return {case.name: OPS[op].generate(case, seed) for case in OPS[op].cases()}
+
+
+def quick_strategies(op):
+    """One op's strategies, less the one whose examples take seconds."""
+    return {name: each for name, each in OPS[op].strategies().items() if name != "large"}

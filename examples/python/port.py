@@ -1,4 +1,4 @@
-"""An example port of the three tree ops. Check it with `kdtr check --impl port.py`.
+"""An example port of the tree and attention ops. Check it with `kdtr check --impl port.py`.
 
 Each function is named after an op, takes batched numpy arrays and Python scalars by keyword, and
 returns its outputs in a mapping. Nothing here comes from kdtr, so copy the file and change it.
@@ -159,3 +159,66 @@ def greedy_step(
     tree = tree_build(top_log_probs, top_token_ids, root_token, budget, min_score, pad_token)
     links = tree["tokens"], tree["next_token"], tree["next_sibling"], tree["num_nodes"]
     return tree | tree_accept(*links, target_predict, stop_tokens, max_commit)
+
+
+def verify_attn_gqa(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array,
+    prefix_len: Array,
+    visibility: Array,
+    num_nodes: Array,
+    scale: float,
+    window: int | None = None,
+) -> dict[str, Array]:
+    """Computes and answers in float32, which is allowed whatever the type of `q`."""
+    _, page_size, kv_heads, v_dim = v_cache.shape
+    group = q.shape[2] // kv_heads
+    output = np.zeros((*q.shape[:3], v_dim), np.float32)
+    lse = np.full(q.shape[:3], -np.inf, np.float32)
+
+    for b, (prefix, count) in enumerate(zip(prefix_len.tolist(), num_nodes.tolist(), strict=True)):
+        if count == 0:
+            continue
+        nodes = np.arange(count)
+        sees = (visibility[b, :count][:, nodes // 32] >> (nodes % 32)) & 1 == 1
+        # A node is stored in its own slot, but its position in the text follows from its depth.
+        positions = prefix + np.maximum(sees.sum(axis=1) - 1, 0)
+        reach = prefix + count if window is None else window
+        # Slots outside this range may hold NaN, which even a weight of 0 would spread.
+        start = max(prefix - reach + 1, 0)
+        slots = np.arange(start, prefix + count)
+        where = page_table[b, slots // page_size], slots % page_size
+        keys, values = k_cache[where].astype(np.float32), v_cache[where].astype(np.float32)
+
+        for node in nodes:
+            allowed = slots > positions[node] - reach
+            allowed[-count:] = sees[node] & (positions > positions[node] - reach)
+            if not allowed.any():
+                continue
+            queries = q[b, node].astype(np.float32).reshape(kv_heads, group, -1)
+            scores = np.where(allowed, queries @ keys.transpose(1, 2, 0) * scale, -np.inf)
+            top = scores.max(axis=2, keepdims=True)
+            weights = np.exp(scores - top)
+            total = weights.sum(axis=2, keepdims=True)
+            output[b, node] = (weights @ values.transpose(1, 0, 2) / total).reshape(-1, v_dim)
+            lse[b, node] = (top + np.log(total)).ravel()
+
+    return {"output": output, "lse": lse}
+
+
+def verify_attn_mla(
+    q: Array,
+    kv_cache: Array,
+    page_table: Array,
+    prefix_len: Array,
+    visibility: Array,
+    num_nodes: Array,
+    scale: float,
+    v_dim: int,
+) -> dict[str, Array]:
+    """Absorbed MLA is GQA with one KV head, whose values are the start of its keys."""
+    keys = kv_cache[:, :, np.newaxis]
+    values = keys[..., :v_dim]
+    return verify_attn_gqa(q, keys, values, page_table, prefix_len, visibility, num_nodes, scale)

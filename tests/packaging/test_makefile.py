@@ -59,6 +59,16 @@ def test_cupy_is_replaced_only_when_the_driver_changes(make, tmp_path):
     assert "uninstall" in make("--dry-run", "test", driver=banner("13.0")).stdout
 
 
+def test_more_extras_bring_a_new_install_but_keep_cupy(make, tmp_path):
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv" / "installed+cuda12+dev").touch()
+    options = "TEST_EXTRAS=torch other", "PINS=torch<3"
+    commands = make("--dry-run", "test", *options, driver=banner("12.4")).stdout
+    assert "--editable '.[cuda12,torch,other,dev]' 'torch<3'" in commands
+    assert "touch .venv/installed+cuda12+torch+other+dev" in commands
+    assert "uninstall" not in commands
+
+
 def test_an_unfit_python_gets_a_clear_message(make, tmp_path):
     done = make("test", "PYTHON=false")
     assert done.returncode != 0
