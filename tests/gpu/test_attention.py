@@ -1,4 +1,4 @@
-"""What the attention goldens cannot hold: views, workspaces, illegal values, graphs, huge caches."""
+"""What no attention golden can hold: views, workspaces, illegal values, graphs, huge caches."""
 
 import dataclasses
 
