@@ -46,11 +46,6 @@ __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// A barrier among `threads` threads of the block. Barrier 0 is __syncthreads'.
-__device__ inline void sync_group(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Starts a copy of 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
 __device__ inline void copy_async(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

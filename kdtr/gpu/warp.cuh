@@ -5,6 +5,11 @@
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 
+// Tells the compiler that all lanes hold the same value, which then needs no register in each.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ inline int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
 // Over each aligned group of `kLanes` lanes.
 template <int kLanes = kWarpSize, typename T>
 __device__ inline T warp_sum(T value) {

@@ -22,12 +22,6 @@ inline u32 shared_address(const void* at) {
   return static_cast<const char*>(at) - dynamic_shared();
 }
 
-inline void sync_group(int barrier, int threads) {
-  static host::Barrier groups[16];
-  groups[barrier].expected = threads;
-  groups[barrier].wait();
-}
-
 // A copy spoils its destination at once and lands as late as it may, so that both an early start
 // and a missing wait show.
 static std::vector<std::pair<u32, Vector<char>>> copies_in_flight[host::kMaxThreads];

@@ -113,7 +113,7 @@ __device__ inline void add_partner(Scores& scores) {
   for (int i = 0; i < TILE_KEYS / 8; ++i) {
     board[i * kThreads + threadIdx.x] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
   }
-  sync_group(1 + threadIdx.x / (2 * kWarpSize), 2 * kWarpSize);
+  __syncthreads();
 #pragma unroll
   for (int i = 0; i < TILE_KEYS / 8; ++i) {
     const Vector<float> other = board[i * kThreads + (threadIdx.x ^ kWarpSize)];
@@ -124,7 +124,7 @@ __device__ inline void add_partner(Scores& scores) {
 
 __device__ inline void attend(const Problem& p, const Teams& teams, const Segment& segment) {
   const Request request = segment.request;
-  const int warp = threadIdx.x / kWarpSize, part = warp % WARPS_PER_ROW;
+  const int warp = warp_index(), part = warp % WARPS_PER_ROW;
   const int tile_row = warp / WARPS_PER_ROW * kWarpRows, first_row = segment.first_row + tile_row;
   const u32 stages = shared_address(dynamic_shared());
 
@@ -148,7 +148,10 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
       loader.copy(p, segment.kv_head, key + TILE_KEYS, stages + offset);
       loader.look_up(p, request, key + 2 * TILE_KEYS);
     }
-    if (first_row >= request.nodes * p.group) continue;
+    if (first_row >= request.nodes * p.group) {
+      if (WARPS_PER_ROW == 2) __syncthreads();  // the one in add_partner
+      continue;
+    }
 
     Scores scores = {};
     multiply_keys(queries, stage + part * kKeyChannels * sizeof(Element), scores);
