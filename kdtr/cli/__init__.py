@@ -11,7 +11,9 @@ from kdtr import __version__
 from kdtr.check.report import UNJUDGED
 from kdtr.cli.bench import bench
 from kdtr.cli.check import check
+from kdtr.cli.convert import convert
 from kdtr.cli.gen import gen
+from kdtr.cli.include import include_dir
 from kdtr.cli.stress import stress
 from kdtr.cli.text import describe_error, printable
 from kdtr.errors import KdtrError
@@ -49,4 +51,6 @@ def main() -> None:
 main.add_command(gen)
 main.add_command(check)
 main.add_command(stress)
+main.add_command(convert)
 main.add_command(bench)
+main.add_command(include_dir)

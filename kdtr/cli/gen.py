@@ -25,7 +25,7 @@ __all__ = ["gen"]
     "--from",
     "file",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Make one case of one --op from the inputs in this .npz, .kdtr or HDF5 file.",
+    help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors or JSON file.",
 )
 @click.option(
     "--set",
@@ -67,7 +67,7 @@ def _made(sources: list[Source], advance: Callable[[], None]) -> Iterator[Golden
 
 
 def _from_file(op: Op, file: Path, settings: tuple[str, ...]) -> Golden:
-    entries = formats.read(file)
+    entries = formats.read_only(file, [field.name for field in op.inputs], "in/")
     try:
         inputs, ignored = user_inputs(op, entries, settings)
         golden = op.golden(file.stem, USERS_OWN, inputs)

@@ -1,24 +1,46 @@
 """Named arrays in the file formats that users already have, chosen by the file's extension."""
 
-from collections.abc import Callable
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from kdtr import container
-from kdtr.container import Bundle
-from kdtr.errors import FormatError
-from kdtr.files import StrPath
-from kdtr.formats import hdf5, npz
+from kdtr.container import Bundle, Value
+from kdtr.errors import FormatError, InputError
+from kdtr.files import StrPath, atomic_write
+from kdtr.formats import hdf5, json_text, npz, safetensors
+from kdtr.formats.entries import Entry, blaming, ready
 
-__all__ = ["EXTENSIONS", "read"]
+__all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
-_READERS: dict[str, Callable[[StrPath], Bundle]] = {
-    ".kdtr": container.load,
-    ".npz": npz.read,
-    ".h5": hdf5.read,
-    ".hdf5": hdf5.read,
+MAX_BYTES = 2 << 30  # of a file, and of its contents once unpacked
+
+
+class _Format(NamedTuple):
+    title: str
+    entries: Callable[[BinaryIO], AbstractContextManager[list[Entry]]]
+    encode: Callable[[Bundle], bytes]
+
+
+@contextmanager
+def _kdtr_entries(file: BinaryIO) -> Iterator[list[Entry]]:
+    yield [ready(name, value) for name, value in container.decode(file.read()).items()]
+
+
+_HDF5 = _Format("HDF5", hdf5.entries, hdf5.encode)
+_FORMATS = {
+    ".kdtr": _Format("KDTR", _kdtr_entries, container.encode),
+    ".npz": _Format(".npz", npz.entries, npz.encode),
+    ".h5": _HDF5,
+    ".hdf5": _HDF5,
+    ".safetensors": _Format("safetensors", safetensors.entries, safetensors.encode),
+    ".json": _Format("JSON", json_text.entries, json_text.encode),
 }
 
-EXTENSIONS = tuple(_READERS)
+EXTENSIONS = tuple(_FORMATS)
 
 
 def read(path: StrPath) -> Bundle:
@@ -26,7 +48,67 @@ def read(path: StrPath) -> Bundle:
 
     A malformed file is a `FormatError`; one that cannot be opened is the usual `OSError`.
     """
-    reader = _READERS.get(Path(path).suffix.lower())
-    if reader is None:
+    with _listed(path) as entries:
+        return _load(path, entries)
+
+
+def read_only(path: StrPath, names: Collection[str], prefix: str) -> dict[str, Value | None]:
+    """Like `read`, for the entries called one of `names`, with or without `prefix`.
+
+    The others are None, so that whatever else a user keeps in the file does no harm.
+    """
+    with _listed(path) as entries:
+        wanted = [entry for entry in entries if entry.name.removeprefix(prefix) in names]
+        return {**dict.fromkeys(entry.name for entry in entries), **_load(path, wanted)}
+
+
+def write(path: StrPath, mapping: Mapping[str, object]) -> None:
+    """Write what `kdtr.save` takes so that `read` gives it back. A failure leaves the old file."""
+    encode = _format(path).encode
+    try:
+        # By way of the container, which checks the names and types and lays the arrays out.
+        content = encode(container.decode(container.encode(mapping)))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    _check_size(f"{path}: the file would take", len(content))
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _format(path: StrPath) -> _Format:
+    found = _FORMATS.get(Path(path).suffix.lower())
+    if found is None:
         raise FormatError(f"{path}: unknown format; the name must end in {', '.join(EXTENSIONS)}")
-    return reader(path)
+    return found
+
+
+@contextmanager
+def _listed(path: StrPath) -> Iterator[list[Entry]]:
+    title, entries, _ = _format(path)
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise FormatError(f"{path}: not a regular file")
+    _check_size(f"{path}: the file takes", status.st_size)
+    with open(path, "rb") as file, ExitStack() as stack:
+        with blaming(f"{path}: unreadable as {title}"):
+            listed = stack.enter_context(entries(file))
+        yield listed
+
+
+def _load(path: StrPath, entries: list[Entry]) -> Bundle:
+    total = 0
+    for entry in entries:
+        total += entry.size
+        _check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
+    bundle: Bundle = {}
+    for entry in entries:
+        with blaming(f"{path}: entry {entry.name!r}"):
+            if entry.name in bundle:
+                raise FormatError("the name is used twice")
+            bundle[entry.name] = entry.load()
+    return bundle
+
+
+def _check_size(subject: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise FormatError(f"{subject} {size:,} bytes, over the limit of {MAX_BYTES / 2**30:g} GiB")

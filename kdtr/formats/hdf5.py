@@ -1,49 +1,115 @@
-"""HDF5: a dataset's path, such as `in/budget`, is its name. Attributes are not read."""
+"""HDF5: a dataset's or an attribute's path, such as `in/budget`, is its name.
 
-from typing import Any
+h5py is imported where it is used, because it is slow to import and only this format needs it.
+"""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from kdtr.container import Bundle, Value
-from kdtr.errors import FormatError
-from kdtr.files import StrPath
-from kdtr.formats.foreign import as_value, blaming
+from kdtr.errors import FormatError, InputError
+from kdtr.formats.entries import Entry, defective
+from kdtr.formats.values import as_value, from_stand_in, to_stand_in
 
-__all__ = ["read"]
+__all__ = ["encode", "entries"]
+
+_TRUE_TYPE = "kdtr_dtype"  # a dataset's attribute
 
 
-def read(path: StrPath) -> Bundle:
-    """Return every dataset. A file that refers to other files is refused."""
-    import h5py  # Slow to import, and only this format needs it.
+@contextmanager
+def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+    """Every dataset and attribute. A file that links to other files is refused."""
+    import h5py
 
-    bundle: Bundle = {}
-    with (
-        open(path, "rb") as file,
-        blaming(f"{path}: unreadable as HDF5"),
-        h5py.File(file, "r") as root,
-    ):
+    with h5py.File(file, "r") as root:
         links: dict[str, object] = {}
         root.visititems_links(links.__setitem__)
         # Before any link is followed, because a soft link may lead through an external one.
         for name, link in links.items():
             if isinstance(link, h5py.ExternalLink):
                 raise FormatError(f"entry {name!r}: it is a link to another file")
-        for name in links:
-            with blaming(f"entry {name!r}"):
-                if isinstance(item := root[name], h5py.Dataset):
-                    bundle[name] = _read_dataset(item)
-    return bundle
+        yield [*_attributes(root, ""), *(entry for name in links for entry in _at(root, name))]
 
 
-def _read_dataset(dataset: Any) -> Value:
+def encode(bundle: Bundle) -> bytes:
     import h5py
 
+    content = io.BytesIO()
+    with h5py.File(content, "w") as root:
+        for name, value in bundle.items():
+            _check_name(name, bundle)
+            root[name], true_type = to_stand_in(value)
+            if true_type:
+                root[name].attrs[_TRUE_TYPE] = true_type
+    return content.getvalue()
+
+
+def _check_name(name: str, bundle: Bundle) -> None:
+    parts = name.split("/")
+    if "" in parts or "." in parts:
+        raise InputError(f"cannot store {name!r}: no part of an HDF5 path is empty or '.'")
+    for group in ("/".join(parts[:end]) for end in range(1, len(parts))):
+        if group in bundle:
+            raise InputError(
+                f"cannot store {name!r} beside {group!r}: in HDF5 a dataset cannot be a group too"
+            )
+
+
+def _at(root: Any, name: str) -> Iterator[Entry]:
+    import h5py
+
+    try:
+        item = root[name]
+    except (KeyError, RuntimeError) as error:
+        yield defective(name, f"it cannot be opened: {error}")
+        return
+    if isinstance(item, h5py.Dataset):
+        # A chunk is unpacked whole, and may be far larger than its dataset.
+        count = max(math.prod(item.shape or ()), math.prod(item.chunks or ()))
+        yield Entry(name, partial(_load_dataset, item), count * item.id.get_type().get_size())
+    yield from _attributes(item, f"{name}/")
+
+
+def _attributes(item: Any, prefix: str) -> Iterator[Entry]:
+    for key in item.attrs:
+        if key != _TRUE_TYPE:
+            stored = item.attrs.get_id(key)
+            size = math.prod(stored.shape or ()) * stored.get_type().get_size()
+            yield Entry(prefix + key, partial(_load_attribute, item, key), size)
+
+
+def _load_attribute(item: Any, key: str) -> Value:
+    _check_layout(item.attrs.get_id(key))
+    return _as_value(item.attrs[key])
+
+
+def _load_dataset(dataset: Any) -> Value:
     if dataset.is_virtual or dataset.external:
         raise FormatError("its data may be stored in another file")
-    if dataset.shape is None:
+    _check_layout(dataset)
+    true_type = _load_attribute(dataset, _TRUE_TYPE) if _TRUE_TYPE in dataset.attrs else ""
+    return from_stand_in(_as_value(dataset[...]), str(true_type))
+
+
+def _check_layout(stored: Any) -> None:
+    """Refuse what is no array, and so has no size that is known before reading."""
+    import h5py
+
+    if stored.shape is None:
         raise FormatError("it has no shape and no data")
-    if h5py.check_string_dtype(dataset.dtype):
-        return as_value(np.asarray(dataset.asstr("utf-8")[()], dtype=str))
-    if dataset.dtype.hasobject:
+    if h5py.check_string_dtype(stored.dtype):
+        if math.prod(stored.shape) != 1:
+            raise FormatError("it is a list of strings, but text is a single string")
+    elif stored.dtype.hasobject:
         raise FormatError("it holds references or rows of varying length")
-    return as_value(dataset[...])
+
+
+def _as_value(stored: object) -> Value:
+    array = np.asarray(stored)
+    return as_value(np.asarray(array.item()) if array.dtype.hasobject else array)

@@ -1,0 +1,22 @@
+"""`kdtr convert`: the same entries in another format."""
+
+from pathlib import Path
+
+import click
+
+from kdtr import formats
+from kdtr.cli.screen import say
+
+__all__ = ["convert"]
+
+
+@click.command()
+@click.argument("source", metavar="SRC", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("destination", metavar="DST", type=click.Path(dir_okay=False, path_type=Path))
+def convert(source: Path, destination: Path) -> None:
+    """Write SRC's entries to DST without loss.
+
+    The extensions choose the formats: .kdtr, .npz, .h5 or .hdf5, .safetensors and .json.
+    """
+    formats.write(destination, formats.read(source))
+    say(f"wrote {destination}")

@@ -1,0 +1,90 @@
+"""JSON: an object of entries, each typed, bare, text, or an object of further entries."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from functools import partial
+from typing import Any, BinaryIO
+
+from kdtr.container import Bundle, Value
+from kdtr.errors import FormatError
+from kdtr.formats import json_numbers
+from kdtr.formats.entries import Entry, ready
+from kdtr.formats.values import DTYPES
+
+__all__ = ["encode", "entries"]
+
+_TYPED_KEYS = ["data", "dtype", "shape"]
+_LONGEST_INTEGER = 400  # characters; no float64 has more digits
+
+
+class _Object(tuple[tuple[str, Any], ...]):
+    """A JSON object's pairs. A dict would keep only the last of two equal keys."""
+
+
+@contextmanager
+def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+    content = file.read()
+    if not content.strip():
+        raise FormatError("the file is empty")
+    try:
+        # Given bytes, the parser finds the encoding and skips a byte order mark.
+        top = json.loads(content, object_pairs_hook=_Object, parse_int=_integer, parse_float=_real)
+    except UnicodeDecodeError as error:
+        raise FormatError(f"byte {error.start} is not {error.encoding}: save as UTF-8") from None
+    if not isinstance(top, _Object):
+        raise FormatError('it must be an object of named entries, such as {"budget": 64}')
+    yield list(_flattened(top, ""))
+
+
+def encode(bundle: Bundle) -> bytes:
+    """Strict JSON in ASCII, one entry a line."""
+    lines = [
+        f"  {json.dumps(name)}: {json.dumps(_typed(value), allow_nan=False)}"
+        for name, value in bundle.items()
+    ]
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _typed(value: Value) -> object:
+    if isinstance(value, str):
+        return value
+    return {"dtype": value.dtype.name, "shape": value.shape, "data": json_numbers.spelled(value)}
+
+
+def _integer(text: str) -> int | float | Decimal:
+    if text == "-0":  # how C and Go print -0.0
+        return -0.0
+    return int(text) if len(text) <= _LONGEST_INTEGER else Decimal(text)
+
+
+def _real(text: str) -> float | Decimal:
+    """A number that is too large stays a `Decimal`, to be refused under its entry's name."""
+    number = float(text)
+    return number if number - number == 0 else Decimal(text)
+
+
+def _flattened(pairs: _Object, prefix: str) -> Iterator[Entry]:
+    for key, value in pairs:
+        name = prefix + key
+        if isinstance(value, str):
+            yield ready(name, value)
+        elif not isinstance(value, _Object):
+            yield Entry(name, partial(json_numbers.bare, value))
+        elif "data" in (keys := dict(value)) and ("dtype" in keys or "shape" in keys):
+            yield Entry(name, partial(_load_typed, value))
+        else:
+            yield from _flattened(value, f"{name}/")
+
+
+def _load_typed(pairs: _Object) -> Value:
+    if (keys := sorted(key for key, _ in pairs)) != _TYPED_KEYS:
+        raise FormatError(f"a typed entry has dtype, shape and data, once each, not {keys}")
+    data, name, shape = (dict(pairs)[key] for key in _TYPED_KEYS)
+    dtype = DTYPES.get(str(name).removeprefix("torch."))
+    if dtype is None:
+        raise FormatError(f"unknown dtype {name!r}; the types are {', '.join(DTYPES)}")
+    if not (isinstance(shape, list) and all(type(each) is int and each >= 0 for each in shape)):
+        raise FormatError("its shape must be a list of whole numbers, such as [2, 3]")
+    return json_numbers.typed(data, dtype, shape)
