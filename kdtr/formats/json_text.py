@@ -33,6 +33,11 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         top = json.loads(content, object_pairs_hook=_Object, parse_int=_integer, parse_float=_real)
     except UnicodeDecodeError as error:
         raise FormatError(f"byte {error.start} is not {error.encoding}: save as UTF-8") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20] or "the end"
+        raise FormatError(
+            f"{error}, at {found!r}; JSON has no comments or trailing commas, and inf is Infinity"
+        ) from None
     if not isinstance(top, _Object):
         raise FormatError('it must be an object of named entries, such as {"budget": 64}')
     yield list(_flattened(top, ""))

@@ -33,7 +33,7 @@ _TYPE_NAMES = {
 def entries(file: BinaryIO) -> Iterator[list[Entry]]:
     content = file.read()
     # The library's numpy loader lacks the 8-bit reals, so the tensors are taken as bytes.
-    tensors = dict(safetensors.deserialize(content))
+    tensors = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call]
     # As pairs, because the library keeps only the last of two equal names.
     length = int.from_bytes(content[:_LENGTH_BYTES], "little")
     header = json.loads(content[_LENGTH_BYTES : _LENGTH_BYTES + length], object_pairs_hook=list)

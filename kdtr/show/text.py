@@ -1,4 +1,4 @@
-"""Arrays and goldens as exact, readable text."""
+"""Bundles, arrays and goldens as exact, readable text."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kdtr.container import Bundle, Value
 from kdtr.fixtures.op import Arrays, Golden
 
-__all__ = ["describe_golden", "number", "type_and_shape"]
+__all__ = ["describe_entries", "describe_golden", "listed", "number"]
 
 _MOST_ELEMENTS = 128  # a larger array shows only its corners
+_MOST_LISTED = 16
+_MOST_PREVIEWED = 6
+_MOST_CHARACTERS = 400
 _LINE_WIDTH = 96
 _INDENT = "    "
 
@@ -22,6 +26,23 @@ def describe_golden(golden: Golden) -> str:
     )
 
 
+def describe_entries(bundle: Bundle) -> list[str]:
+    """A line for each entry: its name, type, shape and first values. Text is not yet escaped."""
+    rows = [
+        (name, "text" if isinstance(value, str) else _type_and_shape(value), _preview(value))
+        for name, value in sorted(bundle.items())
+    ]
+    names, types = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
+    return [f"{name:{names}}  {kind:{types}}  {start}".rstrip() for name, kind, start in rows]
+
+
+def listed(values: NDArray[Any]) -> str:
+    """A vector, cut short if it is long."""
+    more = len(values) - _MOST_LISTED
+    rest = f", and {more:,} more" if more > 0 else ""
+    return f"[{', '.join(map(number, values[:_MOST_LISTED]))}{rest}]"
+
+
 def number(value: Any) -> str:
     """A numpy scalar in the fewest digits that tell it from its neighbours."""
     if value.dtype.kind in "biu" or value.dtype == np.float64:
@@ -31,13 +52,20 @@ def number(value: Any) -> str:
         return str(np.float32(value))
 
 
-def type_and_shape(array: NDArray[Any]) -> str:
+def _type_and_shape(array: NDArray[Any]) -> str:
     return f"{array.dtype.name} {list(array.shape)}" if array.ndim else array.dtype.name
+
+
+def _preview(value: Value) -> str:
+    if isinstance(value, str):
+        return value[:_MOST_CHARACTERS] + " ..." * (len(value) > _MOST_CHARACTERS)
+    start = " ".join(map(number, value.flat[:_MOST_PREVIEWED]))
+    return start + " ..." * (value.size > _MOST_PREVIEWED)
 
 
 def _described(arrays: Arrays) -> Iterator[str]:
     for name, array in arrays.items():
-        head = f"  {name}: {type_and_shape(array)} ="
+        head = f"  {name}: {_type_and_shape(array)} ="
         body = np.array2string(
             array,
             max_line_width=_LINE_WIDTH,

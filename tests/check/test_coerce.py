@@ -1,12 +1,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from small_suite import draft
+from small_suite import build_golden, draft
 
 from kdtr import InputError
-from kdtr.fixtures.coerce import coerce, user_inputs
+from kdtr.fixtures.coerce import coerce, packed, user_inputs, user_outputs
 from kdtr.fixtures.op import Field
 from kdtr.fixtures.registry import OPS
+from kdtr.formats.values import Bare
+from kdtr.reference.masks import unpack_mask
 
 
 class Tensor:
@@ -131,3 +133,83 @@ def test_prefix_is_optional_and_a_scalar_may_have_an_axis():
 def test_bad_user_inputs_name_the_cause(entries, settings, message):
     with pytest.raises(InputError, match=message):
         user_inputs(OPS["tree_build"], entries, settings)
+
+
+MASK = Field("visibility", np.uint32, "B N W")
+
+
+def bare(value):
+    return np.array(np.asarray(value).tolist()).view(Bare)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+@pytest.mark.parametrize(("nodes", "last_row"), [(1, [1]), (2, [2]), (33, [0, 1])])
+def test_a_dense_mask_is_packed(dtype, nodes, last_row):
+    words = packed(MASK, np.eye(nodes, dtype=dtype)[None], (1, nodes, len(last_row)))
+    assert (words.dtype, words[0, -1].tolist()) == (np.uint32, last_row)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "layout"),
+    [
+        (MASK, [[[1], [1]]], (1, 2, 1)),
+        (MASK, [[[3]]], (1, 1, 1)),
+        (MASK, [[[0, -np.inf], [0, 0]]], (1, 2, 1)),
+        (Field("lse", np.float32, "B N H"), [[[1, 0], [0, 1]]], (1, 2, 2)),
+    ],
+)
+def test_anything_else_is_not_packed(field, value, layout):
+    array = np.array(value)
+    assert packed(field, array, layout) is array
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_one_request_in_bare_numbers_with_a_dense_mask(op):
+    goldens = (op.generate(case, 0) for case in op.cases())
+    golden = next(each for each in goldens if each.inputs[op.inputs[0].name].shape[0] == 1)
+
+    def as_saved(fields, arrays):
+        entries = {}
+        for field in fields:
+            if field.name in arrays:
+                array = arrays[field.name][0] if field.axes[:1] == "B" else arrays[field.name]
+                is_mask = field.name == "visibility"
+                entries[field.name] = bare(unpack_mask(array, len(array)) if is_mask else array)
+        return entries
+
+    inputs, _ = user_inputs(op, as_saved(op.inputs, golden.inputs))
+    outputs = user_outputs(golden, as_saved(op.outputs, golden.outputs) | {"in/x": None})
+    assert (inputs.keys(), outputs.keys()) == (golden.inputs.keys(), golden.outputs.keys())
+    for name, expected in golden.inputs.items():
+        np.testing.assert_array_equal(inputs[name], expected, strict=True)
+    for name, expected in golden.outputs.items():
+        assert outputs[name].shape == expected.shape
+        np.testing.assert_array_equal(outputs[name], expected)
+
+
+def test_only_bare_decimals_and_text_are_rounded():
+    table = np.full((2, 2, 2), -0.1)
+    entries = draft() | {"top_log_probs": bare(table), "min_score": "-inf", "budget": "2"}
+    inputs, _ = user_inputs(OPS["tree_build"], entries)
+    np.testing.assert_array_equal(inputs["top_log_probs"], table.astype(np.float32), strict=True)
+    assert (inputs["min_score"], inputs["budget"]) == (-np.inf, 2)
+    for name, value in (
+        ("top_log_probs", table),
+        ("top_log_probs", bare(table * 1e99)),
+        ("budget", bare(2.5)),
+    ):
+        with pytest.raises(InputError, match=f"{name}.*cannot hold exactly"):
+            user_inputs(OPS["tree_build"], entries | {name: value})
+
+
+def test_one_request_never_stands_for_a_batch():
+    golden = build_golden()
+    tokens = golden.outputs["tokens"][0]
+    assert user_outputs(golden, {"out/tokens": tokens})["tokens"].shape == tokens.shape
+    with pytest.raises(InputError, match=r"root_token has shape \[\], but should be \[B=2\]"):
+        user_inputs(OPS["tree_build"], draft(root_token=5))
+
+
+def test_an_output_under_both_names():
+    with pytest.raises(InputError, match="both tokens and out/tokens"):
+        user_outputs(build_golden(), {"tokens": [1], "out/tokens": [1]})

@@ -1,9 +1,13 @@
+import json
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
 from small_suite import build_golden, draft
 
 import kdtr
+from kdtr import formats
 from kdtr.fixtures.registry import OPS
 
 
@@ -14,6 +18,11 @@ def contents(folder):
 def save_h5(path, entries):
     with h5py.File(path, "w") as file:
         file.update(entries)
+
+
+def save_json(path, entries):
+    lists = {name: array.tolist() for name, array in entries.items()}
+    Path(path).write_text(json.dumps(lists | {"step": [None, ["of no use to the op"]]}))
 
 
 def test_the_same_seed_gives_the_same_files(cli, tmp_path):
@@ -31,6 +40,8 @@ def test_the_same_seed_gives_the_same_files(cli, tmp_path):
         ("mine.npz", lambda path, entries: np.savez(path, **entries)),
         ("mine.kdtr", kdtr.save),
         ("mine.h5", save_h5),
+        ("mine.safetensors", formats.write),
+        ("mine.json", save_json),
     ],
 )
 def test_a_users_file_becomes_a_golden(cli, name, save):

@@ -13,7 +13,7 @@ import pytest
 import kdtr
 from kdtr import FormatError
 from kdtr.container import encode
-from kdtr.formats import read
+from kdtr.formats import read, write
 
 CONTENT = {
     "in/table": np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)),
@@ -53,6 +53,7 @@ WRITERS = {
     "x.NPZ": lambda path, content: write_npz(path, content, np.savez_compressed),
     "x.h5": write_hdf5,
     "x.y.Hdf5": write_hdf5,
+    "x.SafeTensors": write,
 }
 
 
@@ -203,3 +204,56 @@ def test_an_hdf5_entry_that_is_no_array(tmp_path, value):
     write_hdf5(tmp_path / "x.h5", {"bad": value})
     with pytest.raises(FormatError, match=r"x\.h5.*'bad'"):
         read(tmp_path / "x.h5")
+
+
+def test_hdf5_attributes_are_entries(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        root.attrs.update(budget=3, note="naïve", fixed=np.bytes_(b"text"))
+        root.create_group("in").attrs["scale"] = np.array(0.5, ">f4")
+        root.create_dataset("table", data=[1, 2], compression="gzip").attrs["axes"] = [7]
+    expected = {"budget": 3, "note": "naïve", "fixed": "text", "in/scale": np.float32(0.5)}
+    assert encode(read(tmp_path / "x.h5")) == encode(
+        expected | {"table": [1, 2], "table/axes": [7]}
+    )
+
+
+def test_an_hdf5_attribute_and_dataset_of_one_name(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        root["budget"], root.attrs["budget"] = 3, 4
+    with pytest.raises(FormatError, match="'budget': the name is used twice"):
+        read(tmp_path / "x.h5")
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (np.array([1j]), "no type complex128"),
+        (np.array([b"a", b"b"]), "list of strings"),
+        (np.zeros(2, "V1"), "any 8-bit type"),
+    ],
+)
+@pytest.mark.parametrize("name", ["x.npz", "x.h5"])
+def test_a_type_that_no_bundle_has(tmp_path, name, value, cause):
+    WRITERS[name](tmp_path / name, {"bad": value})
+    with pytest.raises(FormatError, match=f"'bad'.*{cause}"):
+        read(tmp_path / name)
+
+
+def test_safetensors_from_torch(tmp_path):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    names = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
+    tensors = {name: torch.tensor([-1.5, 3]).to(getattr(torch, name)) for name in names}
+    save_file(tensors | {"budget": torch.tensor(3)}, tmp_path / "x.safetensors", {"format": "pt"})
+    expected = {name: np.array([-1.5, 3], getattr(ml_dtypes, name)) for name in names}
+    expected |= {"budget": 3, "format": "pt"}
+    assert encode(read(tmp_path / "x.safetensors")) == encode(expected)
+
+
+def test_a_safetensors_name_that_is_used_twice(tmp_path):
+    tensor = b'"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}'
+    header = b"{%b,%b}" % (tensor, tensor.replace(b"U8", b"I8"))
+    (tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\xff")
+    with pytest.raises(FormatError, match="'a': the name is used twice"):
+        read(tmp_path / "x.safetensors")
