@@ -1,21 +1,21 @@
 """Imports a Python port and calls its functions. Runs only in the child process."""
 
-import dataclasses
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.ragged import to_batch
+from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.guarded import call_guarded
+from kdtr.check.targets.memory import Memory, memory_for
 from kdtr.check.targets.python import BUILTIN
 from kdtr.errors import GpuUnavailableError
-from kdtr.fixtures.coerce import to_numpy
-from kdtr.fixtures.op import Arrays, Op, keywords
+from kdtr.fixtures.op import Arrays, Op
 from kdtr.fixtures.registry import OPS
 
 __all__ = ["PortFunction", "load_port"]
@@ -26,15 +26,17 @@ Function = Callable[..., object]
 class PortFunction:
     """A port's function for one op."""
 
-    def __init__(self, op: Op, function: Function) -> None:
+    def __init__(self, op: Op, function: Function, memory: Memory) -> None:
         self._op = op
         self._function = function
+        self._memory = memory
         try:
             parameters = inspect.signature(function).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         except ValueError:  # compiled functions may have no signature
             parameters, takes_all = inspect.Signature().parameters, True
         self._takes = {field.name for field in op.inputs if takes_all or field.name in parameters}
+        self._takes |= {"out"} & parameters.keys()
         self.optional_arguments = [
             field.name for field in op.inputs if field.optional and field.name in self._takes
         ]
@@ -47,48 +49,42 @@ class PortFunction:
         }
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        copies = {name: value.copy() for name, value in inputs.items() if name in self._takes}
-        result = _by_name(self._function(**self._defaults | keywords(copies)))
-        for name, copy in copies.items():
-            if copy.tobytes() != inputs[name].tobytes():
-                raise Fault(f"changed its input {name}")
+        result = call_guarded(self._op, self._call, inputs, self._memory, out="out" in self._takes)
+        layout = self._op.output_layout(inputs)
         return {
-            field.name: to_numpy(field.name, result[field.name])
+            field.name: to_batch(field, result[field.name], layout[field.name][0])
             for field in self._op.outputs
             if result.get(field.name) is not None
         }
 
-
-def _by_name(result: Any) -> Mapping[str, object]:
-    if isinstance(result, Mapping):
-        return result
-    if dataclasses.is_dataclass(result):
-        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    if isinstance(result, tuple) and hasattr(result, "_fields"):
-        return dict(zip(result._fields, result, strict=True))
-    raise TargetError(
-        f"returned {type(result).__name__}, but should return a mapping, dataclass or named tuple"
-    )
+    def _call(self, **arguments: object) -> object:
+        taken = {name: value for name, value in arguments.items() if name in self._takes}
+        return self._function(**self._defaults | taken)
 
 
 def load_port(impl: str) -> dict[str, PortFunction]:
     """The functions of `impl`, which is "gpu", a path to a .py file or a module's name."""
     if impl == BUILTIN:
-        functions = _builtin_functions()
+        module, memory = _builtin()
     else:
         is_path = impl.endswith(".py") or os.sep in impl
         module = _import_file(Path(impl)) if is_path else _import_module(impl)
-        functions = {op: getattr(module, op) for op in OPS if callable(getattr(module, op, None))}
+        memory = memory_for(getattr(module, "KDTR_ARRAYS", "numpy"))
+    functions = {
+        name: PortFunction(op, getattr(module, name), memory)
+        for name, op in OPS.items()
+        if callable(getattr(module, name, None))
+    }
     if not functions:
         raise TargetError(f"{impl} has no function named after an op ({', '.join(OPS)})")
-    return {op: PortFunction(OPS[op], function) for op, function in functions.items()}
+    return functions
 
 
-def _builtin_functions() -> Mapping[str, Function]:
+def _builtin() -> tuple[ModuleType, Memory]:
     try:
-        from kdtr.check.targets.gpu import functions
+        from kdtr.check.targets.gpu import builtin_port
 
-        return functions()
+        return builtin_port()
     except GpuUnavailableError as error:
         hint = "to judge a port of your own, which needs no GPU, pass --impl FILE.py"
         raise TargetError(f"{str(error).rstrip('.')}; {hint}") from None

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from kdtr import __version__
+from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.runner import Result
-from kdtr.files import atomic_write
+from kdtr.check.selection import matches
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["FAILED", "PASSED", "PASS_LINES", "UNJUDGED", "Report"]
+__all__ = ["FAILED", "PASSED", "PASS_LINES", "UNJUDGED", "Report", "to_json"]
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 PASS_LINES = ("exact", "optimal", "valid")  # best first
@@ -23,14 +23,48 @@ class Report:
     named_ops: Sequence[str] = ()  # these must run, because the user asked for them by name
     results: list[Result] = field(default_factory=list)
     error: str = ""  # why the run did not finish
+    expected_failures: Sequence[str] = ()  # ids and globs
+    unmatched: Sequence[str] = ()  # those of them that match no case, selected or not
 
     def fails(self, result: Result) -> bool:
+        """Whether it ran and is below the pass line, expectedly or not."""
         accepted = PASS_LINES[: PASS_LINES.index(self.require) + 1]
         return result.grade is not Grade.SKIPPED and result.grade not in accepted
+
+    def is_expected(self, result: Result) -> bool:
+        return any(matches(result.id, entry) for entry in self.expected_failures)
 
     @property
     def ran(self) -> list[Result]:
         return [result for result in self.results if result.grade is not Grade.SKIPPED]
+
+    @property
+    def passes(self) -> list[Result]:
+        return [result for result in self.ran if not self.fails(result)]
+
+    @property
+    def failures(self) -> list[Result]:
+        """Those that nobody expected."""
+        return [each for each in self.results if self.fails(each) and not self.is_expected(each)]
+
+    @property
+    def excused(self) -> list[Result]:
+        return [each for each in self.results if self.fails(each) and self.is_expected(each)]
+
+    @property
+    def groups(self) -> list[Group]:
+        return group_by_cause(self.failures)
+
+    @property
+    def stale(self) -> dict[str, str]:
+        """The expected failures that no longer hold, each with the reason."""
+        stale = dict.fromkeys(self.unmatched, "it matches no case")
+        passed = [result.id for result in self.passes]
+        for entry in self.expected_failures:
+            if ids := [each for each in passed if matches(each, entry)]:
+                more = f" and {len(ids) - 1} more" if ids[1:] else ""
+                stale[entry] = f"{ids[0]}{more} passed"
+        return stale
 
     @property
     def ops_not_run(self) -> list[str]:
@@ -41,25 +75,34 @@ class Report:
     def status(self) -> int:
         if self.error or not self.results:
             return UNJUDGED
-        if self.ops_not_run or any(map(self.fails, self.results)):
+        if self.ops_not_run or self.failures or self.stale:
             return FAILED
         return PASSED if self.ran else UNJUDGED
 
-    def write_json(self, path: Path) -> None:
-        content = {
-            "passed": self.status == PASSED,
-            "status": self.status,
-            "error": self.error,
-            "version": __version__,
-            "target": self.target,
-            "require": self.require,
-            "counts": {
-                grade: sum(result.examples for result in self.results if result.grade is grade)
-                for grade in Grade
-            },
-            "ops_not_run": self.ops_not_run,
-            "cases": [{"id": result.id, **asdict(result)} for result in self.results],
-        }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+def to_json(report: Report) -> bytes:
+    losses = [result.mass_lost for result in report.results if result.mass_lost is not None]
+    content = {
+        "passed": report.status == PASSED,
+        "status": report.status,
+        "error": report.error,
+        "version": __version__,
+        "target": report.target,
+        "require": report.require,
+        "counts": {
+            grade: sum(result.examples for result in report.results if result.grade is grade)
+            for grade in Grade
+        },
+        "mass_lost": max(losses, default=None),
+        "ops_not_run": report.ops_not_run,
+        "stale": report.stale,
+        "groups": [
+            {"cases": [result.id for result in group.results], "diagnoses": group.diagnoses}
+            for group in report.groups
+        ],
+        "cases": [
+            {"id": result.id, **asdict(result), "expected_failure": report.is_expected(result)}
+            for result in report.results
+        ],
+    }
+    return json.dumps(content, indent=2).encode() + b"\n"

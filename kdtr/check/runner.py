@@ -1,17 +1,20 @@
-"""Runs one golden on one target, knowing neither which op nor which target it has."""
+"""Runs one golden on one target, whichever op it is of."""
 
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from kdtr.check import diagnosis
+from kdtr.check.conform import judge_reply
 from kdtr.check.targets.base import Fault, Target, TargetError
+from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
-from kdtr.fixtures.coerce import cast, describe_misfit, to_numpy
-from kdtr.fixtures.op import Arrays, Golden
+from kdtr.fixtures.op import Golden
 from kdtr.fixtures.verdict import Grade, Verdict
 
 __all__ = ["Result", "run_case"]
+
+# What differs between two sightings of one error: indices and numbers, but no line number.
+_PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
 
 
 @dataclass(frozen=True)
@@ -25,30 +28,48 @@ class Result:
     log: str = ""  # the end of what the target printed, unless its answer was exact
     replay: str = ""  # the command that runs a failed case again
     examples: int = 1  # how many sets of inputs this result stands for
+    cause: str = ""  # the same for failures of one kind
+    mass_lost: float | None = None
+    diagnoses: tuple[str, ...] = ()  # known bugs and variants that give this very answer
+    size: int = 0  # bytes of inputs and outputs
 
     @property
     def id(self) -> str:
         return f"{self.op}/{self.case}"
 
 
-def run_case(target: Target, golden: Golden) -> Result:
+def run_case(target: Target | SavedOutputs, golden: Golden, *, diagnose: bool = False) -> Result:
+    """With `diagnose`, an answer that is not exact is compared with known ones, which is slow."""
     result = Result(golden.op.name, golden.name, Grade.SKIPPED, about=golden.about)
     if lacking := _lacking(target, golden):
         return replace(result, detail=lacking)
+    outputs = None
     try:
-        reply = target.call(golden.op.name, golden.inputs)
-        verdict = _judge(golden, reply, target.builtin)
+        if isinstance(target, SavedOutputs):
+            reply = target.read(golden)
+        else:
+            reply = target.call(golden.op.name, golden.inputs)
+        verdict, outputs = judge_reply(golden, reply, target.builtin)
         left_out = tuple(field.name for field in golden.op.outputs if field.name not in reply)
         result = replace(result, unchecked=left_out)
     except Fault as fault:
         verdict = Verdict(Grade.WRONG, str(fault))
     except (TargetError, InputError) as error:
-        verdict = Verdict(Grade.ERROR, str(error))
-    log = "" if verdict.grade is Grade.EXACT else target.log()
-    return replace(result, grade=verdict.grade, detail=verdict.detail, log=log)
+        verdict = Verdict(Grade.ERROR, str(error), getattr(error, "cause", ""))
+    result = replace(result, grade=verdict.grade, detail=verdict.detail, size=_size(golden))
+    if verdict.grade is Grade.EXACT:
+        return result
+    if diagnose and outputs is not None and verdict.grade is not Grade.ERROR:
+        result = replace(result, diagnoses=tuple(diagnosis.diagnose(golden, outputs)))
+    cause = verdict.cause or _PARTICULARS.sub("_", verdict.detail.partition("\n")[0])
+    return replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log())
 
 
-def _lacking(target: Target, golden: Golden) -> str:
+def _size(golden: Golden) -> int:
+    return sum(array.nbytes for array in (*golden.inputs.values(), *golden.outputs.values()))
+
+
+def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
     """Why the target cannot take this case, if it cannot."""
     op = golden.op
     if op.name not in target.ops:
@@ -59,48 +80,3 @@ def _lacking(target: Target, golden: Golden) -> str:
         if field.optional and field.name in golden.inputs and field.name not in target.ops[op.name]
     ]
     return f"the target does not take {', '.join(names)}" if names else ""
-
-
-def _judge(golden: Golden, reply: Mapping[str, object], builtin: bool) -> Verdict:
-    """The built-in kernels must give every output, padding included."""
-    missing = [
-        field.name
-        for field in golden.op.outputs
-        if field.name not in reply and (builtin or not field.optional)
-    ]
-    if missing:
-        raise TargetError(f"did not return {', '.join(missing)}")
-    outputs, misfit = _conform(golden, reply)
-    verdict = golden.op.judge(golden, outputs, builtin)
-    if misfit and verdict.grade is not Grade.EXACT:
-        raise TargetError(misfit)
-    return verdict
-
-
-def _conform(golden: Golden, reply: Mapping[str, object]) -> tuple[Arrays, str]:
-    """The outputs in the op's types, and a description of the first value that did not fit.
-
-    Such a value is harmless in padding, and only the judge knows where that is. So it is replaced
-    by one that is surely wrong, which the judge passes only in a slot that it does not look at.
-    """
-    layout = golden.op.output_layout(golden.inputs)
-    outputs, misfit = {}, ""
-    for field in golden.op.outputs:
-        if field.name not in reply:
-            continue
-        array = to_numpy(field.name, reply[field.name])
-        shape, dtype = layout[field.name]
-        if array.shape != shape:
-            found = list(array.shape)
-            raise TargetError(f"{field.name} has shape {found}, but should be {list(shape)}")
-        if field.approximate:
-            # A tolerance judges the value as it came, so it need not fit the op's type.
-            outputs[field.name], _ = cast(replace(field, dtype=np.float64), array)
-            continue
-        field = field.settled(golden.inputs)
-        outputs[field.name], misfits = cast(field, array)
-        if misfits.any():
-            misfit = misfit or describe_misfit(field, array, misfits)
-            wrong = ~golden.outputs[field.name] if dtype.kind in "iub" else np.nan
-            outputs[field.name] = np.where(misfits, wrong, outputs[field.name]).astype(dtype)
-    return outputs, misfit

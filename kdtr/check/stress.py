@@ -21,6 +21,7 @@ from kdtr.fixtures.verdict import Grade
 __all__ = ["Stress"]
 
 SHRINK_SECONDS = 30.0
+_DIAGNOSED = 3  # inexact passes for each strategy, because a diagnosis costs many examples' time
 
 Finding = tuple[Result, Golden]
 
@@ -62,16 +63,21 @@ class Stress:
                 search.run(strategy, -(-left // (len(strategies) - done)))
                 results += search.tallies.values()
                 if search.smallest:
-                    return results, self._confirm(*search.smallest)
+                    return results, self._confirm(*search.smallest, search.first)
         return results, None
 
-    def _confirm(self, result: Result, golden: Golden) -> Finding:
+    def _confirm(self, result: Result, golden: Golden, first: Golden | None) -> Finding:
         """Name a failure after its inputs, so that saving it replaces no other, and retry it."""
-        name = f"{golden.name}-{hashlib.sha256(encode(golden.inputs)).hexdigest()[:8]}"
-        golden, result = replace(golden, name=name), replace(result, case=name)
-        if not self.fails(run_case(self.target, golden)):
+        again = run_case(self.target, golden, diagnose=True)
+        diagnoses = again.diagnoses
+        if not self.fails(again):
             result = replace(result, detail=f"{result.detail} (flaky: it passed on a second try)")
-        return result, golden
+        elif diagnoses and first is not None and first is not golden:
+            # Many bugs agree on a tiny case, and few of them on the large one too.
+            large = run_case(self.target, first, diagnose=True).diagnoses
+            diagnoses = tuple(each for each in diagnoses if each in large) or diagnoses
+        name = f"{golden.name}-{hashlib.sha256(encode(golden.inputs)).hexdigest()[:8]}"
+        return replace(result, case=name, diagnoses=diagnoses), replace(golden, name=name)
 
 
 @dataclass
@@ -81,7 +87,9 @@ class _Search:
     stress: Stress
     op: Op
     strategy_name: str
-    tallies: dict[tuple[Grade, str], Result] = field(default_factory=dict)
+    tallies: dict[object, Result] = field(default_factory=dict)
+    inexact: int = 0
+    first: Golden | None = None  # the failure before shrinking
     smallest: Finding | None = None
     deadline: float = 0.0
 
@@ -112,26 +120,27 @@ class _Search:
             raise _OutOfTime
         about = f"Found by the {self.strategy_name} strategy with seed {self.stress.seed}."
         golden = self.op.golden(f"stress-{self.strategy_name}", about, inputs)
-        result = run_case(self.stress.target, golden)
+        diagnose = self.smallest is None and self.inexact < _DIAGNOSED
+        result = run_case(self.stress.target, golden, diagnose=diagnose)
         if self.stress.fails(result):
             if self.smallest is None:
+                self.first = golden
                 self.deadline = time.monotonic() + self.stress.shrink_seconds
-            if self.smallest is None or _size(golden) <= _size(self.smallest[1]):
+            if self.smallest is None or result.size <= self.smallest[0].size:
                 self.smallest = result, golden
             raise _Mismatch
         if self.smallest is None:  # attempts at shrinking are not examples
             self._count(result)
 
     def _count(self, result: Result) -> None:
-        key = result.grade, result.detail if result.grade is Grade.SKIPPED else ""
+        self.inexact += result.grade in (Grade.OPTIMAL, Grade.VALID)
+        key = result.grade, result.diagnoses, result.detail if result.grade is Grade.SKIPPED else ""
         tally = self.tallies.get(key) or replace(result, about="", examples=0)
+        if (result.mass_lost or 0) > (tally.mass_lost or 0):
+            tally = replace(tally, mass_lost=result.mass_lost, detail=result.detail)
         unchecked = tuple(dict.fromkeys(tally.unchecked + result.unchecked))
         self.tallies[key] = replace(tally, examples=tally.examples + 1, unchecked=unchecked)
         self.stress.on_example()
-
-
-def _size(golden: Golden) -> int:
-    return sum(array.nbytes for array in (*golden.inputs.values(), *golden.outputs.values()))
 
 
 @contextmanager

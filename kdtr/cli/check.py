@@ -1,25 +1,47 @@
 """`kdtr check`: judge a target on goldens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kdtr.check.report import Report
 from kdtr.check.runner import run_case
-from kdtr.cli.judging import Judging, chosen_ops, judging_options
+from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.wording import describe_result
+from kdtr.cli.judging import Judging, judging_options
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted, describe_result
-from kdtr.errors import InputError
-from kdtr.fixtures.bundles import Source, find_bundles, missing_files, standard_suite
+from kdtr.cli.text import counted, describe_group
+from kdtr.fixtures.bundles import missing_files
 
 __all__ = ["check"]
 
+PROTOCOL_HELP = """\b
+The protocol of --exec. Every message is one KDTR bundle, whose bytes 16 to 23
+give its total size (u64, little-endian). Flush stdout after each, and print
+only to stderr, whose end is shown with a failure.
+  hello    you write it first: `protocol` (int32, 1) and, for each op that you
+           have, the text `ops/<op>`: its optional arguments that you take,
+           separated by spaces. Or the text `error`, if you cannot start.
+  request  read from stdin: the text `meta/op`, and `in/<argument>` for each
+           argument, batched; scalars have rank 0.
+  reply    one for each request: `out/<output>` for each output, batched. Or
+           the text `error`; or the text `fault`, if you wrote out of bounds.
+Exit when stdin ends. After a crash, a timeout, an error or a fault, kdtr
+starts the command again for the next case."""
 
-@click.command()
+
+@click.command(epilog=PROTOCOL_HELP)
 @click.argument("folder", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
 @judging_options
+@click.option(
+    "--outputs",
+    metavar="DIR2",
+    help="The target: results made elsewhere, in DIR2/<op>/<case>.<extension>.",
+)
 @click.option(
     "--case",
     "globs",
@@ -27,51 +49,72 @@ __all__ = ["check"]
     metavar="GLOB",
     help="Only cases whose id (op/case) or name matches; may be repeated.",
 )
+@click.option(
+    "--expected-failures",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Ids or globs of cases that must fail, one a line.",
+)
 @click.option("--seed", type=int, help="The standard suite's seed.  [default: 0]")
-@click.option("-v", "--verbose", is_flag=True, help="List every case, not only failures.")
+@click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
+@click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")
 def check(
-    folder: Path | None, globs: tuple[str, ...], seed: int | None, verbose: bool, **options: Any
+    folder: Path | None,
+    globs: tuple[str, ...],
+    expected_failures: Path | None,
+    seed: int | None,
+    listing: bool,
+    verbose: bool,
+    **options: Any,
 ) -> None:
     """Judge a target on DIR's goldens, or on the standard suite.
 
-    Exits with 0 if cases ran and all passed, 1 if one failed or an op named with --op did not
-    run, and 2 if nothing could be judged.
+    Exits with 0 if cases ran and all passed; 1 if one failed, an op named with --op did not run
+    or an expected failure is stale; and 2 if nothing could be judged.
     """
     judging = Judging(**options)
+    if listing:
+        for source in select(whole_suite(folder, seed), judging.op_names, globs, folder):
+            say(source.id)
+        return
     with judging.reporting("case") as report:
-        sources = _matching(_suite(folder, judging.op_names, seed), globs)
-        with judging.target() as target, progress("check", len(sources)) as advance:
+        suite = whole_suite(folder, seed)
+        sources = select(suite, judging.op_names, globs, folder)
+        if expected_failures:
+            report.expected_failures = read_expected_failures(expected_failures)
+            report.unmatched = unmatched(report.expected_failures, suite)
+        if folder:
+            _note_oddities(folder, judging.outputs)
+        with (
+            _showing_failures(report, verbose),
+            judging.route.open(judging.timeout) as target,
+            progress("check", len(sources)) as advance,
+        ):
             for source in sources:
-                result = run_case(target, source.golden())
-                failed = report.fails(result)
-                if failed:
-                    result = replace(result, replay=judging.replay(result.id, folder, seed or 0))
+                result = run_case(target, source.golden(), diagnose=True)
+                if failed := report.fails(result):
+                    result = replace(result, replay=judging.replay(result.id, folder, seed))
                 report.results.append(result)
-                if failed or verbose:
+                if verbose and failed and report.is_expected(result):
+                    say(f"as expected, {describe_result(result)}", "yellow")
+                elif verbose:
                     say(describe_result(result), "red" if failed else None)
                 advance()
 
 
-def _suite(folder: Path | None, op_names: tuple[str, ...], seed: int | None) -> list[Source]:
-    ops = chosen_ops(op_names)
-    if folder is None:
-        return standard_suite(ops, seed or 0)
-    if seed is not None:
-        raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
-    sources = [source for source in find_bundles(folder) if source.op in ops]
-    if not sources:
-        raise InputError(f"{folder} holds no case of {', '.join(op_names)}")
+@contextmanager
+def _showing_failures(report: Report, shown_already: bool) -> Iterator[None]:
+    """Even after Ctrl-C, which is how a run on a hanging port tends to end."""
+    try:
+        yield
+    finally:
+        for group in () if shown_already else report.groups:
+            say(describe_group(group), "red")
+
+
+def _note_oddities(folder: Path, outputs: str | None) -> None:
     if missing := missing_files(folder):
         lost = counted(len(missing), "case")
         say(f"note: {folder} lacks {lost} that its manifest lists, such as {missing[0]}", "yellow")
-    return sources
-
-
-def _matching(sources: list[Source], globs: tuple[str, ...]) -> list[Source]:
-    def matches(source: Source, glob: str) -> bool:
-        return fnmatchcase(source.id, glob) or fnmatchcase(source.name, glob)
-
-    for glob in globs:
-        if not any(matches(source, glob) for source in sources):
-            raise InputError(f"no case matches --case {glob}; ids look like {sources[0].id}")
-    return [each for each in sources if not globs or any(matches(each, glob) for glob in globs)]
+    if outputs and Path(outputs).resolve() == folder.resolve():
+        say("note: --outputs names the goldens themselves, so this judges no port", "yellow")

@@ -1,29 +1,26 @@
 """What `check` and `stress` share: their options, and a run from start to exit status."""
 
-import glob
 import math
-import shlex
-import shutil
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import click
 
-from kdtr.check.report import PASS_LINES, PASSED, Report
-from kdtr.check.targets.base import Target
-from kdtr.check.targets.python import BUILTIN, python_target
+from kdtr.check.junit import to_junit
+from kdtr.check.replay import replay_command
+from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
+from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
+from kdtr.errors import InputError
+from kdtr.files import atomic_write
 from kdtr.fixtures.op import Op
 from kdtr.fixtures.registry import OPS
 
 __all__ = ["Judging", "chosen_ops", "judging_options", "op_option"]
-
-DEFAULT_TIMEOUT = 60.0
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -32,7 +29,8 @@ op_option = click.option(
     "op_names",
     multiple=True,
     type=click.Choice(list(OPS)),
-    help="Only this op; may be repeated.",
+    metavar="OP",
+    help=f"Only this op; may be repeated. One of {', '.join(OPS)}.",
 )
 
 
@@ -47,14 +45,19 @@ def _seconds(_ctx: click.Context, _option: click.Parameter, value: float) -> flo
 
 
 def judging_options(command: Command) -> Command:
-    """Adds an option for each field of `Judging`."""
+    """Adds the options that `Judging` requires."""
     options = (
         op_option,
         click.option(
             "--impl",
-            default=BUILTIN,
             metavar="gpu|FILE.py|MODULE",
             help="The target: the built-in kernels (the default), or a Python port.",
+        ),
+        click.option(
+            "--exec",
+            "command",
+            metavar="COMMAND",
+            help="The target: a shell command that serves the protocol of `kdtr check --help`.",
         ),
         click.option(
             "--require",
@@ -75,6 +78,12 @@ def judging_options(command: Command) -> Command:
             type=click.Path(dir_okay=False, path_type=Path),
             help="Also write the report to this file.",
         ),
+        click.option(
+            "--junit",
+            "junit_path",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="Also write it as JUnit XML.",
+        ),
     )
     for option in reversed(options):
         command = option(command)
@@ -84,54 +93,49 @@ def judging_options(command: Command) -> Command:
 @dataclass(frozen=True)
 class Judging:
     op_names: tuple[str, ...]
-    impl: str
+    impl: str | None
+    command: str | None
     require: str | None
     timeout: float
     json_path: Path | None
+    junit_path: Path | None
+    outputs: str | None
+
+    @property
+    def route(self) -> Route:
+        try:
+            return Route.choose(self.impl, self.command, self.outputs)
+        except InputError as error:
+            raise click.UsageError(str(error)) from None
 
     @contextmanager
     def reporting(self, noun: str) -> Iterator[Report]:
         """Give a report to fill; then print its summary and exit with its status."""
-        require = self.require or ("exact" if self.impl == BUILTIN else "optimal")
-        report = Report(self.impl, require, list(dict.fromkeys(self.op_names)))
+        report = Report("", self.require or "", list(dict.fromkeys(self.op_names)))
         # However this run ends, an earlier run's pass must not be left to speak for it.
         report.error = "the run did not finish"
-        if self.json_path and (self.json_path.is_file() or not self.json_path.exists()):
-            report.write_json(self.json_path)
+        self._write(report, final=False)
         try:
+            report.target, report.require = self.route.value, self.require or self.route.pass_line
             yield report
             report.error = ""
         except Exception as error:
             report.error = describe_error(error)
             raise
         finally:
-            if self.json_path:
-                report.write_json(self.json_path)
+            self._write(report, final=True)
         for text in summary(report, noun):
             say(text)
         say(verdict(report, noun), "green" if report.status == PASSED else "red")
         click.get_current_context().exit(report.status)
 
-    def target(self) -> AbstractContextManager[Target]:
-        return python_target(self.impl, self.timeout)
+    def replay(self, case_id: str, folder: Path | None, seed: int | None = None) -> str:
+        return replay_command(case_id, folder, seed, self.route, self.require, self.timeout)
 
-    def replay(self, case_id: str, folder: Path | None, seed: int = 0) -> str:
-        """The shell command that runs one case again, from the same working folder."""
-        words = [*_program(), "check"]
-        if folder is not None:
-            words.append(f"./{folder}" if str(folder).startswith("-") else str(folder))
-        words += ["--case", glob.escape(case_id), "--impl", self.impl]
-        if seed:
-            words += ["--seed", str(seed)]
-        if self.require:
-            words += ["--require", self.require]
-        if self.timeout != DEFAULT_TIMEOUT:
-            words += ["--timeout", str(self.timeout)]
-        return shlex.join(words)
-
-
-def _program() -> list[str]:
-    """How to start this same kdtr again."""
-    if Path(sys.argv[0]).name != "kdtr":
-        return [sys.executable, "-m", "kdtr"]
-    return ["kdtr" if shutil.which("kdtr") == sys.argv[0] else sys.argv[0]]
+    def _write(self, report: Report, final: bool) -> None:
+        for path, render in (self.json_path, to_json), (self.junit_path, to_junit):
+            # A pipe or a device would keep every report, so it gets only the final one.
+            if path and (final or path.is_file() or not path.exists()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(path) as file:
+                    file.write(render(report))

@@ -6,16 +6,19 @@ from typing import Any
 
 import click
 
+from kdtr.check.causes import explanations
+from kdtr.check.wording import describe_result
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import describe_result
 from kdtr.fixtures.bundles import write_goldens
+from kdtr.show.text import describe_golden
 
 __all__ = ["stress"]
 
 
 @click.command()
 @judging_options
+@click.option("--outputs", hidden=True)  # only to say why it cannot work
 @click.option(
     "--examples",
     default=1000,
@@ -33,7 +36,7 @@ __all__ = ["stress"]
     help="Where a failure is saved as a golden.",
 )
 def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
-    """Judge a target on random inputs, and shrink and save a failure.
+    """Judge a target on random inputs, and shrink, print and save a failure.
 
     Exits as `kdtr check` does.
     """
@@ -41,7 +44,7 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
     from kdtr.check.stress import Stress
 
     judging = Judging(**options)
-    with judging.reporting("example") as report, judging.target() as target:
+    with judging.reporting("example") as report, judging.route.start(judging.timeout) as target:
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
                 sweeper = Stress(target, report.fails, seed, on_example=advance)
@@ -53,4 +56,5 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
                 try:
                     write_goldens(folder, [golden])
                 finally:
-                    say(describe_result(report.results[-1]), "red")
+                    say(describe_result(report.results[-1], explanations([result])), "red")
+                    say(describe_golden(golden))

@@ -1,21 +1,17 @@
-"""Text for people: a target's or a file's words, made harmless, and the lines of a report."""
+"""Text for people: the lines of a report."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from kdtr.check.causes import Group, explanations
 from kdtr.check.report import FAILED, PASSED, Report
 from kdtr.check.runner import Result
+from kdtr.check.wording import describe_result, percent, printable
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["counted", "describe_error", "describe_result", "printable", "summary", "verdict"]
+__all__ = ["counted", "describe_error", "describe_group", "printable", "summary", "verdict"]
 
-
-def printable(text: str) -> str:
-    """Spell out control characters, and indent later lines so that none can pose as ours."""
-    return "\n  ".join(
-        "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line.expandtabs())
-        for line in text.split("\n")
-    )
+_MOST_LISTED = 4
 
 
 def counted(count: int, noun: str) -> str:
@@ -28,38 +24,70 @@ def describe_error(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def describe_result(result: Result) -> str:
-    lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
-    if result.replay:
-        lines.append(f"about: {result.about}")
-        lines += [f"printed: {line}" for line in result.log.splitlines()]
-        lines.append(f"replay: {result.replay}")
-    return "\n".join(lines)
+def describe_group(group: Group) -> str:
+    """The smallest failure in full, and the names of some others."""
+    smallest, *others = group.results
+    text = describe_result(smallest, _fits(group.diagnoses, group.results, "case"))
+    if others:
+        text += f"\nlikewise {counted(len(others), 'more case')} (-v shows all): {_listed(others)}"
+    return text
+
+
+def _fits(diagnoses: dict[str, int], results: list[Result], noun: str) -> list[str]:
+    total = _total(results)
+    return [
+        diagnosis if total == 1 else f"{diagnosis} (fits {count:,} of {counted(total, noun)})"
+        for diagnosis, count in diagnoses.items()
+    ]
+
+
+def _listed(results: list[Result]) -> str:
+    more = ", ..." if len(results) > _MOST_LISTED else ""
+    return ", ".join(result.id for result in results[:_MOST_LISTED]) + more
 
 
 def summary(report: Report, noun: str) -> Iterator[str]:
-    """For each op, how many got each grade, what was skipped and what went unchecked."""
+    """Each op's counts, why passes were not exact, and what became of the expected failures."""
     for op in dict.fromkeys(result.op for result in report.results):
-        results = [result for result in report.results if result.op == op]
-        grades: Counter[Grade] = Counter()
-        skips: Counter[str] = Counter()
-        for result in results:
-            grades[result.grade] += result.examples
-            if result.grade is Grade.SKIPPED:
-                skips[result.detail] += result.examples
-        counts = ", ".join(f"{grades[grade]:,} {grade}" for grade in Grade if grades[grade])
-        lines = [f"{op}: {counts}"]
-        lines += [f"skipped {counted(count, noun)}: {why}" for why, count in skips.items()]
-        if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
-            lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
-        yield "\n".join(lines)
+        yield _describe_op(op, [result for result in report.results if result.op == op], noun)
+    for grade in Grade.OPTIMAL, Grade.VALID:
+        passes = [result for result in report.passes if result.grade is grade]
+        if found := explanations(passes, report.results):
+            lines = (f"diagnosis: {each}" for each in _fits(found, passes, noun))
+            yield "\n".join([f"passed as {grade}, though not exact", *lines])
+    if report.excused:
+        yield f"failed as expected: {_listed(report.excused)}"
+    for entry, why in report.stale.items():
+        yield f"stale expected failure {entry}: {why}; remove or narrow the entry"
+
+
+def _describe_op(op: str, results: list[Result], noun: str) -> str:
+    grades: Counter[Grade] = Counter()
+    skips: Counter[str] = Counter()
+    for result in results:
+        grades[result.grade] += result.examples
+        if result.grade is Grade.SKIPPED:
+            skips[result.detail] += result.examples
+    counts = ", ".join(f"{grades[grade]:,} {grade}" for grade in Grade if grades[grade])
+    lines = [f"{op}: {counts}"]
+    worst = max(results, key=lambda result: result.mass_lost or 0)
+    if worst.mass_lost:
+        lines.append(f"mass lost: up to {percent(worst.mass_lost)}, in {worst.case}")
+    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in skips.items()]
+    if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
+        lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
+    return "\n".join(lines)
 
 
 def verdict(report: Report, noun: str) -> str:
-    ran, failed = _total(report.ran), _total(filter(report.fails, report.results))
-    parts = [f"{counted(ran, noun)} ran", f"{failed:,} failed"]
+    ran = _total(report.ran)
+    parts = [f"{counted(ran, noun)} ran", f"{_total(report.failures):,} failed"]
+    if report.excused:
+        parts.append(f"{len(report.excused):,} failed as expected")
     if skipped := _total(report.results) - ran:
         parts.append(f"{skipped:,} skipped")
+    if report.stale:
+        parts.append(counted(len(report.stale), "stale expected failure"))
     if report.ops_not_run:
         parts.append(f"no {noun} ran for --op {', '.join(report.ops_not_run)}")
     word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, "NOTHING JUDGED")

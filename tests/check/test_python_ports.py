@@ -17,7 +17,7 @@ MISBEHAVIOUR = {
     14: ("return tuple(out.values())", "error", "returned tuple, but should return a mapping"),
     15: ("input()", "error", "EOFError"),
     16: ("raise Fault('wrote past tokens')", "wrong", "wrote past tokens"),
-    17: ("out['tokens'] = [[1], [1, 2]]", "error", "tokens is not an array"),
+    17: ("out['tokens'] = [[1], [1, [2]]]", "error", "tokens[1] is not an array"),
 }
 
 
@@ -123,7 +123,7 @@ def test_a_port_gets_to_exit_by_itself(tmp_path):
         ("port", "import absent", r"No module named 'absent' \(at .*port.py:"),
         ("port.py", "def (", "SyntaxError"),
         ("port.py", "del tree_build", "no function named after an op"),
-        ("port.py", "print('last words'); os._exit(3)", "status 3 before it answered\nlast words"),
+        ("port.py", "print('last words'); os._exit(3)", "status 3 .* its hello\nlast words"),
     ],
 )
 def test_a_port_that_cannot_start_says_why(tmp_path, monkeypatch, impl, top, message):

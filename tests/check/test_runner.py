@@ -6,6 +6,7 @@ from small_suite import build_golden, step_golden
 
 from kdtr.check.report import Report
 from kdtr.check.runner import Result, run_case
+from kdtr.check.targets.base import TargetError
 from kdtr.fixtures.verdict import Grade
 
 PADDED = build_golden(budget=8)  # nodes 7 and 8 are padding
@@ -101,3 +102,30 @@ def test_a_missing_op_or_optional_argument_skips():
 def test_exit_status(require, grades, named, status):
     results = [Result(each[0], "case", Grade(each[2:])) for each in grades.split()]
     assert Report("port.py", require, named.split(), results).status == status
+
+
+def test_the_misfit_that_is_named_is_one_that_matters():
+    tokens = PADDED.outputs["tokens"].astype(np.int64)
+    tokens[:, 7:] = tokens[1, 3] = 2**40
+    assert "tokens[1, 3] is" in run_case(Canned(PADDED.outputs | {"tokens": tokens}), PADDED).detail
+
+
+def test_wild_padding_changes_no_verdict():
+    outputs = with_token(6, 999)
+    plain = run_case(Canned(outputs), PADDED)
+    outputs["tokens"][:, 7:] = 2**40
+    assert run_case(Canned(outputs), PADDED) == plain
+
+
+def test_errors_that_differ_only_in_numbers_share_a_cause():
+    def cause(message):
+        def call(op, inputs):
+            raise TargetError(message)
+
+        target = Canned({})
+        target.call = call
+        return run_case(target, PADDED).cause
+
+    first = cause("index 32 of [2, 4] (at port.py:12)")
+    assert first == cause("index -7 of [3] (at port.py:12)")
+    assert first != cause("index 32 of [2, 4] (at port.py:13)")

@@ -87,3 +87,17 @@ def test_a_flaky_failure_is_still_a_failure():
     _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
     assert result.grade == "wrong"
     assert "flaky" in result.detail
+
+
+def test_shrinking_is_not_diagnosed_and_the_large_failure_narrows_the_diagnosis(monkeypatch):
+    budgets = []
+
+    def diagnose(golden, outputs):
+        budgets.append(int(golden.inputs["budget"]))
+        return ["by chance", "the bug"] if budgets[-1] == 17 else ["the bug"]
+
+    monkeypatch.setattr("kdtr.check.diagnosis.diagnose", diagnose)
+    target = Recording(lambda budget, call: budget >= 17)
+    _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
+    assert result.diagnoses == ("the bug",)
+    assert budgets == [budgets[0], 17, budgets[0]]

@@ -36,7 +36,11 @@ def test_a_request_holds_the_op_and_its_inputs_and_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("answer", "detail"),
     [
-        ("echo debugging; cat reply", "answered unreadably: not a KDTR bundle"),
+        ("echo debugging; cat reply", r"printed 'debugging\n' on stdout"),
+        ("printf x; sleep 1000", "printed 'x' on stdout"),
+        ("(cat reply; echo done) > both; cat both", r"printed 'done\n' on stdout"),
+        ("head -c 99 reply; echo; tail -c +100 reply", "did it print on stdout"),
+        ("sh -c 'kill -s SEGV $$'; exit $?", "crashed with signal 11"),
         ("head -c 100 reply", "exited with status 0 before it answered"),
         ("cat reply reply > twice; cat twice", "answered unreadably: bytes after the end"),
         ("sleep 1000 & exit 7", "exited with status 7"),
@@ -70,6 +74,7 @@ def test_a_failed_restart_is_an_error_of_that_case():
         ({"protocol": np.int32(2)}, "protocol 2, but should give 1"),
         ({}, "protocol none"),
         ({"protocol": np.int32(1), "ops/tree_build": np.int32(1)}, "is not text"),
+        ({"protocol": np.int32(1), "ops/build": ""}, "offers build, but the ops are tree_build"),
         ({"error": "no device"}, "could not start: no device"),
     ],
 )
@@ -77,3 +82,21 @@ def test_a_bad_hello_stops_the_run(hello, message):
     kdtr.save("hello", hello)
     with pytest.raises(TargetError, match=message), shell("cat hello"):
         pass
+
+
+def test_a_print_between_replies_costs_one_case(tmp_path):
+    late = "until [ -e go -o -e printed ]; do sleep 0.02; done; rm go && echo late && touch printed"
+    with shell(f"cat hello; {READ}; cat reply; {late}; cat > rest") as target:
+        assert run_case(target, GOLDEN).grade == "exact"
+        (tmp_path / "go").touch()
+        eventually((tmp_path / "printed").exists)
+        assert r"printed 'late\n' on stdout" in run_case(target, GOLDEN).detail
+        assert run_case(target, GOLDEN).grade == "exact"
+
+
+def test_silence_gets_a_hint():
+    silent = ProcessTarget(["sleep", "1000"], 0.1, startup_extra=0)
+    with pytest.raises(TargetError, match="must write its hello and flush"), silent:
+        pass
+    with shell("cat hello; head -c 1 > first; head -c 100 reply; sleep 1000", 1.5) as target:
+        assert "only 100 bytes of one: does it flush" in run_case(target, GOLDEN).detail

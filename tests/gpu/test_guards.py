@@ -1,14 +1,19 @@
 """The guards that `kdtr check` puts around kernels must be able to fail."""
 
+import textwrap
+
 import numpy as np
 import pytest
 from device import assert_exact, golden
 from numpy.lib.stride_tricks import as_strided
+from small_suite import build_golden
 
 from kdtr import gpu
+from kdtr.check.runner import run_case
 from kdtr.check.targets.base import Fault
+from kdtr.check.targets.gpu import builtin_port
 from kdtr.check.targets.guarded import call_guarded
-from kdtr.fixtures.op import keywords
+from kdtr.check.targets.python import python_target
 from kdtr.fixtures.verdict import Grade
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +24,7 @@ def guarded(case, then):
         gpu.tree_build(**arguments, out=out)
         then(arguments | out)
 
-    return call_guarded(case.op, kernel, keywords(case.inputs))
+    return call_guarded(case.op, kernel, case.inputs, builtin_port()[1])
 
 
 def test_a_clean_kernel_passes():
@@ -57,6 +62,38 @@ def test_unwritten_padding_is_wrong():
         count = int(case.outputs["num_nodes"].max())
         out["parents"][:, :count] = gpu.tree_build(**arguments).parents[:, :count]
 
-    verdict = case.op.judge(case, call_guarded(case.op, lazy, keywords(case.inputs)), True)
+    outputs = call_guarded(case.op, lazy, case.inputs, builtin_port()[1])
+    verdict = case.op.judge(case, outputs, True)
     assert verdict.grade is Grade.WRONG
     assert "should be -1" in verdict.detail
+
+
+def assert_outside_port_is_guarded(tmp_path, module, more=""):
+    source = f"""
+        import {module}
+        from kdtr import gpu
+        KDTR_ARRAYS = "{module}"
+        def tree_build(top_log_probs, top_token_ids, root_token, budget, out):
+            gpu.tree_build(top_log_probs, top_token_ids, root_token, budget, out=out)
+            assert type(root_token).__module__ == "{module}"
+            if budget == 2: root_token[1] += 1
+            if budget == 3: out["depths"][0, 1] = 0
+        {more}
+    """
+    (tmp_path / "port.py").write_text(textwrap.dedent(source))
+    with python_target(str(tmp_path / "port.py"), 300) as target:
+        results = [run_case(target, build_golden(budget=budget)) for budget in (1, 3, 2)]
+    assert [result.grade for result in results] == ["exact", "wrong", "wrong"], results
+    assert "depths" in results[1].detail
+    assert results[2].detail == "changed its input root_token[1]"
+
+
+def test_a_port_may_ask_for_cupy_arrays(tmp_path):
+    # The host shim has no streams to wait for.
+    wait = "if not hasattr(cupy.cuda.Device, 'synchronize'): cupy.cuda.Device.synchronize = str"
+    assert_outside_port_is_guarded(tmp_path, "cupy", wait)
+
+
+@pytest.mark.hardware
+def test_a_port_may_ask_for_torch_tensors(tmp_path, torch):
+    assert_outside_port_is_guarded(tmp_path, "torch")

@@ -12,6 +12,10 @@ __all__ = ["Fault", "Target", "TargetError"]
 class TargetError(KdtrError):
     """The target could not start, crashed, timed out or answered unreadably."""
 
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause  # what its kind has in common, if that is less than all but the numbers
+
 
 class Fault(KdtrError):
     """The target wrote where it must not, so the case is wrong whatever its outputs are."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from kdtr.check.targets.base import TargetError
-from kdtr.container import HEADER_SIZE, Bundle, decode, framed_size
+from kdtr.container import HEADER_SIZE, MAGIC, Bundle, decode, framed_size
 from kdtr.errors import FormatError
 
 __all__ = ["Child"]
@@ -17,11 +17,15 @@ __all__ = ["Child"]
 _CHUNK = 1 << 16
 _LOG_BYTES = 4096
 _LOG_LINES = 20
+_STRAY_BYTES = 80
 # How often to look for an exit that closes no pipe, because the child's own children hold them.
 _POLL_SECONDS = 0.02
 # Leads the child's process group and kills all of it when its stdin closes, which happens however
 # this process ends, even by SIGKILL.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+# How a shell passes on the fate of its command.
+_SHELL_STATUSES = {126: " (not executable)", 127: " (command not found)"}
+_SHELL_SIGNAL = 128
 
 
 class Child:
@@ -72,26 +76,58 @@ class Child:
         if request:
             self._selector.register(self._stdin, selectors.EVENT_WRITE)
         deadline = time.monotonic() + timeout
+        answered = "answered" if request else "sent its hello"
         try:
             while not self._answered():
                 if time.monotonic() > deadline:
-                    raise TargetError(f"timed out: no answer within {timeout:g} s")
+                    raise self._timed_out(timeout, awaits_hello=not request)
                 # Asked first, so that all that it wrote before it ended is read below.
                 status = self._process.poll()
                 if not self._pump(_POLL_SECONDS if status is None else 0) and status is not None:
-                    raise TargetError(f"{_describe_exit(status)} before it answered")
+                    raise TargetError(f"{_describe_exit(status)} before it {answered}")
             self._pump(0)
             if self._unsent:
                 raise TargetError("answered before it had read the request")
-            reply, self._received = self._received, bytearray()
-            return decode(reply)
+            return self._take_reply()
         except FormatError as error:
-            raise TargetError(f"answered unreadably: {error}") from None
+            raise TargetError(f"answered unreadably: {error}", "an unreadable answer") from None
 
     def _answered(self) -> bool:
+        self._refuse_prints(self._received)
         if len(self._received) < HEADER_SIZE:
             return False
         return len(self._received) >= framed_size(bytes(self._received[:HEADER_SIZE]))
+
+    def _take_reply(self) -> Bundle:
+        received, self._received = self._received, bytearray()
+        size = framed_size(bytes(received[:HEADER_SIZE]))
+        try:
+            reply = decode(memoryview(received)[:size])
+        except FormatError as error:
+            raise FormatError(f"{error}; did it print on stdout while it wrote this?") from None
+        if rest := received[size:]:
+            self._refuse_prints(rest)
+            raise FormatError("bytes after the end: did it send two bundles?")
+        return reply
+
+    def _refuse_prints(self, data: bytearray) -> None:
+        """Raise unless `data` may be the start of a bundle."""
+        if MAGIC.startswith(data[: len(MAGIC)]):
+            return
+        self._pump(_POLL_SECONDS)  # the rest of the line, and its stderr
+        text = data[:_STRAY_BYTES].partition(MAGIC)[0].decode(errors="backslashreplace")
+        raise TargetError(
+            f"printed {text!r} on stdout, which is only for bundles: send stray prints to stderr",
+            "a stray print on stdout",
+        )
+
+    def _timed_out(self, timeout: float, awaits_hello: bool) -> TargetError:
+        message = f"timed out: no {'hello' if awaits_hello else 'answer'} within {timeout:g} s"
+        if self._received:
+            message += f", only {len(self._received)} bytes of one: does it flush stdout?"
+        elif awaits_hello:
+            message += "; it must write its hello and flush stdout before it reads"
+        return TargetError(message)
 
     def _pump(self, wait: float) -> bool:
         """Move whatever is ready, on all pipes at once so that none can fill up and block."""
@@ -126,4 +162,6 @@ class Child:
 def _describe_exit(status: int) -> str:
     if status < 0:
         return f"crashed with signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
+    if (number := status - _SHELL_SIGNAL) in signal.valid_signals():
+        return f"{_describe_exit(-number)}, going by its exit status {status},"
+    return f"exited with status {status}{_SHELL_STATUSES.get(status, '')}"

@@ -1,25 +1,17 @@
-"""The built-in kernels as a target."""
+"""The built-in kernels as a port."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from types import ModuleType
 
 from kdtr import gpu
-from kdtr.check.targets.guarded import call_guarded
-from kdtr.fixtures.op import Arrays, Op
-from kdtr.fixtures.registry import OPS
+from kdtr.check.targets.memory import Memory, memory_for
 from kdtr.gpu.runtime import load_cupy
 
-__all__ = ["functions"]
+__all__ = ["builtin_port"]
 
 
-def functions() -> dict[str, Callable[..., Arrays]]:
-    """Each op's kernel, from and to numpy arrays. Raises if there is no GPU."""
+def builtin_port() -> tuple[ModuleType, Memory]:
+    """Raises if there is no GPU that runs them."""
     load_cupy()
-    return {name: _on_host_arrays(op) for name, op in OPS.items()}
-
-
-def _on_host_arrays(op: Op) -> Callable[..., Arrays]:
-    def call(**arguments: Any) -> Arrays:
-        return call_guarded(op, getattr(gpu, op.name), arguments)
-
-    return call
+    # They promise to run on the current stream, and waiting for all would hide one that did not.
+    return gpu, replace(memory_for("cupy"), wait=lambda: None)

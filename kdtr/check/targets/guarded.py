@@ -1,14 +1,17 @@
-"""Calls a function on device arrays, and watches what it does to the memory around them."""
+"""Calls a function on a port's kind of arrays, and watches the memory in and around them."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.check.targets.base import Fault
-from kdtr.fixtures.op import Arrays, Op
-from kdtr.gpu.runtime import load_cupy
+from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.memory import Memory
+from kdtr.fixtures.op import Arrays, Op, keywords
+
+__all__ = ["call_guarded"]
 
 # Repeated, this is NaN or huge in every real type and no plausible integer; -1 is a right answer.
 POISON = 0x7F
@@ -29,9 +32,9 @@ class _Arena:
             self.spans[name] = slice(start, end)
         self.size = end + GUARD_BYTES
 
-    def view(self, block: Any, name: str) -> Any:
+    def view(self, block: Any, name: str, typed: Callable[[Any], Any] = np.dtype) -> Any:
         shape, dtype = self._layouts[name]
-        return block[self.spans[name]].view(dtype).reshape(shape)
+        return block[self.spans[name]].view(typed(dtype)).reshape(shape)
 
     def describe(self, offset: int) -> str:
         """Words a forbidden write at byte `offset`."""
@@ -47,27 +50,53 @@ class _Arena:
         return f"changed its input {name}{[int(i) for i in index]}"
 
 
-def call_guarded(op: Op, function: Callable[..., object], arguments: dict[str, Any]) -> Arrays:
-    """Call `function` with device copies of `arguments` and poisoned `out=` buffers.
+def call_guarded(
+    op: Op, function: Callable[..., object], inputs: Arrays, memory: Memory, *, out: bool = True
+) -> dict[str, object]:
+    """Call `function` with copies of `inputs` in `memory` and, with `out`, poisoned buffers.
 
-    Raises `Fault` if any byte outside those buffers changes.
+    An output that is named as an input is that input, changed in place. Returns what the function
+    returns, by name, or else those buffers. Raises `Fault` if any other byte changes.
     """
-    cupy = load_cupy()
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
-    outputs = op.output_layout({name: np.asarray(value) for name, value in arguments.items()})
-    arena = _Arena({name: (value.shape, value.dtype) for name, value in arrays.items()} | outputs)
+    arrays = {name: value for name, value in inputs.items() if value.ndim}
+    writable = {
+        name: layout for name, layout in op.output_layout(inputs).items() if out or name in arrays
+    }
+    arena = _Arena({name: (value.shape, value.dtype) for name, value in arrays.items()} | writable)
     before: NDArray[np.uint8] = np.full(arena.size, POISON, np.uint8)
     for name, value in arrays.items():
         arena.view(before, name)[...] = value
 
-    block = cupy.asarray(before)
-    on_device = {name: arena.view(block, name) for name in arrays}
-    function(**arguments | on_device, out={name: arena.view(block, name) for name in outputs})
-    after = block.get()
+    block = memory.upload(before)
+    views = {name: arena.view(block, name, memory.dtype) for name in arena.spans}
+    arguments = keywords(inputs) | {name: views[name] for name in arrays}
+    if out:
+        arguments["out"] = {name: views[name] for name in writable if name not in arrays}
+    memory.wait()
+    result = function(**arguments)
+    memory.wait()
+    after = memory.download(block)
 
     changed = before != after
-    for name in outputs:
+    for name in writable:
         changed[arena.spans[name]] = False
     if changed.any():
         raise Fault(arena.describe(int(changed.argmax())))
-    return {name: arena.view(after, name) for name in outputs}
+    if result is None and writable:
+        result = {name: views[name] for name in writable}
+    return {
+        name: arena.view(after, name) if name in views and value is views[name] else value
+        for name, value in _by_name(result).items()
+    }
+
+
+def _by_name(result: Any) -> Mapping[str, object]:
+    if isinstance(result, Mapping):
+        return result
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        return dict(zip(result._fields, result, strict=True))
+    raise TargetError(
+        f"returned {type(result).__name__}, but should return a mapping, dataclass or named tuple"
+    )

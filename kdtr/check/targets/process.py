@@ -17,23 +17,31 @@ from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.child import Child
 from kdtr.container import Bundle, encode
 from kdtr.fixtures.op import Arrays
+from kdtr.fixtures.registry import OPS
 
 __all__ = ["PROTOCOL", "ProcessTarget"]
 
 PROTOCOL = 1
-# Importing a framework and making a CUDA context take far longer than a case does.
-_STARTUP_EXTRA_SECONDS = 120
+_STARTUP_EXTRA_SECONDS = 10
 _EXIT_SECONDS = 5
 
 
 class ProcessTarget:
     """Starts `command` on entering a `with` block, and again after any failed call."""
 
-    def __init__(self, command: Sequence[str], timeout: float, *, builtin: bool = False) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        timeout: float,
+        *,
+        startup_extra: float = _STARTUP_EXTRA_SECONDS,
+        builtin: bool = False,
+    ) -> None:
         self.builtin = builtin
         self.ops: dict[str, list[str]] = {}
         self._command = command
         self._timeout = timeout
+        self._startup = timeout + startup_extra
         self._child: Child | None = None
         self._log = ""
 
@@ -63,7 +71,7 @@ class ProcessTarget:
     def _start(self) -> None:
         try:
             self._child = Child(self._command)
-            hello = self._exchange(b"", self._timeout + _STARTUP_EXTRA_SECONDS)
+            hello = self._exchange(b"", self._startup)
             self.ops = _parse_hello(hello)
         except (TargetError, Fault, OSError) as error:
             self._stop()
@@ -100,6 +108,9 @@ def _parse_hello(hello: Bundle) -> dict[str, list[str]]:
         if not isinstance(arguments, str):
             raise TargetError(f"its hello's entry ops/{op} is not text")
         ops[op] = arguments.split()
+    if not ops.keys() & OPS.keys():
+        offered = ", ".join(ops) or "no op"
+        raise TargetError(f"its hello offers {offered}, but the ops are {', '.join(OPS)}")
     return ops
 
 

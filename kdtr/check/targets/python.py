@@ -9,6 +9,8 @@ from kdtr.check.targets.process import ProcessTarget
 __all__ = ["BUILTIN", "python_target"]
 
 BUILTIN = "gpu"
+# Importing a framework and making a CUDA context take far longer than a case does.
+_IMPORT_SECONDS = 120
 
 # The child must run this very kdtr, installed or not, without showing the port its neighbours.
 _BOOTSTRAP = (
@@ -22,4 +24,4 @@ def python_target(impl: str, timeout: float) -> ProcessTarget:
     # -P: files in the working folder must not shadow kdtr's own imports.
     # -u and faulthandler: a crash leaves its last prints and its Python stack in the log.
     command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP, home, impl]
-    return ProcessTarget(command, timeout, builtin=impl == BUILTIN)
+    return ProcessTarget(command, timeout, startup_extra=_IMPORT_SECONDS, builtin=impl == BUILTIN)

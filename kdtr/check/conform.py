@@ -1,0 +1,93 @@
+"""Brings a target's reply to the op's types and shapes, and has the op's judge grade it."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kdtr.check.targets.base import TargetError
+from kdtr.fixtures.coerce import cast, describe_misfit, packed, to_numpy
+from kdtr.fixtures.op import Arrays, Field, Golden
+from kdtr.fixtures.verdict import Verdict
+
+__all__ = ["judge_reply"]
+
+_JUNK = 0x7F  # repeated, no plausible token, index or mask
+
+
+@dataclass(frozen=True)
+class _Output:
+    """One output, some of whose values may not fit its type.
+
+    Such a value is harmless in padding, and only the judge knows where that is. So the judge gets
+    junk in its place and then other junk: a verdict that changes depends on the value.
+    """
+
+    field: Field
+    given: NDArray[Any]
+    converted: NDArray[Any]
+    misfits: NDArray[np.intp]  # flat indices
+
+    def with_junk(self, changed: int = 0) -> NDArray[Any]:
+        """The first `changed` misfits get the other junk."""
+        if not self.misfits.size:
+            return self.converted
+        array = self.converted.copy()
+        if array.dtype.kind in "iub":
+            junk = np.full(array.itemsize, _JUNK, np.uint8).view(array.dtype)[0]
+            array.flat[self.misfits], array.flat[self.misfits[:changed]] = junk, ~junk
+        else:
+            array.flat[self.misfits], array.flat[self.misfits[:changed]] = np.nan, np.inf
+        return array
+
+    def describe(self, misfit: int) -> str:
+        marks = np.zeros(self.given.shape, np.bool_)
+        marks.flat[self.misfits[misfit]] = True
+        if np.isnan(self.given[marks]).all():
+            where = np.argwhere(marks)[0].tolist()
+            return f"{self.field.name}{where} is missing or NaN, but is not padding"
+        return describe_misfit(self.field, self.given, marks)
+
+
+def judge_reply(
+    golden: Golden, reply: Mapping[str, object], builtin: bool
+) -> tuple[Verdict, Arrays]:
+    """The verdict, and the outputs as the judge saw them. Raises if they cannot be judged.
+
+    The built-in kernels must give every output, padding included.
+    """
+    fields = golden.op.outputs
+    missing = [f.name for f in fields if f.name not in reply and (builtin or not f.optional)]
+    if missing:
+        raise TargetError(f"did not return {', '.join(missing)}")
+    given = [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
+    outputs = {each.field.name: each.with_junk() for each in given}
+    verdict = golden.op.judge(golden, outputs, builtin)
+
+    for output in given:
+
+        def matters(misfit: int, output: _Output = output) -> bool:
+            other = outputs | {output.field.name: output.with_junk(misfit + 1)}
+            return golden.op.judge(golden, other, builtin) != verdict
+
+        if (count := output.misfits.size) and matters(count - 1):
+            raise TargetError(output.describe(bisect_left(range(count - 1), True, key=matters)))
+    return verdict, outputs
+
+
+def _convert(golden: Golden, field: Field, value: object) -> _Output:
+    shape, _ = golden.op.output_layout(golden.inputs)[field.name]
+    array = packed(field, to_numpy(field.name, value), shape)
+    if array.shape != shape:
+        found = list(array.shape)
+        raise TargetError(f"{field.name} has shape {found}, but should be {list(shape)}")
+    if field.approximate:
+        # A tolerance judges the value as it came, so it need not fit the op's type.
+        widened, _ = cast(replace(field, dtype=np.float64), array)
+        return _Output(field, array, widened, np.empty(0, np.intp))
+    field = field.settled(golden.inputs)
+    converted, misfits = cast(field, array)
+    return _Output(field, array, converted, np.flatnonzero(misfits))

@@ -1,0 +1,65 @@
+"""A report as JUnit XML: a suite for each op, and one for what is wrong with the run itself."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from kdtr.check.causes import explanations
+from kdtr.check.report import Report
+from kdtr.check.runner import Result
+from kdtr.check.wording import describe_result, printable
+from kdtr.fixtures.verdict import Grade
+
+__all__ = ["to_junit"]
+
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def to_junit(report: Report) -> bytes:
+    root = Element("testsuites", name="kdtr")
+    for op in dict.fromkeys(result.op for result in report.results):
+        suite = _add(root, "testsuite", name=op)
+        for result in report.results:
+            if result.op == op:
+                _add_result(_add(suite, "testcase", classname=op, name=result.case), report, result)
+    if troubles := _troubles(report):
+        suite = _add(root, "testsuite", name="kdtr")
+        for name, tag, message in troubles:
+            _add(_add(suite, "testcase", classname="kdtr", name=name), tag, message=message)
+    for element in (root, *root):
+        for attribute, tag in _COUNTED.items():
+            element.set(attribute, str(sum(1 for _ in element.iter(tag))))
+    indent(root)
+    xml: bytes = tostring(root, "utf-8", xml_declaration=True)
+    return xml + b"\n"
+
+
+def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Element:
+    """No character that XML forbids is printable."""
+    element = SubElement(parent, tag, {key: printable(each) for key, each in attributes.items()})
+    element.text = printable(text) or None
+    return element
+
+
+def _add_result(case: Element, report: Report, result: Result) -> None:
+    text = describe_result(result, explanations([result], report.results))
+    if result.grade is Grade.SKIPPED:
+        _add(case, "skipped", message=result.detail)
+    elif not report.fails(result):
+        unchecked = f"\nunchecked: {', '.join(result.unchecked)}" if result.unchecked else ""
+        _add(case, "system-out", text + unchecked)
+    elif report.is_expected(result):
+        _add(case, "skipped", text, type="xfail", message=f"expected failure: {result.detail}")
+    else:
+        tag = "error" if result.grade is Grade.ERROR else "failure"
+        _add(case, tag, text, type=result.grade, message=result.detail)
+
+
+def _troubles(report: Report) -> list[tuple[str, str, str]]:
+    """A name, a tag and a message for all that fails the run without being a failed case."""
+    if report.error:
+        return [("run", "error", report.error)]
+    troubles = [(f"--op {op}", "failure", f"no case of {op} ran") for op in report.ops_not_run]
+    troubles += [
+        (f"expected failure {entry}", "failure", f"stale expected failure {entry}: {why}")
+        for entry, why in report.stale.items()
+    ]
+    return troubles if troubles or report.ran else [("run", "error", "no case ran")]

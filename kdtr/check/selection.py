@@ -1,0 +1,54 @@
+"""Which cases run, and which of them are expected to fail."""
+
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from kdtr.errors import InputError
+from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
+from kdtr.fixtures.registry import OPS
+
+__all__ = ["matches", "read_expected_failures", "select", "unmatched", "whole_suite"]
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+
+def whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
+    if folder is None:
+        return standard_suite(OPS.values(), seed or 0)
+    if seed is not None:
+        raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
+    return find_bundles(folder)
+
+
+def matches(case_id: str, pattern: str) -> bool:
+    """Whether `pattern` is the case's id or name, or a glob for either."""
+    names = case_id, case_id.partition("/")[2]
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def unmatched(patterns: Sequence[str], sources: Sequence[Source]) -> list[str]:
+    return [each for each in patterns if not any(matches(source.id, each) for source in sources)]
+
+
+def select(
+    suite: Sequence[Source], op_names: Collection[str], globs: Sequence[str], home: Path | None
+) -> list[Source]:
+    """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
+    sources = [source for source in suite if not op_names or source.op.name in op_names]
+    if not sources:
+        raise InputError(f"{home or 'the standard suite'} holds no case of {', '.join(op_names)}")
+    if idle := unmatched(globs, sources):
+        raise InputError(f"no case matches --case {idle[0]}; ids look like {sources[0].id}")
+    return [each for each in sources if not globs or any(matches(each.id, g) for g in globs)]
+
+
+def read_expected_failures(path: Path) -> list[str]:
+    """One id or glob a line. A comment starts with a # that starts the line or follows a space."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
+    entries = (_COMMENT.sub("", line).strip() for line in lines)
+    return list(dict.fromkeys(filter(None, entries)))

@@ -1,0 +1,63 @@
+"""The kinds of array that a Python port may ask for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kdtr.check.targets.base import TargetError
+
+__all__ = ["Memory", "memory_for"]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How a block of bytes gets to a port and back."""
+
+    upload: Callable[[NDArray[np.uint8]], Any]  # always a copy
+    download: Callable[[Any], NDArray[np.uint8]]
+    dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
+    wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
+
+
+def memory_for(kind: object) -> Memory:
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise TargetError(f"KDTR_ARRAYS is {kind!r}, but should be one of {', '.join(_KINDS)}")
+    try:
+        return _KINDS[kind]()
+    except (ImportError, RuntimeError) as error:
+        raise TargetError(f"KDTR_ARRAYS asks for {kind} arrays: {error}") from None
+
+
+def _cupy() -> Memory:
+    import cupy
+
+    cupy.cuda.runtime.getDeviceCount()  # raises if there is no GPU
+    return Memory(
+        cupy.asarray, lambda block: block.get(), wait=lambda: cupy.cuda.Device().synchronize()
+    )
+
+
+def _torch(device: str) -> Memory:
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("torch finds no GPU; for tensors on the host, ask for torch-cpu")
+    return Memory(
+        lambda block: torch.from_numpy(block).to(device, copy=True),
+        lambda block: block.cpu().numpy(),
+        # torch can hardly compute with uint32, so packed masks come as the same bits in int32.
+        lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),
+        torch.cuda.synchronize if device == "cuda" else lambda: None,
+    )
+
+
+_KINDS: dict[str, Callable[[], Memory]] = {
+    "numpy": lambda: Memory(np.copy, np.asarray),
+    "cupy": _cupy,
+    "torch": partial(_torch, "cuda"),
+    "torch-cpu": partial(_torch, "cpu"),
+}

@@ -1,0 +1,34 @@
+"""One result in words, for a terminal, an XML file or a test's failure."""
+
+from collections.abc import Iterable
+
+from kdtr.check.runner import Result
+
+__all__ = ["describe_result", "percent", "printable"]
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, and indent later lines so that none can pose as ours."""
+    return "\n  ".join(
+        "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line.expandtabs())
+        for line in text.split("\n")
+    )
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
+    """`diagnoses` replace the result's own, where other cases have told more."""
+    lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
+    if result.mass_lost:
+        lines.append(f"mass lost: {percent(result.mass_lost)}")
+    lines += [
+        f"diagnosis: {each}" for each in (result.diagnoses if diagnoses is None else diagnoses)
+    ]
+    if result.replay:
+        lines.append(f"about: {result.about}")
+        lines += [f"printed: {line}" for line in result.log.splitlines()]
+        lines.append(f"replay: {result.replay}")
+    return "\n".join(lines)

@@ -1,0 +1,6 @@
+"""Helpers for a port's own files. See docs/porting.md."""
+
+from kdtr.porting.one_request import wrap_build, wrap_step, wrap_walk
+from kdtr.porting.suite import pytest_cases
+
+__all__ = ["pytest_cases", "wrap_build", "wrap_step", "wrap_walk"]

@@ -1,0 +1,28 @@
+from kdtr.check.causes import explanations, group_by_cause
+from kdtr.check.runner import Result
+from kdtr.fixtures.verdict import Grade
+
+
+def failure(name, cause, diagnoses="", size=0):
+    return Result("op", name, Grade.WRONG, cause=cause, diagnoses=tuple(diagnoses), size=size)
+
+
+def test_a_diagnosis_that_fits_by_chance_gives_way():
+    run = [failure("a", "mask", "xy"), failure("b", "mask", "y"), failure("c", "mask")]
+    assert explanations(run) == {"y": 2}
+    assert explanations(run[:1]) == {"x": 1, "y": 1}
+    assert explanations(run[:1], run) == {"y": 1}
+
+
+def test_causes_merge_only_under_a_diagnosis_that_fits_all_their_cases():
+    run = [
+        failure("large", "mask", "x", size=9),
+        failure("small", "links", "zx", size=1),
+        failure("medium", "mask", "x", size=5),
+        failure("other", "token", "x"),
+        failure("unknown", "token"),
+    ]
+    assert [([r.case for r in g.results], g.diagnoses) for g in group_by_cause(run)] == [
+        (["small", "medium", "large"], {"x": 3}),
+        (["other", "unknown"], {"x": 1}),
+    ]
