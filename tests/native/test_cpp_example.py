@@ -1,0 +1,16 @@
+"""examples/cpp is exact on every golden of its ops, under the sanitizers."""
+
+from standard_goldens import ATTENTION_OPS, TREE_OPS
+
+from kdtr.fixtures.registry import OPS
+
+
+def test_every_golden(tools):
+    sources = tools.root.glob("examples/cpp/*.cpp")
+    port = tools.compile("g++", "-std=c++17", "-O1", *tools.strict, *tools.sanitized, *sources)
+    cases = [case for case in tools.check(port) if case["grade"] != "skipped"]
+    assert {case["id"]: (case["grade"], case["unchecked"]) for case in cases} == {
+        f"{op}/{case.name}": ("exact", [])
+        for op in TREE_OPS + ATTENTION_OPS
+        for case in OPS[op].cases()
+    }
