@@ -14,6 +14,8 @@ from kdtr.cli.check import check
 from kdtr.cli.convert import convert
 from kdtr.cli.gen import gen
 from kdtr.cli.include import include_dir
+from kdtr.cli.mutants import mutants
+from kdtr.cli.show import show
 from kdtr.cli.stress import stress
 from kdtr.cli.text import describe_error, printable
 from kdtr.errors import KdtrError
@@ -51,6 +53,8 @@ def main() -> None:
 main.add_command(gen)
 main.add_command(check)
 main.add_command(stress)
+main.add_command(show)
 main.add_command(convert)
+main.add_command(mutants)
 main.add_command(bench)
 main.add_command(include_dir)

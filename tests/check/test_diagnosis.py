@@ -1,0 +1,89 @@
+"""Ports that were written apart from the mutants get the right words, or none."""
+
+import numpy as np
+import pytest
+from edited_ports import FLOAT32, PUSH_ORDER, port
+from standard_goldens import goldens
+
+from kdtr.check.diagnosis import diagnose
+from kdtr.fixtures.registry import OPS
+
+ONE_WORD = (
+    '    return {\n        "num_nodes',
+    '    visibility[..., 1:] = 0\n    return {\n        "num_nodes',
+)
+FIRST_CHILD = ("child = next_sibling[child]", "child = -1")
+SLOT = ("prefix + np.maximum(sees.sum(axis=1) - 1, 0)", "prefix + nodes")
+CAUSAL = ("= sees[node] &", "= (nodes <= node) &")
+OWN_SCALE = (
+    "page_table, prefix_len, visibility, num_nodes, scale)",
+    "page_table, prefix_len, visibility, num_nodes, q.shape[3] ** -0.5)",
+)
+
+
+def golden_of(id):
+    op, case = id.split("/")
+    return goldens(op)[case]
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(
+    ("id", "edits", "words"),
+    [
+        ("tree_build/real-64", PUSH_ORDER, "breaks ties by push order: harmless"),
+        ("tree_build/crafted-float32-set", FLOAT32, "sums scores in float32: harmless"),
+        ("tree_build/real-64", [("[b].tolist()", "[b, :, :8].tolist()")], "first 8 columns"),
+        ("tree_build/default", [("range(1, budget + 1)", "range(1, budget)")], "counts the root"),
+        ("tree_build/min-score-equal", [("score <= min", "score < min")], "< for <="),
+        ("tree_accept/every-path", [FIRST_CHILD], "tries only the first child"),
+        ("greedy_step/real-64", [FIRST_CHILD, *PUSH_ORDER], "tries only the first child"),
+        ("verify_attn_gqa/window-4", [SLOT], "follows a node's slot"),
+        ("verify_attn_gqa/nodes-33", [CAUSAL], "uses a causal mask"),
+        ("verify_attn_mla/default", [OWN_SCALE], "1 / sqrt(head size)"),
+    ],
+)
+def test_the_first_diagnosis(id, edits, words, bare):
+    golden = golden_of(id)
+    outputs = port(*edits)(golden)
+    if bare:
+        outputs = {f.name: outputs[f.name] for f in golden.op.outputs if not f.optional}
+    assert words in diagnose(golden, outputs)[0]
+
+
+@pytest.mark.parametrize("habits", [[], [*PUSH_ORDER, *FLOAT32]])
+def test_a_mask_bug_is_found_on_any_sound_tree(habits):
+    golden = golden_of("tree_build/real-64")
+    found = diagnose(golden, port(ONE_WORD, *habits)(golden))
+    assert found == ["masks are wrong from node 32 on: one word a row?"]
+
+
+def test_padding_is_ignored():
+    golden = golden_of("tree_build/underfull")
+    outputs = port(ONE_WORD)(golden)
+    for name in outputs.keys() - {"num_nodes"}:
+        outputs[name][:, 40:] = 5
+    assert "one word a row" in diagnose(golden, outputs)[0]
+
+
+def test_a_tiny_case_has_several_explanations():
+    golden = golden_of("tree_build/crafted-tie-set")
+    found = diagnose(golden, port(*PUSH_ORDER)(golden))
+    assert found[0] == "breaks ties by push order: harmless"
+    assert "breaks ties for the shallower node: harmless" in found
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_right_answer_and_an_unknown_bug_get_none(op):
+    golden = goldens(op)["default"]
+    outputs = port()(golden)
+    assert diagnose(golden, outputs) == []
+    name = next(name for name in ("tokens", "proposed", "output") if name in outputs)
+    outputs[name][-1, 0] += 3
+    assert diagnose(golden, outputs) == []
+
+
+def test_one_request_that_a_mutant_does_not_explain_rules_it_out():
+    golden = golden_of("tree_accept/every-path")
+    outputs = port(FIRST_CHILD)(golden)
+    outputs["proposed"][-1, 0] = np.int32(-5)
+    assert diagnose(golden, outputs) == []
