@@ -89,9 +89,7 @@ def assert_outside_port_is_guarded(tmp_path, module, more=""):
 
 
 def test_a_port_may_ask_for_cupy_arrays(tmp_path):
-    # The host shim has no streams to wait for.
-    wait = "if not hasattr(cupy.cuda.Device, 'synchronize'): cupy.cuda.Device.synchronize = str"
-    assert_outside_port_is_guarded(tmp_path, "cupy", wait)
+    assert_outside_port_is_guarded(tmp_path, "cupy", "")
 
 
 @pytest.mark.hardware

@@ -43,7 +43,7 @@ class SavedOutputs:
             names = " and ".join(map(str, paths))
             raise TargetError(f"ambiguous: {names} answer one case; keep one", "several files")
         try:
-            return user_outputs(golden, formats.read(paths[0]))
+            return user_outputs(golden, formats.read_only(paths[0], golden.outputs, "out/"))
         except (FormatError, OSError) as error:
             raise TargetError(str(error), "an unreadable file") from None
 

@@ -54,6 +54,9 @@ class Device(contextlib.nullcontext):
     id = 0
     compute_capability = "80"
 
+    def synchronize(self):
+        """Every launch has finished by the time that it returns."""
+
     @property
     def attributes(self):
         return {"MultiProcessorCount": 7, "MaxSharedMemoryPerMultiprocessor": 100 << 10}
