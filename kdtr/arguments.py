@@ -11,6 +11,7 @@ MAX_REFERENCE_BUDGET = 4096
 MAX_GPU_BUDGET = 1024
 MAX_DEPTH = 64
 MAX_WIDTH = 1024
+MAX_VOCABULARY = 2**20
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
@@ -19,6 +20,7 @@ SWAPPED_TABLE = (
     "top_log_probs holds integers and top_token_ids holds reals: the first two arguments are "
     "swapped (log-probs come first)"
 )
+UNIFORM_NEEDED = "temperature needs uniform, the random numbers to draw by"
 
 
 def _unwrapped(value: object) -> object:

@@ -44,3 +44,36 @@ class Attention(Generic[Array]):
 
     output: Array  # [B, N, H, value size] in q's type, 0 in padding rows
     lse: Array  # [B, N, H] float32, the natural log of the softmax's sum; -inf in padding rows
+
+
+@dataclass(frozen=True)
+class TopK(Generic[Array]):
+    """A draft table: each row's best tokens, best first."""
+
+    top_log_probs: Array  # [B, D, k] float32
+    top_token_ids: Array  # [B, D, k]
+
+
+@dataclass(frozen=True)
+class Pick(Generic[Array]):
+    target_predict: Array  # [B, N] the target's token after each node, -1 in padding rows
+
+
+@dataclass(frozen=True)
+class Compacted(Generic[Array]):
+    cache: Array  # the argument itself, changed in place
+
+
+@dataclass(frozen=True)
+class Draft(TopK[Array], Tree[Array]):
+    """What the target model's pass needs, and the table that it came from."""
+
+    positions: Array  # [B, N] prefix length plus depth
+
+
+@dataclass(frozen=True)
+class Commit(Pick[Array], Acceptance[Array]):
+    """What a step added, and where the next one starts."""
+
+    prefix_len: Array  # [B] grown by commit_len
+    root_token: Array  # [B] the last committed token

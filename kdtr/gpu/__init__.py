@@ -7,13 +7,23 @@ CuPy is imported by the first call.
 """
 
 from kdtr.gpu.attention import attention_workspace_size, verify_attn_gqa, verify_attn_mla
+from kdtr.gpu.decode_step import DecodeStep
 from kdtr.gpu.greedy_step import greedy_step
+from kdtr.gpu.kv_compact import kv_compact
+from kdtr.gpu.logits.pick import target_pick
+from kdtr.gpu.logits.rows import logits_workspace_size
+from kdtr.gpu.logits.topk import draft_topk
 from kdtr.gpu.tree_accept import tree_accept
 from kdtr.gpu.tree_build import tree_build
 
 __all__ = [
+    "DecodeStep",
     "attention_workspace_size",
+    "draft_topk",
     "greedy_step",
+    "kv_compact",
+    "logits_workspace_size",
+    "target_pick",
     "tree_accept",
     "tree_build",
     "verify_attn_gqa",

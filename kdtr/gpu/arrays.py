@@ -2,12 +2,15 @@
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (lets numpy and CuPy know bfloat16 by name)
 
 from kdtr.errors import InputError
 from kdtr.gpu.runtime import is_torch, load_cupy
+
+REAL_TYPES = ("bfloat16", "float16", "float32")
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
@@ -80,3 +83,26 @@ def view(name: str, value: Any, stream: Any) -> DeviceArray:
     return DeviceArray(
         array, array.data.ptr, array.shape, array.strides, _dtype_name(array.dtype), array.itemsize
     )
+
+
+def require_type(name: str, array: DeviceArray, allowed: Collection[str]) -> None:
+    if array.dtype not in allowed:
+        raise InputError(f"{name} has type {array.dtype}, but should be {' or '.join(allowed)}")
+
+
+def require_rows(name: str, array: DeviceArray, *, strided: bool = False) -> None:
+    """`array` must be contiguous, or only its last axis if it may be `strided`."""
+    if not array.contiguous_from(-1 if strided else 0):
+        part = f"the last axis of {name}" if strided else name
+        raise InputError(f"{part} must be contiguous, but the byte strides are {array.strides}")
+    require_alignment(name, array, array.itemsize)
+
+
+def require_alignment(name: str, array: DeviceArray, size: int) -> None:
+    """Every row of `array` must start at a multiple of `size` bytes."""
+    strides = zip(array.shape[:-1], array.strides, strict=False)
+    if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):
+        raise InputError(
+            f"{name} must be aligned to {size} bytes, but starts at {array.pointer:#x} "
+            f"with byte strides {array.strides}"
+        )

@@ -9,6 +9,7 @@ using i64 = long long;
 [[maybe_unused]] constexpr int kWarpSize = 32;
 [[maybe_unused]] constexpr u32 kAllLanes = 0xffffffffu;
 
+[[maybe_unused]] constexpr int kIntMax = 0x7fffffff;
 [[maybe_unused]] constexpr float kLog2E = 1.4426950408889634f;
 [[maybe_unused]] constexpr float kLn2 = 0.6931471805599453f;
 
@@ -27,6 +28,15 @@ struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(T);
   T at[kSize];
 };
+
+// Through uint4, because the compiler would split a copy of 16-bit members.
+template <typename T>
+__device__ inline Vector<T> load_vector(const T* from) {
+  const uint4 bits = *reinterpret_cast<const uint4*>(from);
+  Vector<T> vector;
+  memcpy(&vector, &bits, sizeof bits);
+  return vector;
+}
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -52,9 +53,10 @@ class Launch(NamedTuple):
     threads: int
     arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
 
-    def run(self, device: int) -> None:
-        """Launch on CuPy's current stream. `device` is its current device."""
-        if 0 not in self.grid:
-            _compiled(self.kernel, device)(
-                self.grid, (self.threads,), self.arguments, shared_mem=self.kernel.shared_bytes
-            )
+
+def launch_all(launches: Iterable[Launch], device: int, stream: Any) -> None:
+    with load_cupy().cuda.Device(device), stream:
+        for kernel, grid, threads, arguments in launches:
+            if 0 not in grid:
+                function = _compiled(kernel, device)
+                function(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)

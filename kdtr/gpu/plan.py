@@ -8,14 +8,21 @@ import numpy as np
 
 from kdtr.arguments import bind_axes
 from kdtr.errors import InputError
-from kdtr.gpu.arrays import DeviceArray, device_of, view
-from kdtr.gpu.kernel import Launch
+from kdtr.gpu.arrays import (
+    DeviceArray,
+    device_of,
+    require_alignment,
+    require_rows,
+    require_type,
+    view,
+)
+from kdtr.gpu.kernel import Launch, launch_all
 from kdtr.gpu.runtime import allocate, is_torch, load_cupy, resolve_stream, scratch
 
 Result = TypeVar("Result")
 
 # torch has few operations on uint32, so masks may hold the same bits as int32.
-_SAME_BITS = {"uint32": "int32"}
+_SAME_BITS = {"uint32": ("uint32", "int32")}
 VECTOR_BYTES = 16  # the widest load or store
 
 
@@ -24,17 +31,7 @@ def pointer(array: DeviceArray | None) -> np.uint64:
     return np.uint64(0 if array is None else array.pointer)
 
 
-def require_alignment(name: str, array: DeviceArray, size: int) -> None:
-    """Every row of `array` must start at a multiple of `size` bytes."""
-    strides = zip(array.shape[:-1], array.strides, strict=False)
-    if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):
-        raise InputError(
-            f"{name} must be aligned to {size} bytes, but starts at {array.pointer:#x} "
-            f"with byte strides {array.strides}"
-        )
-
-
-def _buffers(out: object) -> Mapping[str, Any]:
+def out_buffers(out: object) -> Mapping[str, Any]:
     if out is None:
         return {}
     if isinstance(out, Mapping):
@@ -52,7 +49,7 @@ class Plan:
     def __init__(self, arrays: Mapping[str, Any], out: object, stream: object) -> None:
         """`arrays` holds the call's array arguments by name, with None for those left out."""
         load_cupy()
-        self._out = _buffers(out)
+        self._out = out_buffers(out)
         # A mapping's stray name is a typo, whereas a Step may well be reused as a Tree.
         self._stray = set(out) if isinstance(out, Mapping) else set()
         self._arrays = dict(arrays)
@@ -64,25 +61,24 @@ class Plan:
             if device != self.device:
                 first = next(iter(devices))
                 raise InputError(f"{name} is on device {device}, but {first} on {self.device}")
-        uses_torch = any(is_torch(value, "Tensor") for value in given.values())
-        self.stream = resolve_stream(stream, self.device, uses_torch)
+        self.uses_torch = any(is_torch(value, "Tensor") for value in given.values())
+        self.stream = resolve_stream(stream, self.device, self.uses_torch)
         self.sizes: dict[str, int] = {}
         self.launches: list[Launch] = []
         self._views: dict[str, DeviceArray] = {}
 
     def dtype(self, name: str, allowed: Collection[str] = ()) -> str:
         """An argument's type, which must be one of `allowed` if there are any."""
-        dtype = self._view(name).dtype
-        if allowed and dtype not in allowed:
-            raise InputError(f"{name} has type {dtype}, but should be one of {', '.join(allowed)}")
-        return dtype
+        if allowed:
+            require_type(name, self.view(name), allowed)
+        return self.view(name).dtype
 
     def input(self, name: str, dtype: str, axes: str, *, strided: bool = False) -> DeviceArray:
         """The argument, or the output of an earlier op in this plan, that has this name.
 
         Of a `strided` one, only the last axis must be contiguous.
         """
-        return self._checked(name, self._view(name), dtype, axes, strided)
+        return self._checked(name, self.view(name), dtype, axes, strided)
 
     def optional(self, name: str, dtype: str, axes: str) -> DeviceArray | None:
         return None if self._arrays[name] is None else self.input(name, dtype, axes)
@@ -107,8 +103,8 @@ class Plan:
         if buffer is None:
             buffer = scratch(size, self.device, self.stream)
         array = view("workspace", buffer, self.stream)
-        if not array.contiguous_from(0):
-            raise InputError(f"workspace must be contiguous, but has byte strides {array.strides}")
+        require_rows("workspace", array)
+        self._views.pop("workspace", None)  # an earlier op of this plan may have used it
         if array.nbytes < size:
             raise InputError(f"workspace has {array.nbytes} bytes, but this call needs {size}")
         require_alignment("workspace", array, VECTOR_BYTES)
@@ -116,18 +112,24 @@ class Plan:
         self._views["workspace"] = array
         return array
 
-    def run(self, result_type: type[Result]) -> Result:
-        """Launch everything, and return the outputs that the dataclass `result_type` names."""
+    def own_workspace(self, size: int) -> None:
+        """Give the plan scratch memory that lasts as long as it does."""
+        self._arrays["workspace"] = allocate((size,), "uint8", self.device, self.stream)
+
+    def result(self, result_type: type[Result]) -> Result:
+        """The outputs that the dataclass `result_type` names."""
         names = [field.name for field in dataclasses.fields(result_type)]  # type: ignore[arg-type]
         if self._stray:
             stray = ", ".join(sorted(map(str, self._stray)))
             raise InputError(f"out names {stray}, but the outputs are {', '.join(names)}")
-        with load_cupy().cuda.Device(self.device), self.stream:
-            for launch in self.launches:
-                launch.run(self.device)
         return result_type(*(self._arrays[name] for name in names))
 
-    def _view(self, name: str) -> DeviceArray:
+    def run(self, result_type: type[Result]) -> Result:
+        result = self.result(result_type)
+        launch_all(self.launches, self.device, self.stream)
+        return result
+
+    def view(self, name: str) -> DeviceArray:
         if name not in self._views:
             if self._arrays[name] is None:
                 raise InputError(f"{name} must be a device array, not None")
@@ -137,13 +139,9 @@ class Plan:
     def _checked(
         self, name: str, array: DeviceArray, dtype: str, axes: str, strided: bool = False
     ) -> DeviceArray:
-        if array.dtype not in (dtype, _SAME_BITS.get(dtype)):
-            raise InputError(f"{name} has type {array.dtype}, but should be {dtype}")
+        require_type(name, array, _SAME_BITS.get(dtype, (dtype,)))
         bind_axes(self.sizes, name, array.shape, axes)
-        if not array.contiguous_from(-1 if strided else 0):
-            part = f"the last axis of {name}" if strided else name
-            raise InputError(f"{part} must be contiguous, but the byte strides are {array.strides}")
-        require_alignment(name, array, array.itemsize)
+        require_rows(name, array, strided=strided)
         return array
 
     def _refuse_overlap(self, label: str, array: DeviceArray) -> None:

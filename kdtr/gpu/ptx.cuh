@@ -6,10 +6,26 @@
 #ifdef __CUDACC__
 
 // CuPy compiles with -ftz=true, under which a plain cast would flush subnormals to zero.
+// So would comparisons, which is why there are exact ones.
 __device__ inline double widen(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
   return wide;
+}
+
+// A NaN loses to any number.
+__device__ inline float exact_max(float a, float b) {
+  float larger;
+  asm("max.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+__device__ inline bool exactly_at_least(float a, float b) {
+  u32 holds;
+  asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(holds)
+      : "f"(a), "f"(b));
+  return holds;
 }
 
 __device__ inline float to_float(float16 value) {

@@ -1,7 +1,7 @@
 // Reductions and scans over the lanes of a warp. Every lane must take part.
 #pragma once
 
-#include "common.cuh"
+#include "ptx.cuh"
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 
@@ -18,11 +18,11 @@ __device__ inline T warp_sum(T value) {
   return value;
 }
 
-template <int kLanes = kWarpSize, typename T>
-__device__ inline T warp_max(T value) {
+template <int kLanes = kWarpSize>
+__device__ inline float warp_max(float value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
-    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+    value = exact_max(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
 }

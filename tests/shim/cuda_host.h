@@ -5,6 +5,9 @@
 #pragma once
 
 #include <ucontext.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #include <algorithm>
 #include <cmath>
@@ -19,8 +22,13 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
 
 struct Index {
   unsigned x, y, z;
@@ -129,6 +137,15 @@ static To bit_cast(From from) {
   return to;
 }
 
+// As under CuPy's -ftz=true. Only x86 hosts imitate it.
+struct FlushSubnormals {
+#ifdef __SSE__
+  unsigned saved = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
+};
+
 // `shape` is the grid's three sizes, the block's and its shared bytes.
 // Arguments must match in number and size.
 template <typename... Parameters, size_t... I>
@@ -141,6 +158,7 @@ static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** 
   shared = std::vector<char>(shape[4]);
   if (blockDim.x > kMaxThreads || gridDim.y > 65535 || gridDim.z > 65535)
     fail("too large a launch");
+  [[maybe_unused]] const FlushSubnormals flush;
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
       for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
@@ -188,6 +206,14 @@ inline int __reduce_add_sync(unsigned, int value) {
   return std::accumulate(values, values + host::kLanes, 0);
 }
 
+inline int __reduce_min_sync(unsigned, int value) {
+  const int* values = host::gather(value);
+  return *std::min_element(values, values + host::kLanes);
+}
+
+inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
+inline unsigned __float_as_uint(float value) { return host::bit_cast<unsigned>(value); }
+inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

@@ -1,6 +1,12 @@
 // What ptx.cuh holds for the GPU, written from the PTX manual's description of each instruction.
 
-inline double widen(float value) { return value; }
+inline double widen(float value) {
+  const u32 bits = __float_as_uint(value);
+  return bits << 1 < 1u << 24 ? (bits & 0x7fffff) * (bits >> 31 ? -0x1p-149 : 0x1p-149) : value;
+}
+
+inline bool exactly_at_least(float a, float b) { return widen(a) >= widen(b); }
+inline float exact_max(float a, float b) { return b != b || exactly_at_least(a, b) ? a : b; }
 inline float to_float(float16 value) { return host::bit_cast<_Float16>(value.bits); }
 inline float to_float(bfloat16 value);
 inline float fast_exp2(float value) { return value < -126 ? 0.0f : std::exp2(value); }

@@ -3,8 +3,9 @@
 from typing import Any
 
 from kdtr.arguments import integer
+from kdtr.gpu.arrays import REAL_TYPES
 from kdtr.gpu.attention import portable
-from kdtr.gpu.attention.problem import TYPES, Heads, Problem, gqa_problem, mla_problem
+from kdtr.gpu.attention.problem import Heads, Problem, gqa_problem, mla_problem
 from kdtr.gpu.attention.teams import add_tiled, merge_kernel, workspace_size
 from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.plan import Plan
@@ -27,7 +28,7 @@ def _general_kernel(dtype: str) -> Kernel:
 
 def kernels(target: Card) -> list[Kernel]:
     """Every kernel that these ops can launch on such a card."""
-    found = [_general_kernel(dtype) for dtype in TYPES]
+    found = [_general_kernel(dtype) for dtype in REAL_TYPES]
     for heads in TENSOR_CORE_HEADS:
         tiling = portable.tiling(heads, target)
         found += [tiling.kernel, merge_kernel(heads, tiling)]

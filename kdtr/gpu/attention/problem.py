@@ -7,10 +7,9 @@ import numpy as np
 
 from kdtr.arguments import INT32_MAX, MAX_GPU_BUDGET, integer, mask_words, real
 from kdtr.errors import InputError
-from kdtr.gpu.arrays import DeviceArray
+from kdtr.gpu.arrays import REAL_TYPES, DeviceArray
 from kdtr.gpu.plan import Plan
 
-TYPES = ("bfloat16", "float16", "float32")
 MAX_POSITIONS = 2**29  # so that sums of positions and windows fit int32
 
 _POINTERS = ("page_table", "prefix_len", "visibility", "num_nodes", "output", "lse")
@@ -49,7 +48,7 @@ class Problem(NamedTuple):
 
 
 def mla_problem(plan: Plan, scale: float, v_dim: int) -> Problem:
-    dtype = plan.dtype("q", TYPES)
+    dtype = plan.dtype("q", REAL_TYPES)
     q = plan.input("q", dtype, "B N H C", strided=True)
     cache = plan.input("kv_cache", dtype, "pages page_size C", strided=True)
     heads = Heads(dtype, plan.sizes["C"], integer("v_dim", v_dim, 1, plan.sizes["C"]), True)
@@ -58,7 +57,7 @@ def mla_problem(plan: Plan, scale: float, v_dim: int) -> Problem:
 
 
 def gqa_problem(plan: Plan, scale: float, window: int | None) -> Problem:
-    dtype = plan.dtype("q", TYPES)
+    dtype = plan.dtype("q", REAL_TYPES)
     arrays = {"q": plan.input("q", dtype, "B N H C", strided=True)}
     for name in ("k_cache", "v_cache"):
         arrays[name] = plan.input(name, dtype, "pages page_size H_kv C", strided=True)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kdtr.arguments import INT32_MAX, integer
+from kdtr.gpu.arrays import require_alignment
 from kdtr.gpu.attention.problem import Heads, Problem
 from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import VECTOR_BYTES, Plan, require_alignment
+from kdtr.gpu.plan import VECTOR_BYTES, Plan
 
 TEAMS = np.dtype(
     [
