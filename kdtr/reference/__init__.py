@@ -3,13 +3,18 @@
 from kdtr.reference.accept import follow_verified_tree, tree_accept
 from kdtr.reference.attention import verify_attn_gqa, verify_attn_mla
 from kdtr.reference.build import DraftTree, build_ddtree_tree_from_topk, tree_build
+from kdtr.reference.compact import kv_compact
+from kdtr.reference.logits import draft_topk, target_pick
 from kdtr.reference.step import greedy_step
 
 __all__ = [
     "DraftTree",
     "build_ddtree_tree_from_topk",
+    "draft_topk",
     "follow_verified_tree",
     "greedy_step",
+    "kv_compact",
+    "target_pick",
     "tree_accept",
     "tree_build",
     "verify_attn_gqa",

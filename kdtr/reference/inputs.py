@@ -47,6 +47,12 @@ class Arguments:
             refuse(name, array, (array < INT32_MIN) | (array > INT32_MAX), "it must fit int32")
         return array.astype(np.int32, copy=False)
 
+    def reals(self, name: str, value: ArrayLike, axes: str) -> NDArray[Any]:
+        array = self.shaped(name, value, axes)
+        if array.dtype.kind not in "iu" and not is_real(array):
+            raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+        return array
+
     def counts(
         self, name: str, value: ArrayLike, axes: str, most: int = INT32_MAX
     ) -> NDArray[np.int32]:
@@ -58,12 +64,10 @@ class Arguments:
         self, log_probs: ArrayLike, token_ids: ArrayLike, axes: str
     ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
         """A draft table, with its log-probs rounded to float32."""
-        scores = self.shaped("top_log_probs", log_probs, axes)
+        scores = self.reals("top_log_probs", log_probs, axes)
         ids = self.shaped("top_token_ids", token_ids, axes)
         if scores.dtype.kind in "iu" and is_real(ids) and ids.size:
             raise InputError(SWAPPED_TABLE)
-        if scores.dtype.kind not in "iu" and not is_real(scores):
-            raise InputError(f"top_log_probs must hold real numbers, not {scores.dtype}")
         check_table_size(*scores.shape[-2:])
         with np.errstate(over="ignore", invalid="ignore"):
             scores = scores.astype(np.float32, copy=False)

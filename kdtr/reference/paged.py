@@ -77,14 +77,33 @@ class Problem:
                 f"prefix_len[{b}] + num_nodes[{b}] is {end}, but page_table maps only "
                 f"{entries * page_size} positions ({entries} pages of {page_size})"
             )
-        entry, offset = np.divmod(np.arange(first, end), page_size)
-        page = self.page_table[b, entry]
-        if (bad := entry[(page < 0) | (page >= pages)]).size:
-            raise InputError(
-                f"page_table[{b}, {bad[0]}] is {self.page_table[b, bad[0]]}: "
-                f"it is in use, so it must name one of the cache's {pages} pages"
-            )
-        return page, offset
+        return locate(
+            self.page_table, np.full(end - first, b), np.arange(first, end), pages, page_size
+        )
+
+
+def locate(
+    page_table: NDArray[np.int32],
+    requests: NDArray[Any],
+    positions: NDArray[Any],
+    pages: int,
+    page_size: int,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The page of each request's logical position, and its place there."""
+    mapped = page_table.shape[1] * page_size
+    if (bad := np.flatnonzero(positions >= mapped)).size:
+        raise InputError(
+            f"request {requests[bad[0]]} uses position {positions[bad[0]]}, "
+            f"but page_table maps only {mapped}"
+        )
+    entry, offset = np.divmod(positions, page_size)
+    page = page_table[requests, entry]
+    if (bad := np.flatnonzero((page < 0) | (page >= pages))).size:
+        raise InputError(
+            f"page_table[{requests[bad[0]]}, {entry[bad[0]]}] is {page[bad[0]]}: "
+            f"it is in use, so it must name one of the cache's {pages} pages"
+        )
+    return page, offset
 
 
 def _finite_rows(name: str, array: NDArray[Any], index: tuple[NDArray[Any], ...]) -> NDArray[Any]:
