@@ -10,7 +10,7 @@ import numpy as np
 from kdtr.arguments import MAX_GPU_BUDGET, integer
 from kdtr.errors import InputError
 from kdtr.gpu.arrays import DeviceArray, device_of, view
-from kdtr.gpu.kernel import Kernel, Launch, launch_all
+from kdtr.gpu.kernel import BoundLaunches, Kernel, Launch
 from kdtr.gpu.kv_compact import add_kv_compact, cache_arrays
 from kdtr.gpu.logits import pick, topk
 from kdtr.gpu.logits.rows import Rows, logits_workspace_size
@@ -34,6 +34,7 @@ class _Half:
         self._name, self._plan, self._rows, self._kernels = name, plan, rows, kernels
         self._launches, plan.launches = plan.launches, []
         self._logits: DeviceArray | None = None
+        self._bound: BoundLaunches | None = None
 
     def bind(self, logits: Any, stream: Any) -> None:
         if (device := device_of(self._name, logits)) != self._plan.device:
@@ -43,6 +44,7 @@ class _Half:
         if self._logits is None or self._logits.dtype != array.dtype:
             for i, kernel in enumerate(self._kernels(array.dtype)):
                 self._launches[i] = self._launches[i]._replace(kernel=kernel)
+            self._bound = BoundLaunches(self._launches, self._plan.device)
         self._logits = array
 
     def run(self, logits: Any, stream: object) -> None:
@@ -50,9 +52,9 @@ class _Half:
         stream = resolve_stream(stream, plan.device, plan.uses_torch or is_torch(logits, "Tensor"))
         if logits is not None:
             self.bind(logits, stream)
-        elif self._logits is None:
+        if self._bound is None:
             raise InputError(f"there are no {self._name} yet: pass them, or bind them")
-        launch_all(self._launches, plan.device, stream)
+        self._bound.run(stream)
 
 
 class DecodeStep:

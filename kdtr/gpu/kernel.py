@@ -1,11 +1,15 @@
 """Kernel sources, their compilation and their launches."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from kdtr.gpu import runtime
 from kdtr.gpu.runtime import load_cupy
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -60,3 +64,33 @@ def launch_all(launches: Iterable[Launch], device: int, stream: Any) -> None:
             if 0 not in grid:
                 function = _compiled(kernel, device)
                 function(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
+
+
+class BoundLaunches:
+    """Launches to repeat. RawKernel converts every argument on every call, which takes longer than
+    the launch itself, so these are converted once and handed straight to the driver.
+
+    An argument that is a numpy array is not copied: the next run sees a change to it.
+    """
+
+    def __init__(self, launches: Iterable[Launch], device: int) -> None:
+        self._device = device
+        self._launches = [launch for launch in launches if 0 not in launch.grid]
+        self._values = [list(map(np.asarray, launch.arguments)) for launch in self._launches]
+        with load_cupy().cuda.Device(device):
+            self._calls = list(map(self._call, self._launches, self._values))
+
+    def _call(self, launch: Launch, values: list[Any]) -> tuple[tuple[Any, ...], Any]:
+        function = ctypes.c_void_p(_compiled(launch.kernel, self._device).kernel.ptr)
+        sizes = (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.kernel.shared_bytes)
+        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        return (function, *sizes), addresses
+
+    def run(self, stream: Any) -> None:
+        launch, handle = runtime.driver().cuLaunchKernel, ctypes.c_void_p(stream.ptr)
+        with load_cupy().cuda.Device(self._device):
+            for i, (configuration, addresses) in enumerate(self._calls):
+                if launch(*configuration, handle, addresses, None):
+                    # CuPy either names the error, or sets up a thread that has no context yet.
+                    launch_all(self._launches[i:], self._device, stream)
+                    return

@@ -95,15 +95,15 @@ def card(device: int) -> Card:
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    """For the few calls that CuPy does not wrap."""
+def driver() -> ctypes.CDLL:
+    """For the few calls that CuPy does not wrap, or wraps too slowly."""
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @contextmanager
 def _relaxed_capture() -> Iterator[None]:
     """Let this thread call cudaMalloc, which torch's default capture mode forbids."""
-    exchange = _driver().cuThreadExchangeStreamCaptureMode
+    exchange = driver().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
     exchange(ctypes.byref(mode))
     try:
@@ -133,7 +133,7 @@ def scratch(size: int, device: int, stream: Any) -> Any:
         if not stream.is_capturing():
             return allocate((size,), "uint8", device, stream)
         status, capture = ctypes.c_int(), ctypes.c_uint64()
-        error = _driver().cuStreamGetCaptureInfo_v2(
+        error = driver().cuStreamGetCaptureInfo_v2(
             ctypes.c_void_p(stream.ptr), ctypes.byref(status), ctypes.byref(capture), *[None] * 3
         )
     key = capture.value, stream.ptr

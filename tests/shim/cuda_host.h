@@ -151,7 +151,7 @@ struct FlushSubnormals {
 template <typename... Parameters, size_t... I>
 static bool launch(void (*kernel)(Parameters...), const unsigned* shape, char** arguments,
                    const size_t* sizes, std::index_sequence<I...>) {
-  if (!((sizes[I] == sizeof(Parameters)) && ...) || sizes[sizeof...(I)]) return false;
+  if (sizes && (((sizes[I] != sizeof(Parameters)) || ...) || sizes[sizeof...(I)])) return false;
   thread_body = [&] { kernel(*reinterpret_cast<Parameters*>(arguments[I])...); };
   gridDim = {shape[0], shape[1], shape[2]};
   blockDim = {shape[3], 1, 1};

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from kdtr.gpu import runtime
+
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
 PTX = HEADER.with_name("ptx_host.h")
 FLAGS = [
@@ -63,6 +65,8 @@ class Device(contextlib.nullcontext):
 
 
 class Stream(contextlib.nullcontext):
+    ptr = 0
+
     def is_capturing(self):
         return False
 
@@ -90,6 +94,7 @@ class RawKernel:
             partial.rename(library)
         self._launch = ctypes.CDLL(str(library)).launch
         self._launch.restype = ctypes.c_bool
+        self.kernel = SimpleNamespace(ptr=ctypes.cast(self._launch, ctypes.c_void_p).value)
 
     def __call__(self, grid, block, arguments, shared_mem=0):
         assert shared_mem <= self.max_dynamic_shared_size_bytes <= 99 << 10
@@ -98,3 +103,11 @@ class RawKernel:
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         sizes = (ctypes.c_size_t * 64)(*(value.nbytes for value in values))
         assert self._launch(shape, pointers, sizes), "the arguments don't fit the kernel"
+
+
+def _launch_kernel(function, x, y, z, threads, _y, _z, shared, _stream, addresses, _extra):
+    launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(function.value)
+    return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
+
+
+runtime.driver = lambda: SimpleNamespace(cuLaunchKernel=_launch_kernel)
