@@ -6,6 +6,7 @@ function also takes `out=` (an earlier result, or a mapping of output name to bu
 CuPy is imported by the first call.
 """
 
+from kdtr.gpu import layouts
 from kdtr.gpu.attention import attention_workspace_size, verify_attn_gqa, verify_attn_mla
 from kdtr.gpu.decode_step import DecodeStep
 from kdtr.gpu.greedy_step import greedy_step
@@ -22,6 +23,7 @@ __all__ = [
     "draft_topk",
     "greedy_step",
     "kv_compact",
+    "layouts",
     "logits_workspace_size",
     "target_pick",
     "tree_accept",

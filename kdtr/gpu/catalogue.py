@@ -5,6 +5,7 @@ from kdtr.gpu.arrays import REAL_TYPES
 from kdtr.gpu.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.kernel import Kernel
 from kdtr.gpu.kv_compact import KERNELS as KV_COMPACT
+from kdtr.gpu.layouts import masks, nodes
 from kdtr.gpu.logits import pick, topk
 from kdtr.gpu.runtime import Card
 from kdtr.gpu.tree_accept import KERNEL as TREE_ACCEPT
@@ -20,4 +21,6 @@ def kernels(card: Card) -> list[Kernel]:
         *KV_COMPACT.values(),
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
         *attention.kernels(card),
+        *masks.KERNELS,
+        *nodes.KERNELS,
     ]

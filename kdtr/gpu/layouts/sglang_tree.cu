@@ -1,0 +1,21 @@
+// A block to a request and a thread to a node.
+
+#include "layouts/trees.cuh"
+
+extern "C" __global__ void layouts_sglang_tree(
+    const int* __restrict__ num_nodes, int slots, const int* __restrict__ tokens,
+    const int* __restrict__ depths, const int* __restrict__ next_token,
+    const int* __restrict__ next_sibling, const int* __restrict__ prefix_len,
+    i64* __restrict__ draft_token, i64* __restrict__ positions, i64* __restrict__ retrive_index,
+    i64* __restrict__ retrive_next_token, i64* __restrict__ retrive_next_sibling) {
+  const Request request(num_nodes, slots);
+  const i64 prefix = max(prefix_len[blockIdx.x], 0);
+  for (int node = threadIdx.x; node < slots; node += blockDim.x) {
+    const i64 at = request.first + node;
+    draft_token[at] = request.value(tokens, node);
+    positions[at] = prefix + request.value(depths, node);
+    retrive_index[at] = at;
+    retrive_next_token[at] = request.link(next_token, node);
+    retrive_next_sibling[at] = request.link(next_sibling, node);
+  }
+}

@@ -1,0 +1,39 @@
+// One request's tree, in which only the node count decides what is padding.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int kWordBits = 32;
+
+struct Request {
+  i64 first;  // the root's index among the slots of the whole batch
+  int slots;
+  int count;
+
+  __device__ Request(const int* num_nodes, int slots)
+      : first(i64(blockIdx.x) * slots),
+        slots(slots),
+        count(clamp(num_nodes[blockIdx.x], 0, slots)) {}
+
+  __device__ int words() const { return divide_up(slots, kWordBits); }
+
+  __device__ int value(const int* values, int node) const {
+    return node < count ? values[first + node] : 0;
+  }
+
+  __device__ int link(const int* links, int node) const {
+    return node < count && in_range(links[first + node], count) ? links[first + node] : -1;
+  }
+
+  // A word of a node's mask row. No row is empty, since a softmax over nothing is NaN.
+  __device__ u32 word(const u32* visibility, int node, int index) const {
+    const int real = node < count ? clamp(count - index * kWordBits, 0, kWordBits) : 0;
+    const u32 own = u32(node / kWordBits == index) << (node % kWordBits);
+    return own | (visibility[(first + node) * words() + index] & u32((u64(1) << real) - 1));
+  }
+
+  // Keys count from the root, so those of the prefix are negative.
+  __device__ bool sees(const u32* visibility, int node, i64 key) const {
+    return key < 0 || (word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1);
+  }
+};
