@@ -1,0 +1,110 @@
+"""A batch's requests: their checks, and the state that a decode step reads and updates."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdtr.arguments import integer, real
+from kdtr.errors import InputError
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class State:
+    """Arguments of `DecodeStep`, on the model's device."""
+
+    prefix_len: Tensor
+    root_token: Tensor
+    stop_tokens: Tensor | None
+    max_commit: Tensor
+    temperature: Tensor | None  # None when all requests are greedy
+    uniform: Tensor | None
+
+
+class Batch:
+    """A request's first root is its prompt's last token."""
+
+    def __init__(
+        self, model: Any, prompts: Any, max_new_tokens: Any, stop_tokens: Any, temperature: Any
+    ) -> None:
+        vocabulary = model.config.vocab_size
+        self.prompts = [
+            _tokens(f"prompts[{b}]", prompt, vocabulary)
+            for b, prompt in enumerate(_listed("prompts", prompts))
+        ]
+        if [] in self.prompts:
+            raise InputError(f"prompts[{self.prompts.index([])}] is empty: it needs a token")
+        self.remaining = self._each("max_new_tokens", max_new_tokens, _count)
+        self._temperatures = self._each("temperature", temperature, _temperature)
+        if stop_tokens is None:
+            eos = model.generation_config.eos_token_id
+            self._stops = [] if eos is None else np.ravel(eos).tolist()
+        else:
+            self._stops = _tokens("stop_tokens", stop_tokens, vocabulary)
+        self.full_lengths = [len(p) + n for p, n in zip(self.prompts, self.remaining, strict=True)]
+        self.outputs: list[list[int]] = [[] for _ in self.prompts]
+
+    def sequences(self) -> list[list[int]]:
+        return [prompt + new for prompt, new in zip(self.prompts, self.outputs, strict=True)]
+
+    def extend(self, request: int, tokens: list[int]) -> None:
+        self.outputs[request] += tokens
+        self.remaining[request] -= len(tokens)
+        if tokens[-1] in self._stops:
+            self.remaining[request] = 0
+
+    def state(self, budget: int, device: torch.device) -> State:
+        def integers(values: list[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        heats = torch.tensor(self._temperatures, dtype=torch.float32, device=device)
+        sampled = any(self._temperatures)
+        return State(
+            prefix_len=integers([len(prompt) - 1 for prompt in self.prompts]),
+            root_token=integers([prompt[-1] for prompt in self.prompts]),
+            stop_tokens=integers(self._stops) if self._stops else None,
+            max_commit=integers(self.remaining),
+            temperature=heats if sampled else None,
+            uniform=heats.new_zeros((len(heats), budget + 1)) if sampled else None,
+        )
+
+    def _each(self, name: str, value: Any, check: Callable[[str, Any], Number]) -> list[Number]:
+        """One value for all requests, or one for each."""
+        value = _plain(value)
+        if not isinstance(value, Sequence):
+            return [check(name, value)] * len(self.prompts)
+        if len(value) != len(self.prompts):
+            raise InputError(f"{name} has {len(value)} values for {len(self.prompts)} prompts")
+        return [check(f"{name}[{b}]", each) for b, each in enumerate(value)]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _listed(name: str, value: Any) -> Sequence[Any]:
+    value = _plain(value)
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        raise InputError(f"{name} must be a list, not {type(value).__name__}")
+    return value
+
+
+def _tokens(name: str, value: Any, vocabulary: int) -> list[int]:
+    tokens = _listed(name, value)
+    return [integer(f"{name}[{i}]", each, 0, vocabulary - 1) for i, each in enumerate(tokens)]
+
+
+def _count(name: str, value: Any) -> int:
+    return integer(name, value, 0)
+
+
+def _temperature(name: str, value: Any) -> float:
+    if not 0 <= (heat := real(name, value)) < math.inf:
+        raise InputError(f"{name} must be finite and not negative, not {heat}")
+    return heat

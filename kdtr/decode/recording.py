@@ -1,0 +1,104 @@
+"""Saves the inputs of a step's ops, as bundles that `kdtr gen --from` makes goldens of."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdtr.arguments import integer
+from kdtr.container import save
+from kdtr.decode.backends import to_numpy
+from kdtr.decode.batch import State
+from kdtr.decode.cache import PagedCache
+from kdtr.errors import InputError
+from kdtr.results import Commit, Draft
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Which steps to save under `folder`, and which layers' attention and cache. Both from 0."""
+
+    folder: str | Path
+    steps: Collection[int] = (0,)
+    layers: Collection[int] = (0,)
+
+    def check(self, layer_count: int) -> None:
+        for name, values in ("steps", self.steps), ("layers", self.layers):
+            if not isinstance(values, Collection) or not len(values):
+                raise InputError(f"a recording's {name} must be a list of indices, not {values!r}")
+        for step in self.steps:
+            integer("a recorded step", step, 0)
+        for layer in self.layers:
+            integer("a recorded layer", layer, 0, layer_count - 1)
+
+
+class StepRecorder:
+    """Made between a step's halves, since the second changes the state and the cache in place."""
+
+    def __init__(
+        self, recording: Recording, step: int, state: State, cache: PagedCache, draft: Draft[Tensor]
+    ) -> None:
+        self._recording, self._name = recording, f"step-{step}"
+        self._state, self._draft = state, draft
+        self._prefix_len, self._root_token = state.prefix_len.clone(), state.root_token.clone()
+        self._pages, self._page_table = _pages_in_use(cache, state.prefix_len, draft.num_nodes)
+        self._uncompacted: list[Tensor] = []
+
+    def attention(self, layer: int, op: str, arguments: Mapping[str, Any]) -> None:
+        if layer in self._recording.layers:
+            caches = {n: each[self._pages] for n, each in arguments.items() if n.endswith("_cache")}
+            self._uncompacted += caches.values()
+            inputs = {**arguments, **caches, "page_table": self._page_table}
+            inputs["visibility"] = to_numpy(inputs["visibility"]).view(np.uint32)
+            self._save(op, f"-layer-{layer}", **inputs)
+
+    def finish(self, draft_logits: Tensor, target_logits: Tensor, commit: Commit[Tensor]) -> None:
+        state, draft = self._state, self._draft
+        build = _fields(draft, "top_log_probs top_token_ids")
+        build.update(root_token=self._root_token, budget=draft.tokens.shape[1] - 1)
+        walk = _fields(commit, "target_predict") | _fields(state, "stop_tokens max_commit")
+        tree = _fields(draft, "tokens next_token next_sibling num_nodes")
+        sampling = _fields(state, "temperature uniform")
+        self._save("draft_topk", logits=draft_logits, k=draft.top_token_ids.shape[2])
+        self._save("tree_build", **build)
+        self._save("target_pick", logits=target_logits, num_nodes=draft.num_nodes, **sampling)
+        self._save("tree_accept", **tree, **walk)
+        self._save("greedy_step", **build, **walk)
+        self._save(
+            "kv_compact",
+            cache=torch.stack(self._uncompacted),
+            page_table=self._page_table,
+            prefix_len=self._prefix_len,
+            **_fields(commit, "accepted_path commit_len"),
+        )
+
+    def _save(self, op: str, suffix: str = "", /, **inputs: Any) -> None:
+        path = Path(self._recording.folder, op, f"{self._name}{suffix}.kdtr")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        entries = {f"in/{name}": _entry(each) for name, each in inputs.items() if each is not None}
+        save(path, {"meta/op": op, **entries})
+
+
+def _pages_in_use(cache: PagedCache, prefix_len: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """The pages that the step reads, and the table of a cache that holds only those."""
+    table = cache.page_table
+    starts = torch.arange(table.shape[1], device=table.device) * cache.page_size
+    used = starts < ((prefix_len + nodes) * (nodes > 0))[:, None]
+    pages, renumbered = table[used].unique(return_inverse=True)
+    small = torch.full_like(table, -1)
+    small[used] = renumbered.int()
+    return pages.long(), small
+
+
+def _fields(source: object, names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def _entry(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return np.array(value, np.int32 if isinstance(value, int) else np.float32)
+    return to_numpy(value)

@@ -1,0 +1,79 @@
+"""Which models the loop can run without changing their output."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from kdtr.errors import InputError
+
+# A list, because what would change the output unnoticed cannot be seen from outside a model: a
+# layer that mixes tokens besides attention, a window that only its mask knows, a position taken
+# from a token's slot. The tests hold each of these families to its own `generate`.
+MLA_FAMILIES = ("deepseek_v2", "deepseek_v3")
+GQA_FAMILIES = (
+    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+    *("olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+)
+REAL_TYPES = torch.bfloat16, torch.float16, torch.float32
+
+
+def check_model(model: Any) -> None:
+    name = type(model).__name__
+    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+        raise InputError(f"model must be a transformers causal language model, not {name}")
+    if _family(model) not in (families := GQA_FAMILIES + MLA_FAMILIES):
+        raise InputError(
+            f"{name} is of the unsupported family {_family(model)!r}; "
+            f"the loop runs {', '.join(sorted(families))}"
+        )
+    if model.training:
+        raise InputError(f"{name} is in training mode: call model.eval()")
+    if len(devices := {str(each.device) for each in model.parameters()}) > 1:
+        raise InputError(f"{name} must be on one device, but is on {', '.join(sorted(devices))}")
+    if model.dtype not in REAL_TYPES:
+        raise InputError(f"{name} must hold bfloat16, float16 or float32, not {model.dtype}")
+    _check_config(name, model.config)
+
+
+def _family(model: Any) -> str:
+    # The class's, since a checkpoint such as Kimi K2's gives its own name to the instance.
+    return str(type(model.config).model_type)
+
+
+def _check_config(name: str, config: Any) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict)):
+        if (kind := each.get("rope_type")) in ("dynamic", "longrope"):
+            raise InputError(
+                f"{name}'s {kind} RoPE is unsupported: it depends on a pass's furthest position"
+            )
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(
+        config, "is_causal", True
+    ):
+        raise InputError(f"{name}'s attention is bidirectional, but must be causal")
+
+
+def check_length(model: Any, length: int) -> None:
+    """Learned position embeddings end, whereas rotary ones go on. The last token needs none."""
+    if _family(model) == "gpt2" and length > (most := model.config.n_positions + 1):
+        raise InputError(f"a request may reach {length} tokens, but the model ends at {most}")
+
+
+def latent_layers(model: Any) -> list[Any]:
+    """The model's MLA modules, if it is of such a family."""
+    if _family(model) not in MLA_FAMILIES:
+        return []
+    layers = [module for module in model.modules() if hasattr(module, "kv_b_proj")]
+    for layer in layers:
+        if not hasattr(layer, "expand_kv"):
+            raise InputError(
+                f"{type(layer).__name__} has no expand_kv: "
+                "load the model with transformers' own code, not with trust_remote_code"
+            )
+        if type(layer.kv_b_proj) is not torch.nn.Linear:
+            raise InputError(
+                "absorbed MLA needs kv_b_proj's plain weight, but it is a "
+                f"{type(layer.kv_b_proj).__name__}: dequantize it, or merge its adapter"
+            )
+    return layers

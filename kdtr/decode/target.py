@@ -1,0 +1,158 @@
+"""The target model's pass, with kdtr's attention and paged cache in place of its own."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from kdtr.decode.backends import Backend
+from kdtr.decode.cache import PagedCache, Slots
+from kdtr.decode.support import latent_layers
+from kdtr.errors import InputError
+from kdtr.reference.masks import pack_mask
+
+PREFILL_CHUNK = 64
+IMPLEMENTATION = "kdtr"
+
+Observer = Callable[[int, str, Mapping[str, Any]], None]
+"""Is told each attention call's layer, op and arguments."""
+
+
+@dataclass
+class _Pass:
+    """Attention for each layer in turn. Tensors come as [B, heads, N, size]."""
+
+    backend: Backend
+    cache: PagedCache
+    slots: Slots
+    requests: dict[str, Tensor]  # the arguments that all layers share
+    observer: Observer | None
+    latent: bool
+    layers_done: int = field(default=0, init=False)
+
+    def gqa(self, q: Tensor, key: Tensor, value: Tensor, **scalars: Any) -> Tensor:
+        rows = {"k_cache": key.transpose(1, 2), "v_cache": value.transpose(1, 2)}
+        return self._attend("verify_attn_gqa", q, rows, scalars)
+
+    def mla(self, module: Any, q: Tensor, latent: Tensor, rotary: Tensor, scale: float) -> Tensor:
+        """The latent's projection to keys moves to `q`, and that to values to the output."""
+        plain, rank = module.qk_nope_head_dim, latent.shape[-1]
+        weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
+        absorbed = torch.einsum("bhnc,hcr->bhnr", q[..., :plain], weight[:, :plain])
+        q = torch.cat([absorbed, q[..., plain:]], dim=-1)
+        rows = {"kv_cache": torch.cat([latent, rotary], dim=-1)[:, 0]}
+        output = self._attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
+        return torch.einsum("bnhr,hvr->bnhv", output, weight[:, plain:])
+
+    def _attend(
+        self, op: str, q: Tensor, rows: dict[str, Tensor], scalars: dict[str, Any]
+    ) -> Tensor:
+        caches = self.cache.write(self.layers_done, self.slots, rows)
+        arguments = {"q": q.transpose(1, 2).contiguous(), **caches, **self.requests, **scalars}
+        if self.observer:
+            self.observer(self.layers_done, op, arguments)
+        self.layers_done += 1
+        return self.backend.attention(op, arguments)
+
+
+_current: ContextVar[_Pass] = ContextVar("kdtr_pass")
+
+
+def _attention(
+    module: Any, q: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **more: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface. It builds no mask for an implementation like this."""
+    current = _current.get()
+    if current.latent:
+        return current.mla(module, q, key, value, scaling), None
+    return current.gqa(q, key, value, scale=scaling, window=more.get("sliding_window")), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+class Target:
+    def __init__(self, model: Any, backend: Backend, cache: PagedCache) -> None:
+        self._model, self._backend, self._cache = model, backend, cache
+        self._latent_layers = latent_layers(model)
+
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
+        """Cache the prompts. A chunk is a tree that happens to be a chain."""
+        lengths = np.array([len(prompt) for prompt in prompts])
+        tokens = np.zeros((len(prompts), lengths.max()), np.int32)
+        tokens[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(prompts)
+        for start in range(0, lengths.max(), PREFILL_CHUNK):
+            chunk = tokens[:, start : start + PREFILL_CHUNK]
+            batch, width = chunk.shape
+            arrays = {
+                "tokens": chunk,
+                "positions": np.tile(np.arange(start, start + width), (batch, 1)),
+                "prefix_len": np.full(batch, start),
+                "visibility": pack_mask(np.tile(np.tri(width, dtype=bool), (batch, 1, 1))),
+                "num_nodes": (lengths - start).clip(0, width),
+            }
+            tensors = {
+                name: torch.from_numpy(array.astype(np.int32, order="C")).to(self._model.device)
+                for name, array in arrays.items()
+            }
+            self.logits(**tensors, observer=None, last_only=True)
+
+    def logits(
+        self,
+        *,
+        tokens: Tensor,
+        positions: Tensor,
+        prefix_len: Tensor,
+        visibility: Tensor,
+        num_nodes: Tensor,
+        observer: Observer | None,
+        last_only: bool = False,
+    ) -> Tensor:
+        """Cache the nodes of a batch of trees, and return their [B, N, V] logits."""
+        requests = {
+            "page_table": self._cache.page_table,
+            "prefix_len": prefix_len,
+            "visibility": visibility,
+            "num_nodes": num_nodes,
+        }
+        slots = self._cache.slots(prefix_len, num_nodes, tokens.shape[1])
+        latent = bool(self._latent_layers)
+        current = _Pass(self._backend, self._cache, slots, requests, observer, latent)
+        with self._plugged_in(current):
+            output = self._model(
+                input_ids=tokens.long(),
+                position_ids=positions.long(),
+                use_cache=False,
+                return_dict=True,
+                logits_to_keep=int(last_only),
+            )
+        if current.layers_done != (layers := self._model.config.num_hidden_layers):
+            raise InputError(
+                f"{type(self._model).__name__} has {layers} layers, but called transformers' "
+                f"attention interface {current.layers_done} times"
+            )
+        return output.logits
+
+    @contextmanager
+    def _plugged_in(self, current: _Pass) -> Iterator[None]:
+        """For one pass only, so that a drafter may use the same model."""
+        config = self._model.config
+        with ExitStack() as undo:
+            undo.callback(_current.reset, _current.set(current))
+            undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = IMPLEMENTATION
+            for layer in self._latent_layers:
+                undo.enter_context(patch.object(layer, "expand_kv", _unexpanded))
+            yield
+
+
+def _unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes an MLA layer hand its latent and rotary key to attention, as key and value."""
+    return latent, rotary

@@ -1,0 +1,108 @@
+"""Which models run, which are refused, and that none is changed."""
+
+import pytest
+from decoding import (
+    StandInDrafter,
+    decode,
+    own_generate,
+    random_model,
+    random_prompts,
+    torch,
+    transformers,
+)
+
+from kdtr import InputError, reference
+from kdtr.decode.support import GQA_FAMILIES, MLA_FAMILIES
+
+PROMPTS, LIMITS = random_prompts(11, 4), [14, 9]
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+VARIANTS = [
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+    ("deepseek_v3", {"rope_parameters": YARN | {"original_max_position_embeddings": 512}}),
+    ("gpt2", {"n_positions": 24, "scale_attn_by_inverse_layer_idx": True}),
+    ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 4}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 4}),
+]
+
+
+def run(model, answers=([], [])):
+    drafter = StandInDrafter(PROMPTS, answers)
+    return decode.generate(model, PROMPTS, drafter, max_new_tokens=LIMITS, page_size=3).tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [(family, {}) for family in GQA_FAMILIES + MLA_FAMILIES] + VARIANTS
+)
+def test_every_family_is_lossless(family, settings):
+    model = random_model(family, **settings)
+    expected = own_generate(model, PROMPTS, LIMITS)
+    assert len(set(expected[0])) > 4, "the model is stuck"
+    assert run(model, expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.nn.Linear(1, 1), "causal language model, not Linear"),
+        (lambda: random_model("llama").model, "causal language model, not LlamaModel"),
+        (lambda: random_model("gemma2"), "unsupported family 'gemma2'"),
+        (lambda: random_model("llama").train(), "call model.eval"),
+        (lambda: random_model("llama", dtype="float64"), "not torch.float64"),
+        (lambda: random_model("llama", "meta"), "not on meta"),
+        (lambda: random_model("gpt2", n_positions=23), "may reach 25 tokens.* ends at 24"),
+        (lambda: random_model("gemma3_text", use_bidirectional_attention=True), "bidirectional"),
+        (
+            lambda: random_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+            "dynamic RoPE",
+        ),
+    ],
+)
+def test_an_unsupported_model_is_refused(make, message):
+    model = make()
+    with pytest.raises(InputError, match=message):
+        run(model)
+
+
+def test_a_model_on_two_devices_is_refused():
+    model = random_model("llama")
+    model.lm_head.to("meta")
+    with pytest.raises(InputError, match="is on cpu, meta"):
+        run(model)
+
+
+def test_a_wrapped_latent_projection_is_refused():
+    model = random_model("deepseek_v3")
+    attention = model.model.layers[1].self_attn
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
+    with pytest.raises(InputError, match="plain weight, but it is a Sequential"):
+        run(model)
+
+
+def test_a_layer_with_attention_of_its_own_is_refused():
+    model = random_model("llama")
+    model.model.layers[1].self_attn.config = transformers.LlamaConfig(attn_implementation="eager")
+    with pytest.raises(InputError, match=r"has 2 layers, but called .* 1 times"):
+        run(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "op"), [("deepseek_v3", "verify_attn_mla"), ("qwen3", "verify_attn_gqa")]
+)
+def test_the_model_is_left_as_it_was_even_by_an_error(family, op, monkeypatch):
+    model = random_model(family)
+
+    def state():
+        attributes = [set(vars(module)) for module in model.modules()]
+        return attributes, dict(vars(model.config)), own_generate(model, PROMPTS, LIMITS)
+
+    def interrupt(**arguments):
+        raise KeyboardInterrupt
+
+    before = state()
+    run(model)
+    assert state() == before
+    monkeypatch.setattr(reference, op, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(model)
+    assert state() == before

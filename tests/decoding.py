@@ -1,0 +1,208 @@
+"""Random models, a stand-in drafter and the checks that the decode tests share."""
+
+import copy
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from model_extra import require_packages
+
+require_packages()
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+
+from kdtr import decode  # noqa: E402
+from kdtr.decode import loop, target  # noqa: E402
+from kdtr.errors import GpuUnavailableError  # noqa: E402
+from kdtr.gpu.runtime import load_cupy  # noqa: E402
+from kdtr.reference.masks import pack_mask  # noqa: E402
+
+__all__ = ["decode", "torch", "transformers"]
+
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hardware])]
+VOCABULARY = 499
+SHARPNESS = 2
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 48,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+}
+FAMILY_SETTINGS = {
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "gemma": {"head_dim": 32},
+    "gemma3_text": {"head_dim": 32, "sliding_window": 6, "sliding_window_pattern": 2},
+    "mistral": {"sliding_window": 3},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 16, "sliding_window": 9},
+    "phi3": {"sliding_window": 7},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+
+
+def random_model(family, device="cpu", dtype="float32", **settings):
+    """Matrices keep their input's size, and queries are larger, so that a few keys stand out.
+
+    With even attention, a model would all but ignore its context, or repeat a token for ever.
+    """
+    if device == "cuda":
+        require_gpu()
+    settings = SMALL | FAMILY_SETTINGS.get(family, {}) | settings
+    config = transformers.AutoConfig.for_model(family, **settings)
+    # Plain torch, which is the same on every device and in every type.
+    experts = {"experts_implementation": "batched_mm"} if "deepseek" in family else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **experts)
+    rng = np.random.default_rng(0)
+    for name, weight in sorted(model.named_parameters()):
+        if weight.ndim > 1:
+            size = 1 if "embed_tokens" in name else weight.shape[-1] ** -0.5
+            weight.data.copy_(torch.from_numpy(rng.normal(0, size, weight.shape)))
+        if name.endswith(("q_proj.weight", "q_b_proj.weight", "q_norm.weight")):
+            weight.data *= SHARPNESS
+    return model.to(device, getattr(torch, dtype)).eval()
+
+
+def require_gpu():
+    try:
+        load_cupy()
+    except GpuUnavailableError:
+        pytest.skip("needs CuPy and an NVIDIA GPU")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    assert torch.get_float32_matmul_precision() == "highest", "TF32 would change float32 tokens"
+
+
+def random_prompts(*lengths):
+    rng = np.random.default_rng(1)
+    return [rng.integers(VOCABULARY, size=length).tolist() for length in lengths]
+
+
+def own_generate(model, prompts, limits):
+    """The model's own greedy continuations, each cut at its limit and after a stop token."""
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+    mask = tokens.new_tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN would make a new plan for every length
+        output = model.generate(
+            tokens, attention_mask=mask, max_new_tokens=max(limits), do_sample=False
+        )
+    stop = model.generation_config.eos_token_id
+    rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), limits, strict=True)]
+    return [row[: row.index(stop) + 1] if stop in row else row for row in rows]
+
+
+class StandInDrafter:
+    """No real drafter, and no speed-up: it looks up the answer, and hides it among decoys.
+
+    Given the model, it asks that again whenever a request has left the answer that it knows.
+    """
+
+    DEPTH = 4
+    LEVELS = np.array([12, 11.5, 11, 10.5, -1])  # the last is out of any tree's reach
+    CHANCES = (0.35, 0.25, 0.1, 0.05, 0.25)  # that the answer gets each level
+    LOOKAHEAD = 8
+
+    def __init__(self, prompts, answers, vocabulary=VOCABULARY, model=None):
+        self.known = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        self.ends = [len(each) for each in self.known]
+        self.vocabulary, self.model, self.rng = vocabulary, model, np.random.default_rng(2)
+
+    def __call__(self, sequences):
+        if self.model and any(self._lost(b, each) for b, each in enumerate(sequences)):
+            ahead = own_generate(self.model, sequences, [self.LOOKAHEAD] * len(sequences))
+            self.known = [each + more for each, more in zip(sequences, ahead, strict=True)]
+        logits = np.zeros((len(sequences), self.DEPTH, self.vocabulary), np.float32)
+        for b, sequence in enumerate(sequences):
+            for row, answer in zip(logits[b], self.known[b][len(sequence) :], strict=False):
+                tokens = self.rng.integers(self.vocabulary, size=len(self.LEVELS))
+                tokens[self.rng.choice(len(tokens), p=self.CHANCES)] = answer
+                row[tokens] = self.LEVELS
+        return logits
+
+    def _lost(self, b, sequence):
+        known, length = self.known[b], len(sequence)
+        return length < self.ends[b] and (known[:length] != sequence or len(known) == length)
+
+
+def assert_trees_mattered(result, least):
+    """At least `least` steps took a later sibling, and as many kept a moved row below another."""
+    ranks = [each for request in result.ranks for each in request]
+    paths = [each for request in result.paths for each in request]
+    assert sum(any(each) for each in ranks) >= least
+    assert sum(any(node != j for j, node in enumerate(path) if j > 1) for path in paths) >= least
+
+
+# bfloat16 keeps 8 bits, so a rounding is off by at most 2^-8 of its value. About 64 roundings lie
+# between a token and the logits of a two-layer model, and independent errors add as squares.
+NEAR_TIE = 64**0.5 * 2**-8
+
+
+def shortfalls(model, prompt, tokens):
+    """By teacher forcing in float32: how far each possible token is below the best, relatively."""
+    exact = copy.deepcopy(model).float()
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        logits = exact(torch.tensor([prompt + tokens[:-1]], device=model.device)).logits
+    logits = logits[0, len(prompt) - 1 :].cpu().numpy()
+    best = logits.max(axis=1, keepdims=True)
+    return (best - logits) / np.abs(best)
+
+
+def worst_shortfall(model, prompts, outputs, expected):
+    """Over every token of `outputs`, and the token of `expected` where the two first part."""
+    worst = 0
+    for prompt, ours, theirs in zip(prompts, outputs, expected, strict=True):
+        below = shortfalls(model, prompt, ours)
+        parted = [i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b][:1]
+        worst = max(worst, *below[range(len(ours)), ours], *(below[i, theirs[i]] for i in parted))
+    return worst
+
+
+@contextmanager
+def causal_mask():
+    """Every node sees all earlier slots, as in an engine that drops the tree's mask."""
+    logits = target.Target.logits
+
+    def broken(self, *, visibility, **others):
+        batch, nodes, _ = visibility.shape
+        chain = pack_mask(np.tile(np.tri(nodes, dtype=bool), (batch, 1, 1))).view(np.int32)
+        return logits(self, visibility=torch.from_numpy(chain).to(visibility.device), **others)
+
+    with patch.object(target.Target, "logits", broken):
+        yield
+
+
+@contextmanager
+def skipped_compaction():
+    """The step compacts a copy of the cache, so that no row of the real one moves."""
+    tensors = loop.PagedCache.tensors
+    with patch.object(loop.PagedCache, "tensors", lambda self: [t.clone() for t in tensors(self)]):
+        yield
+
+
+FAULTS = causal_mask, skipped_compaction
