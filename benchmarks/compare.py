@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.peers import attention, torch_attention, tree
+from benchmarks.peers import attention, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Trial, device_name
@@ -25,7 +25,7 @@ Measure = Callable[[Trial], float]
 
 
 def contenders(op: str) -> dict[str, Measure]:
-    tables = [tree.PEERS, torch_attention.PEERS]
+    tables = [tree.PEERS, torch_attention.PEERS, torch_step.PEERS]
     if find_spec("flashinfer"):
         from benchmarks.peers import flashinfer_attention
 

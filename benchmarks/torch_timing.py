@@ -14,12 +14,15 @@ from kdtr.gpu.runtime import load_cupy
 def tensors(arguments: Arguments) -> dict[str, Any]:
     """The same memory, as torch tensors. Masks become int32."""
 
-    def tensor(array: Any) -> torch.Tensor:
+    def tensor(array: Any) -> Any:
+        if isinstance(array, list):
+            return list(map(tensor, array))
+        if not isinstance(array, load_cupy().ndarray):
+            return array
         dtype = torch.int32 if array.dtype.name == "uint32" else getattr(torch, array.dtype.name)
         return torch.from_dlpack(array.view("uint8")).view(dtype)
 
-    ndarray = load_cupy().ndarray
-    return {k: tensor(v) if isinstance(v, ndarray) else v for k, v in arguments.items()}
+    return {name: tensor(value) for name, value in arguments.items()}
 
 
 def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:

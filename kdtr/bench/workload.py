@@ -28,10 +28,14 @@ def upload(inputs: Arrays) -> Arguments:
 
 
 def download(values: Mapping[str, Any]) -> Arrays:
-    return {
-        name: value.get() if hasattr(value, "get") else np.asarray(value)
-        for name, value in values.items()
-    }
+    """A list of arrays is stacked."""
+
+    def on_host(value: Any) -> Any:
+        if isinstance(value, list):
+            return np.stack([each.get() for each in value])
+        return value.get() if hasattr(value, "get") else np.asarray(value)
+
+    return {name: on_host(value) for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ class Trial:
     def kernel_microseconds(self) -> float:
         """Time the built-in kernel, once it has given the right answer."""
         function = getattr(gpu, self.workload.op)
+        golden = self.golden  # before an op that works in place has changed its inputs
         results = [function(**arguments) for arguments in self.rounds]
         outputs = self.workload.sample(download(vars(results[0])))
-        verdict = self.golden.op.judge(self.golden, outputs, True)
+        verdict = golden.op.judge(golden, outputs, True)
         if verdict.grade is not Grade.EXACT:
             raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
         return graph_microseconds(

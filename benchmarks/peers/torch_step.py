@@ -1,0 +1,79 @@
+"""Top-k, pick and compaction in plain torch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.torch_timing import tensors, torch_microseconds
+from kdtr import gpu
+from kdtr.bench.workload import Trial
+
+
+def _topk(logits: Tensor, k: int) -> Tensor:
+    """The log-probs alone are checked, since torch promises no order among ties."""
+    wide = logits.float()
+    return wide.topk(k).values - wide.logsumexp(-1, keepdim=True)
+
+
+@torch.compile(dynamic=False)
+def _log_probs(logits: Tensor, best: Tensor) -> Tensor:
+    return best.float() - logits.float().logsumexp(-1, keepdim=True)
+
+
+def _narrow_topk(logits: Tensor, k: int) -> Tensor:
+    return _log_probs(logits, logits.topk(k).values)
+
+
+def _logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Trial], float]:
+    def measure(trial: Trial) -> float:
+        rounds = [tensors(each) for each in trial.rounds]
+        got = trial.workload.sample({output: function(**rounds[0]).cpu().numpy()})[output]
+        np.testing.assert_allclose(got, trial.golden.outputs[output], rtol=0, atol=1e-4)
+        return torch_microseconds([partial(function, **each) for each in rounds])
+
+    return measure
+
+
+def indexed_copies(trial: Trial) -> float:
+    """A gather and a scatter for each tensor, with the slots worked out beforehand."""
+
+    def prepared(arguments: dict[str, Any]) -> Callable[[], None]:
+        page_size = arguments["cache"][0].shape[1]
+        path = arguments["accepted_path"][0, : int(arguments["commit_len"][0])].long()
+        source, target = (
+            arguments["page_table"][0, position // page_size] * page_size + position % page_size
+            for position in arguments["prefix_len"] + torch.stack([path, path.argsort()])
+        )
+        rows = [each.flatten(0, 1) for each in arguments["cache"]]
+
+        def call() -> None:
+            for each in rows:
+                each.index_copy_(0, target, each.index_select(0, source))
+
+        return call
+
+    rounds = [tensors(each) for each in trial.rounds]
+    ours = rounds[0] | {"cache": [each.clone() for each in rounds[0]["cache"]]}
+    for each in (*ours["cache"], *rounds[0]["cache"]):  # rows that an earlier run has not levelled
+        each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0)))
+    calls = [prepared(each) for each in rounds]
+    calls[0]()
+    if not all(map(torch.equal, gpu.kv_compact(**ours).cache, rounds[0]["cache"])):
+        raise AssertionError("torch's compaction differs from kdtr's")
+    return torch_microseconds(calls)
+
+
+PEERS = {
+    "draft_topk": {
+        "torch topk + logsumexp": _logits_peer(_topk, "top_log_probs"),
+        "bfloat16 topk, compiled lse": _logits_peer(_narrow_topk, "top_log_probs"),
+    },
+    "target_pick": {
+        "torch argmax": _logits_peer(lambda logits: logits.argmax(-1), "target_predict")
+    },
+    "kv_compact": {"torch indexed copies": indexed_copies},
+}

@@ -1,0 +1,151 @@
+"""`DecodeStep` against the chain of references, over several steps."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kdtr import InputError, gpu, reference
+from kdtr.bench.workload import upload
+
+pytestmark = pytest.mark.gpu
+
+BATCH, DEPTH, BUDGET, VOCABULARY, STEPS = 3, 4, 12, 50, 4
+SIZES = {"depth": DEPTH, "budget": BUDGET, "vocabulary": VOCABULARY}
+
+
+def fresh_state():
+    rng = np.random.default_rng(0)
+    return {
+        "cache": rng.integers(0, 2**15, (2, 30, 4, 8)).astype(np.int16),
+        "page_table": rng.permutation(30).astype(np.int32).reshape(BATCH, -1),
+        "prefix_len": np.int32([0, 5, 2]),
+        "root_token": np.int32([7, 8, 9]),
+        "max_commit": np.int32([99, 2, 0]),
+        "stop_tokens": np.int32([3]),
+        "temperature": np.float32([0, 0.5, 0]),
+        "uniform": np.full((BATCH, BUDGET + 1), 0.5, np.float32),
+    }
+
+
+def host(array):
+    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()
+
+
+def check_steps(state, draft_half, commit_half):
+    """Each half takes host logits. The target favours each node's last child."""
+    rng, want = np.random.default_rng(1), SimpleNamespace(**fresh_state())
+    for _ in range(STEPS):
+        logits = 3 * rng.standard_normal((BATCH, DEPTH, VOCABULARY), np.float32)
+        draft = {name: host(value) for name, value in vars(draft_half(logits)).items()}
+        assert (draft["top_token_ids"] == reference.draft_topk(logits, BUDGET).top_token_ids).all()
+        table = draft["top_log_probs"], draft["top_token_ids"]
+        tree = reference.tree_build(*table, want.root_token, BUDGET, pad_token=0)
+        tree.num_nodes[2] = 0
+        for name, value in vars(tree).items():
+            np.testing.assert_array_equal(draft[name], value, name)
+        assert (draft["positions"][:2] == (want.prefix_len[:, None] + tree.depths)[:2]).all()
+
+        logits = np.zeros((BATCH, BUDGET + 1, VOCABULARY), np.float32)
+        logits[..., 11] = 20
+        for node in range(1, BUDGET + 1):
+            logits[range(BATCH), tree.parents[:, node], tree.tokens[:, node]] = 40 + 20 * node
+        picks = reference.target_pick(logits, num_nodes=tree.num_nodes).target_predict
+        links = tree.tokens, tree.next_token, tree.next_sibling, tree.num_nodes
+        limits = {"stop_tokens": want.stop_tokens, "max_commit": want.max_commit}
+        walk = reference.tree_accept(*links, picks, **limits)
+        reference.kv_compact(
+            want.cache, want.page_table, want.prefix_len, walk.accepted_path, walk.commit_len
+        )
+        want.prefix_len += walk.commit_len
+        want.root_token[:2] = walk.proposed[[0, 1], walk.commit_len[:2] - 1]
+
+        commit = commit_half(logits)
+        for name, value in vars(walk).items():
+            np.testing.assert_array_equal(host(getattr(commit, name)), value, name)
+        assert (commit.prefix_len is state["prefix_len"], want.prefix_len[2]) == (True, 2)
+        for name, value in vars(want).items():
+            np.testing.assert_array_equal(host(state[name]), value, name)
+    assert (want.cache != fresh_state()["cache"]).any()
+
+
+def test_logits_that_move_and_change_type(cupy):
+    state = upload(fresh_state())
+    step = gpu.DecodeStep(**state, **SIZES)
+    types = iter([np.float32, np.float16] * STEPS)
+
+    def commit(logits):
+        padded = np.pad(logits, ((0, 0), (1, 0), (0, 3))).astype(next(types))
+        return step.commit(cupy.asarray(padded)[:, 1:, :-3])
+
+    check_steps(state, lambda logits: step.draft(cupy.asarray(logits)), commit)
+
+
+def test_refusals(cupy):
+    state = upload(fresh_state())
+    step = gpu.DecodeStep(**state, **SIZES)
+    for message, call in {
+        "no draft_logits yet": step.draft,
+        r"target_logits has shape \[3, 4, 50\], but should be \[3, 13, 50\]": lambda: step.commit(
+            cupy.empty((BATCH, DEPTH, VOCABULARY), "f4")
+        ),
+        "draft_logits is in host memory": lambda: step.bind(draft_logits=np.zeros(3)),
+        "needs uniform": lambda: gpu.DecodeStep(**state | {"uniform": None}, **SIZES),
+        "from 0 to 1024": lambda: gpu.DecodeStep(**state, **SIZES | {"budget": 1025}),
+    }.items():
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+def bound(step, empty, fill, repeatable):
+    """Halves that fill bound logits, and then call what `repeatable` made of the half."""
+    logits = [empty((BATCH, rows, VOCABULARY)) for rows in (DEPTH, BUDGET + 1)]
+    step.bind(draft_logits=logits[0], target_logits=logits[1])
+
+    def half(array, call):
+        return lambda values: (fill(array, values), call())[1]
+
+    return map(half, logits, map(repeatable, (step.draft, step.commit)))
+
+
+@pytest.mark.hardware
+def test_cupy_graphs_and_no_allocation(cupy):
+    state = upload(fresh_state())
+    step = gpu.DecodeStep(**state, **SIZES)
+
+    def captured(half):
+        def refuse(size):
+            pytest.fail(f"allocated {size} bytes")
+
+        stream.begin_capture()
+        with cupy.cuda.using_allocator(refuse):
+            result = half()
+        graph = stream.end_capture()
+        return lambda: (graph.launch(stream), result)[1]
+
+    with cupy.cuda.Stream() as stream:
+        check_steps(state, *bound(step, lambda s: cupy.empty(s, "f4"), cupy.ndarray.set, captured))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("how", ["directly", "in a graph", "on a new thread"])
+def test_torch_tensors(torch, how):
+    state = {name: torch.from_numpy(value).cuda() for name, value in fresh_state().items()}
+    step = gpu.DecodeStep(**state, **SIZES)
+
+    def repeatable(half):
+        if how == "on a new thread":
+            return lambda: ThreadPoolExecutor(1).submit(half).result()
+        if how == "directly":
+            return half
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = half()
+        assert all(isinstance(value, torch.Tensor) for value in vars(result).values())
+        return lambda: (graph.replay(), result)[1]
+
+    def fill(tensor, values):
+        tensor.copy_(torch.from_numpy(values))
+
+    check_steps(state, *bound(step, lambda s: torch.empty(s, device="cuda"), fill, repeatable))
