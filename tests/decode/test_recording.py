@@ -32,7 +32,7 @@ def record(folder, family, device="cpu", dtype="float32"):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_recorded_step_replays_to_the_next(tmp_path, device):
-    result = record(tmp_path, "deepseek_v3", device, "bfloat16")
+    result = record(tmp_path, "deepseek_v3", device)
     given = {op: inputs(tmp_path / op / "step-1.kdtr") for op in STEP_OPS}
     replayed = {op: getattr(reference, op)(**given[op]) for op in STEP_OPS}
     equal = np.testing.assert_array_equal
