@@ -34,7 +34,8 @@ def port(*edits):
     exec(source, functions)
 
     def run(golden):
+        inputs = {name: array.copy() for name, array in golden.inputs.items()}
         with np.errstate(all="ignore"):
-            return functions[golden.op.name](**keywords(golden.inputs))
+            return functions[golden.op.name](**keywords(inputs))
 
     return run

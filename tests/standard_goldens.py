@@ -6,6 +6,7 @@ from kdtr.fixtures.registry import OPS
 
 TREE_OPS = ["tree_build", "tree_accept", "greedy_step"]
 ATTENTION_OPS = ["verify_attn_mla", "verify_attn_gqa"]
+LOGITS_OPS = ["draft_topk", "target_pick"]
 
 
 @cache

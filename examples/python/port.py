@@ -1,4 +1,4 @@
-"""An example port of the tree and attention ops. Check it with `kdtr check --impl port.py`.
+"""An example port of every op. Check it with `kdtr check --impl port.py`.
 
 Each function is named after an op, takes batched numpy arrays and Python scalars by keyword, and
 returns its outputs in a mapping. Nothing here comes from kdtr, so copy the file and change it.
@@ -222,3 +222,47 @@ def verify_attn_mla(
     keys = kv_cache[:, :, np.newaxis]
     values = keys[..., :v_dim]
     return verify_attn_gqa(q, keys, values, page_table, prefix_len, visibility, num_nodes, scale)
+
+
+def draft_topk(logits: Array, k: int) -> dict[str, Array]:
+    """Ranks the logits themselves: rounding to log-probs would make ties of close ones."""
+    rows = logits.astype(np.float32)
+    ids = np.argsort(-rows, axis=2, kind="stable")[..., :k]
+    with np.errstate(over="ignore"):  # a difference past float32's range is rightly -inf
+        shifted = rows - rows.max(axis=2, keepdims=True)
+    log_sums = np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+    log_probs = np.take_along_axis(shifted, ids, axis=2) - log_sums
+    return {"top_log_probs": log_probs, "top_token_ids": ids.astype(np.int32)}
+
+
+def target_pick(
+    logits: Array,
+    num_nodes: Array | None = None,
+    temperature: Array | None = None,
+    uniform: Array | None = None,
+) -> dict[str, Array]:
+    batch, slots, _ = logits.shape
+    picks = np.full((batch, slots), -1, np.int32)
+    for b in range(batch):
+        for node in range(slots if num_nodes is None else num_nodes[b]):
+            row = logits[b, node].astype(np.float64)
+            if temperature is None or uniform is None or temperature[b] == 0:
+                picks[b, node] = row.argmax()
+                continue
+            sums = np.exp((row - row.max()) / temperature[b]).cumsum()
+            # The first sum above the draw, and not equal to it, so never a token of weight 0.
+            picks[b, node] = np.searchsorted(sums, uniform[b, node] * sums[-1], side="right")
+    return {"target_predict": picks}
+
+
+def kv_compact(
+    cache: Array, page_table: Array, prefix_len: Array, accepted_path: Array, commit_len: Array
+) -> dict[str, Array]:
+    page_size = cache.shape[2]
+    for b, length in enumerate(commit_len):
+        old = prefix_len[b] + accepted_path[b, :length]
+        new = prefix_len[b] + np.arange(length)
+        # All rows are read before any is written, because the two sets overlap.
+        rows = cache[:, page_table[b, old // page_size], old % page_size]
+        cache[:, page_table[b, new // page_size], new % page_size] = rows
+    return {"cache": cache}

@@ -17,12 +17,15 @@ OPS = {
     "greedy_step": "min_score pad_token stop_tokens max_commit",
     "verify_attn_mla": "",
     "verify_attn_gqa": "window",
+    "draft_topk": "",
+    "target_pick": "num_nodes temperature uniform",
+    "kv_compact": "",
 }
 
 
 def answer(request):
     arguments = {
-        name.removeprefix("in/"): value.item() if value.ndim == 0 else value
+        name.removeprefix("in/"): value.item() if value.ndim == 0 else value.copy()
         for name, value in request.items()
         if name.startswith("in/")
     }

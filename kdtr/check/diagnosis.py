@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from kdtr.check.mutation import answer
-from kdtr.fixtures.compare import Array, Marks
+from kdtr.fixtures.compare import Array, Marks, differing_bytes
 from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Grade
 from kdtr.reference.inputs import is_real
@@ -91,13 +91,15 @@ def _differing(golden: Golden, got: Arrays, other: Arrays, near: bool = False) -
     for field in golden.op.outputs:
         if field.name in got and field.name in other:
             marks = _unlike(golden, field, got[field.name], other[field.name], near)
-            if field.length:
+            if field.length in lengths:
                 marks[np.arange(marks.shape[1]) >= lengths[field.length][:, None]] = False
             requests |= marks.any(axis=tuple(range(1, marks.ndim)))
     return requests
 
 
 def _unlike(golden: Golden, field: Field, got: Array, other: Array, near: bool) -> Marks:
+    if field.opaque:
+        return differing_bytes(got, other)
     if not is_real(other):
         return np.asarray(got != other)
     got, other = got.astype(np.float64, copy=False), other.astype(np.float64, copy=False)

@@ -15,7 +15,8 @@ __all__ = ["to_batch"]
 
 def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
     """`value` as a host array. What a list leaves out is NaN, which passes only as padding."""
-    if not isinstance(value, list | tuple) or len(shape) < 2 or len(value) != shape[0]:
+    by_request = field.axes.startswith("B ")
+    if not (by_request and isinstance(value, list | tuple)) or len(value) != shape[0]:
         return to_numpy(field.name, value)
     # float64 holds every 32-bit integer, and rounds no larger one into that range.
     batch = np.full(shape, np.nan)

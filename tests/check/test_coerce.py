@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,8 +26,9 @@ class Tensor:
     def cpu(self):
         return Tensor(self.values, self.dtype, "cpu")
 
-    def float(self):
-        return Tensor(self.values, "torch.float32", self.device)
+    def view(self, dtype):
+        values = np.array(self.values, self.dtype.removeprefix("torch."))
+        return Tensor(values.view(dtype.removeprefix("torch.")), dtype, self.device)
 
     def numpy(self):
         if self.device != "cpu" or self.dtype == "torch.bfloat16":
@@ -63,7 +67,8 @@ class DeviceArray:
         (DeviceArray(), np.int32, [1, 2]),
     ],
 )
-def test_values_that_fit_are_converted(value, dtype, expected):
+def test_values_that_fit_are_converted(monkeypatch, value, dtype, expected):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(int16="torch.int16"))
     result = coerce(Field("x", dtype), value)
     np.testing.assert_array_equal(result, np.array(expected, dtype), strict=True)
 
@@ -165,14 +170,24 @@ def test_anything_else_is_not_packed(field, value, layout):
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_one_request_in_bare_numbers_with_a_dense_mask(op):
-    goldens = (op.generate(case, 0) for case in op.cases())
-    golden = next(each for each in goldens if each.inputs[op.inputs[0].name].shape[0] == 1)
+    def fits(golden):
+        """Bare numbers take the op's first type. A cache keeps theirs, int64 or float64."""
+        first = op.inputs[0]
+        array = golden.inputs[first.name]
+        return (
+            array.dtype == np.int64
+            if first.opaque
+            else (len(array), array.dtype) == (1, first.dtype)
+        )
+
+    golden = next(filter(fits, (op.generate(case, 0) for case in op.cases())))
 
     def as_saved(fields, arrays):
         entries = {}
         for field in fields:
             if field.name in arrays:
-                array = arrays[field.name][0] if field.axes[:1] == "B" else arrays[field.name]
+                array = arrays[field.name]
+                array = array[0] if field.axes[:1] == "B" and len(array) == 1 else array
                 is_mask = field.name == "visibility"
                 entries[field.name] = bare(unpack_mask(array, len(array)) if is_mask else array)
         return entries

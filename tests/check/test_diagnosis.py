@@ -40,6 +40,44 @@ def golden_of(id):
         ("verify_attn_gqa/window-4", [SLOT], "follows a node's slot"),
         ("verify_attn_gqa/nodes-33", [CAUSAL], "uses a causal mask"),
         ("verify_attn_mla/default", [OWN_SCALE], "1 / sqrt(head size)"),
+        (
+            "draft_topk/default",
+            [("np.exp(shifted)", "np.exp(np.take_along_axis(shifted, ids, 2))")],
+            "top k only",
+        ),
+        (
+            "draft_topk/ties-float16",
+            [('-rows, axis=2, kind="stable")', 'rows, axis=2, kind="stable")[..., ::-1]')],
+            "ties to the higher id",
+        ),
+        (
+            "target_pick/ties-float32",
+            [("row.argmax()", "len(row) - 1 - row[::-1].argmax()")],
+            "ties to the higher id",
+        ),
+        ("target_pick/sampled-masked-float32", [('side="right"', 'side="left"')], ">= for >"),
+        ("target_pick/all-options", [(") / temperature[b]", ")")], "temperature 1"),
+        (
+            "kv_compact/junk",
+            [
+                (
+                    "old = prefix_len[b] + accepted_path[b, :length]",
+                    "old = prefix_len[b] + np.arange(length)",
+                )
+            ],
+            "moves nothing",
+        ),
+        (
+            "kv_compact/type-float8-e4m3fn",
+            [
+                (
+                    "    page_size = cache.shape[2]",
+                    "    whole, cache, page_size = cache, cache[:1], cache.shape[2]",
+                ),
+                ('{"cache": cache}', '{"cache": whole}'),
+            ],
+            "first layer",
+        ),
     ],
 )
 def test_the_first_diagnosis(id, edits, words, bare):
@@ -77,7 +115,8 @@ def test_a_right_answer_and_an_unknown_bug_get_none(op):
     golden = goldens(op)["default"]
     outputs = port()(golden)
     assert diagnose(golden, outputs) == []
-    name = next(name for name in ("tokens", "proposed", "output") if name in outputs)
+    names = "tokens", "proposed", "output", "top_token_ids", "target_predict", "cache"
+    name = next(name for name in names if name in outputs)
     outputs[name][-1, 0] += 3
     assert diagnose(golden, outputs) == []
 

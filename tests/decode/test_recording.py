@@ -10,7 +10,6 @@ from kdtr import reference
 from kdtr.cli import main
 from kdtr.container import encode
 from kdtr.fixtures.op import keywords
-from kdtr.fixtures.registry import OPS
 
 PROMPTS, LIMITS = random_prompts(20, 3, 7), [30, 1, 30]
 STEP_OPS = "draft_topk", "tree_build", "target_pick", "tree_accept", "greedy_step", "kv_compact"
@@ -68,10 +67,12 @@ def test_gen_makes_goldens_of_a_recording(tmp_path, family, dtype, attention):
     assert [file.parent.name for file in files] == sorted(2 * [*STEP_OPS, attention])
     assert sum(file.stat().st_size for file in files) < 2e6
     for file in files:
-        if (op := file.parent.name) in OPS:
-            arguments = ["gen", str(tmp_path / "golden"), "--op", op, "--from", str(file)]
-            done = CliRunner().invoke(main, arguments)
-            assert done.exit_code == 0, done.output
-            golden = kdtr.load(tmp_path / "golden" / op / file.name)
-            assert encode({name: golden[name] for name in kdtr.load(file)}) == file.read_bytes()
+        op = file.parent.name
+        arguments = ["gen", str(tmp_path / "golden"), "--op", op, "--from", str(file)]
+        done = CliRunner().invoke(main, arguments)
+        assert done.exit_code == 0, done.output
+        golden = kdtr.load(tmp_path / "golden" / op / file.name)
+        assert encode({name: golden[name] for name in kdtr.load(file)}) == file.read_bytes()
+    done = CliRunner().invoke(main, ["check", str(tmp_path / "golden"), "--impl", "kdtr.reference"])
+    assert done.exit_code == 0, done.output
     assert (tmp_path / "golden" / attention / "step-2-layer-1.kdtr").exists()

@@ -37,7 +37,11 @@ def _cupy() -> Memory:
 
     cupy.cuda.runtime.getDeviceCount()  # raises if there is no GPU
     return Memory(
-        cupy.asarray, lambda block: block.get(), wait=lambda: cupy.cuda.Device().synchronize()
+        cupy.asarray,
+        lambda block: block.get(),
+        # Only a cache can be fp8, and its bytes serve where CuPy lacks the type.
+        lambda dtype: np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype,
+        lambda: cupy.cuda.Device().synchronize(),
     )
 
 

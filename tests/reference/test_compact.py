@@ -1,0 +1,76 @@
+"""Compaction, against copies of byte strings."""
+
+import numpy as np
+import pytest
+from standard_goldens import goldens
+
+from kdtr.errors import InputError
+from kdtr.fixtures.registry import OPS
+from kdtr.reference import kv_compact
+
+GOLDENS = goldens("kv_compact")
+
+
+def arguments(case):
+    return {name: array.copy() for name, array in GOLDENS[case].inputs.items()}
+
+
+@pytest.mark.parametrize("case", GOLDENS)
+def test_against_byte_strings(case):
+    cache, tables, prefixes, paths, lengths = GOLDENS[case].inputs.values()
+    layer_size, page_bytes, row_size = cache.strides[:3]
+    before = cache.tobytes()
+    after = bytearray(before)
+    for b, length in enumerate(lengths):
+        for j in range(length):
+            places = (divmod(int(prefixes[b] + node), cache.shape[2]) for node in (paths[b, j], j))
+            old, new = (int(tables[b, at]) * page_bytes + slot * row_size for at, slot in places)
+            for start in range(0, len(before), layer_size):
+                after[start + new : start + new + row_size] = before[start + old :][:row_size]
+    assert GOLDENS[case].outputs["cache"].tobytes() == after
+
+
+def test_it_works_in_place_on_a_sequence_with_a_repeat():
+    given = arguments("tangled")
+    layers = [*given["cache"], given["cache"][0]]
+    assert kv_compact(**given | {"cache": layers}).cache is layers
+    assert given["cache"].tobytes() == GOLDENS["tangled"].outputs["cache"].tobytes()
+
+
+def test_making_a_golden_changes_no_input():
+    given = arguments("default")
+    before = given["cache"].tobytes()
+    golden = OPS["kv_compact"].golden("", "", given)
+    assert before == golden.inputs["cache"].tobytes() != golden.outputs["cache"].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("commit_len", 66, r"commit_len\[1\] is 66"),
+        ("prefix_len", -1, r"prefix_len\[1\] is -1"),
+        ("prefix_len", 2**31 - 1, "page_table maps only"),
+        ("accepted_path", 65, r"accepted_path\[1, 0\] is 65"),
+        ("accepted_path", -1, r"accepted_path\[1, 0\] is -1"),
+        ("page_table", -1, r"page_table\[1, 1\] is -1"),
+    ],
+)
+def test_a_refusal_changes_nothing(name, value, words):
+    given = arguments("default")
+    given[name][1] = value
+    with pytest.raises(InputError, match=words):
+        kv_compact(**given)
+    assert given["cache"].tobytes() == GOLDENS["default"].inputs["cache"].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("cache", "words"),
+    [
+        (np.zeros((4, 4)), r"should be \[layers, pages, page_size"),
+        (np.broadcast_to(0, (1, 4, 4)), "writable"),
+        ([np.zeros((4, 4)), np.zeros((4, 2))], r"cache\[1\]'s paging"),
+    ],
+)
+def test_illegal_caches(cache, words):
+    with pytest.raises(InputError, match=words):
+        kv_compact(**arguments("by-hand") | {"cache": cache})
