@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from device import assert_exact, fetch, run
+from sampling import assert_samples_softmax
 
 from kdtr import InputError, gpu
 from kdtr.fixtures.registry import OPS
@@ -56,6 +57,11 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy):
         assert_exact(golden, fetch(function(cupy.asarray(logits), **more, workspace=workspace)))
         with pytest.raises(InputError, match="workspace has 16 bytes"):
             function(cupy.asarray(logits), **more, workspace=workspace[:16])
+
+
+@TYPES
+def test_draws_follow_the_softmax(dtype):
+    assert_samples_softmax(lambda **inputs: run("target_pick", inputs)["target_predict"], dtype)
 
 
 def test_refusals(cupy):
