@@ -89,7 +89,7 @@ def assert_outside_port_is_guarded(tmp_path, module, more=""):
 
 
 def test_a_port_may_ask_for_cupy_arrays(tmp_path):
-    assert_outside_port_is_guarded(tmp_path, "cupy", "")
+    assert_outside_port_is_guarded(tmp_path, "cupy")
 
 
 @pytest.mark.hardware
