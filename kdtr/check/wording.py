@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from kdtr.check.runner import Result
+from kdtr.fixtures.verdict import percent
 
-__all__ = ["describe_result", "percent", "printable"]
+__all__ = ["describe_result", "printable"]
 
 
 def printable(text: str) -> str:
@@ -13,10 +14,6 @@ def printable(text: str) -> str:
         "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line.expandtabs())
         for line in text.split("\n")
     )
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
 
 
 def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from kdtr.check.causes import Group, explanations
 from kdtr.check.report import FAILED, PASSED, Report
 from kdtr.check.runner import Result
-from kdtr.check.wording import describe_result, percent, printable
-from kdtr.fixtures.verdict import Grade
+from kdtr.check.wording import describe_result, printable
+from kdtr.fixtures.verdict import Grade, percent
 
 __all__ = ["counted", "describe_error", "describe_group", "printable", "summary", "verdict"]
 
@@ -72,7 +72,8 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
     lines = [f"{op}: {counts}"]
     worst = max(results, key=lambda result: result.mass_lost or 0)
     if worst.mass_lost:
-        lines.append(f"mass lost: up to {percent(worst.mass_lost)}, in {worst.case}")
+        most = percent(worst.mass_lost).removeprefix("under ")
+        lines.append(f"mass lost: up to {most}, in {worst.case}")
     lines += [f"skipped {counted(count, noun)}: {why}" for why, count in skips.items()]
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
