@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
-from kdtr.fixtures.coerce import cast, describe_misfit, packed, to_numpy
+from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits, to_numpy
 from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Verdict
 
@@ -84,6 +84,7 @@ def _convert(golden: Golden, field: Field, value: object) -> _Output:
     if array.shape != shape:
         found = list(array.shape)
         raise TargetError(f"{field.name} has shape {found}, but should be {list(shape)}")
+    refuse_bits(field, array)
     if field.approximate:
         # A tolerance judges the value as it came, so it need not fit the op's type.
         widened, _ = cast(replace(field, dtype=np.float64), array)

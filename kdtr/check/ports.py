@@ -30,6 +30,7 @@ class PortFunction:
         self._op = op
         self._function = function
         self._memory = memory
+        self.on_device = memory.on_device
         try:
             parameters = inspect.signature(function).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

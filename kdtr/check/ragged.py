@@ -1,4 +1,4 @@
-"""Pads a result that is a list with one entry a request, each only as long as it needs to be."""
+"""Pads a result whose requests are only as long as they need to be."""
 
 from typing import Any
 
@@ -6,18 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
-from kdtr.fixtures.coerce import to_numpy
+from kdtr.fixtures.coerce import refuse_bits, to_numpy
 from kdtr.fixtures.op import Field
+from kdtr.formats.values import Bare
 from kdtr.reference.masks import pack_mask
 
 __all__ = ["to_batch"]
 
 
 def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
-    """`value` as a host array. What a list leaves out is NaN, which passes only as padding."""
-    by_request = field.axes.startswith("B ")
-    if not (by_request and isinstance(value, list | tuple)) or len(value) != shape[0]:
+    """`value` as a host array. What it leaves out is NaN, which passes only as padding."""
+    if not field.axes.startswith("B "):
         return to_numpy(field.name, value)
+    if not isinstance(value, list | tuple) or len(value) != shape[0]:
+        array = to_numpy(field.name, value)
+        if not _is_narrow(array.shape, shape):
+            return array
+        value = list(array)
     # float64 holds every 32-bit integer, and rounds no larger one into that range.
     batch = np.full(shape, np.nan)
     for request, entry in enumerate(value):
@@ -27,6 +32,8 @@ def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any
         rows = to_numpy(name, entry)
         if rows.ndim and not len(rows):
             continue
+        if not isinstance(entry, list | Bare):
+            refuse_bits(field, rows)
         found = list(rows.shape)
         if field.axes.endswith("N W") and rows.ndim == 2:
             rows = _whole_words(rows, shape[-1])
@@ -39,10 +46,15 @@ def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any
     return batch
 
 
+def _is_narrow(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(found) == len(shape) > 1 and found[0] == shape[0] and found[1] < shape[1]
+
+
 def _whole_words(rows: NDArray[Any], words: int) -> NDArray[Any]:
     """A mask's rows packed, and with nothing visible in the columns that they leave out."""
-    if rows.dtype == np.bool_:
-        rows = pack_mask(rows)
+    is_dense = rows.shape[0] == rows.shape[1] and ((rows == 0) | (rows == 1)).all()
+    if rows.dtype == np.bool_ or is_dense:
+        rows = pack_mask(rows == 1)
     elif rows.dtype == np.int32:
         rows = rows.astype(np.uint32)
     return np.pad(rows, ((0, 0), (0, max(words - rows.shape[1], 0))))

@@ -1,6 +1,7 @@
 """Runs one golden on one target, whichever op it is of."""
 
 import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
 from kdtr.check import diagnosis
@@ -9,9 +10,10 @@ from kdtr.check.targets.base import Fault, Target, TargetError
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Golden
+from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade, Verdict
 
-__all__ = ["Result", "run_case"]
+__all__ = ["Result", "missing_op", "run_case"]
 
 # What differs between two sightings of one error: indices and numbers, but no line number.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
@@ -69,14 +71,29 @@ def _size(golden: Golden) -> int:
     return sum(array.nbytes for array in (*golden.inputs.values(), *golden.outputs.values()))
 
 
+def missing_op(target: Target | SavedOutputs, op: str) -> str:
+    """The reason for skipping an op that the target lacks."""
+    return f"the target has no {op}{_unknown(target.ops, OPS)}"
+
+
 def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
     """Why the target cannot take this case, if it cannot."""
     op = golden.op
     if op.name not in target.ops:
-        return f"the target has no {op.name}"
+        return missing_op(target, op.name)
     names = [
         field.name
         for field in op.inputs
         if field.optional and field.name in golden.inputs and field.name not in target.ops[op.name]
     ]
-    return f"the target does not take {', '.join(names)}" if names else ""
+    unknown = _unknown(target.ops[op.name], [field.name for field in op.inputs])
+    return f"the target does not take {', '.join(names)}{unknown}" if names else ""
+
+
+def _unknown(offered: Iterable[str], known: Container[str]) -> str:
+    """Such a name may be a typo, or come from a later kdtr, so it is no error."""
+    names = [name for name in offered if name not in known]
+    if not names:
+        return ""
+    hint = ": separate names with spaces" * any(re.search(r"\w[,;|]", name) for name in names)
+    return f"; its hello names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"

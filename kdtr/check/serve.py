@@ -1,6 +1,7 @@
 """The child's side of `targets/process.py`, for ports written in Python."""
 
 import os
+import sys
 import traceback
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,8 @@ from kdtr.check.targets.process import PROTOCOL
 from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
 
 __all__ = ["main"]
+
+_GPU_DRIVERS = b"/libcuda.so", b"/libamdhip64.so"
 
 
 def main(impl: str) -> None:
@@ -54,7 +57,17 @@ def _answer(function: PortFunction, request: Bundle) -> bytes:
     except Fault as fault:
         return encode({"fault": str(fault)})
     except Exception as error:
-        return encode({"error": _describe(error)})
+        at_risk = function.on_device or _has_gpu_driver()
+        return encode({"error": _describe(error)} | ({} if at_risk else {"intact": ""}))
+
+
+def _has_gpu_driver() -> bool:
+    """A port on host arrays may still use a GPU, through any library, and ruin its context."""
+    try:
+        libraries = Path("/proc/self/maps").read_bytes()
+    except OSError:
+        return sys.platform != "darwin"  # which has no such driver
+    return any(name in libraries for name in _GPU_DRIVERS)
 
 
 def _describe(error: BaseException) -> str:

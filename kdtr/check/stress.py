@@ -12,7 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
 from hypothesis.strategies import SearchStrategy
 
-from kdtr.check.runner import Result, run_case
+from kdtr.check.runner import Result, missing_op, run_case
 from kdtr.check.targets.base import Target
 from kdtr.container import encode
 from kdtr.fixtures.op import Arrays, Golden, Op
@@ -49,7 +49,7 @@ class Stress:
         and the smallest failure that was found.
         """
         if op.name not in self.target.ops:
-            reason = f"the target has no {op.name}"
+            reason = missing_op(self.target, op.name)
             return [Result(op.name, "stress", Grade.SKIPPED, reason, examples=examples)], None
         results: list[Result] = []
         with _without_litter():

@@ -31,7 +31,8 @@ only to stderr, whose end is shown with a failure.
   reply    one for each request: `out/<output>` for each output, batched. Or
            the text `error`; or the text `fault`, if you wrote out of bounds.
 Exit when stdin ends. After a crash, a timeout, an error or a fault, kdtr
-starts the command again for the next case."""
+starts the command again for the next case, unless an entry `intact` comes
+with the error."""
 
 
 @click.command(epilog=PROTOCOL_HELP)

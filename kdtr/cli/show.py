@@ -10,12 +10,13 @@ import click
 import numpy as np
 
 from kdtr import formats
+from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.saved import read_outputs
 from kdtr.cli.screen import say
 from kdtr.cli.text import counted, printable
 from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.bundles import from_bundle
-from kdtr.fixtures.coerce import user_outputs
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.differences import Comparison, compare, conformed
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
@@ -127,10 +128,9 @@ def _compared(golden: Golden, file: Path, request: int | None) -> tuple[int, Com
 
 
 def _read_outputs(golden: Golden, file: Path) -> tuple[Arrays, list[str]]:
-    entries = formats.read_only(file, golden.outputs, "out/")
     try:
-        return conformed(golden, user_outputs(golden, entries))
-    except InputError as error:
+        return conformed(golden, read_outputs(golden, file))
+    except (InputError, TargetError) as error:
         raise InputError(f"{file}: {error}") from None
 
 

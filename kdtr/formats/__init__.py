@@ -5,10 +5,10 @@ import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from kdtr import container
-from kdtr.container import Bundle, Value
+from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.files import StrPath, atomic_write
 from kdtr.formats import hdf5, json_text, npz, safetensors
@@ -17,6 +17,8 @@ from kdtr.formats.entries import Entry, blaming, ready
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
 MAX_BYTES = 2 << 30  # of a file, and of its contents once unpacked
+
+Loaded = TypeVar("Loaded")
 
 
 class _Format(NamedTuple):
@@ -49,17 +51,21 @@ def read(path: StrPath) -> Bundle:
     A malformed file is a `FormatError`; one that cannot be opened is the usual `OSError`.
     """
     with _listed(path) as entries:
-        return _load(path, entries)
+        return _load(path, entries, lambda entry: entry.load())
 
 
-def read_only(path: StrPath, names: Collection[str], prefix: str) -> dict[str, Value | None]:
+def read_only(
+    path: StrPath, names: Collection[str], prefix: str, *, ragged: bool = False
+) -> dict[str, object]:
     """Like `read`, for the entries called one of `names`, with or without `prefix`.
 
     The others are None, so that whatever else a user keeps in the file does no harm.
+    With `ragged`, a JSON list of rows that differ in length becomes a list of arrays.
     """
     with _listed(path) as entries:
         wanted = [entry for entry in entries if entry.name.removeprefix(prefix) in names]
-        return {**dict.fromkeys(entry.name for entry in entries), **_load(path, wanted)}
+        loaded = _load(path, wanted, lambda entry: ((ragged and entry.load_ragged) or entry.load)())
+        return {**dict.fromkeys(entry.name for entry in entries), **loaded}
 
 
 def write(path: StrPath, mapping: Mapping[str, object]) -> None:
@@ -95,17 +101,19 @@ def _listed(path: StrPath) -> Iterator[list[Entry]]:
         yield listed
 
 
-def _load(path: StrPath, entries: list[Entry]) -> Bundle:
+def _load(
+    path: StrPath, entries: list[Entry], load: Callable[[Entry], Loaded]
+) -> dict[str, Loaded]:
     total = 0
     for entry in entries:
         total += entry.size
         _check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
-    bundle: Bundle = {}
+    bundle: dict[str, Loaded] = {}
     for entry in entries:
         with blaming(f"{path}: entry {entry.name!r}"):
             if entry.name in bundle:
                 raise FormatError("the name is used twice")
-            bundle[entry.name] = entry.load()
+            bundle[entry.name] = load(entry)
     return bundle
 
 

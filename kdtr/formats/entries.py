@@ -15,6 +15,7 @@ class Entry(NamedTuple):
     name: str
     load: Callable[[], Value]
     size: int = 0  # bytes after loading, in formats where the file's own size is no bound
+    load_ragged: Callable[[], Value | list[Value]] | None = None  # where rows may differ in length
 
 
 def ready(name: str, value: Value) -> Entry:

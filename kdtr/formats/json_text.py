@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 from kdtr.formats import json_numbers
-from kdtr.formats.entries import Entry, ready
+from kdtr.formats.entries import Entry, blaming, ready
 from kdtr.formats.values import DTYPES
 
 __all__ = ["encode", "entries"]
@@ -76,11 +76,23 @@ def _flattened(pairs: _Object, prefix: str) -> Iterator[Entry]:
         if isinstance(value, str):
             yield ready(name, value)
         elif not isinstance(value, _Object):
-            yield Entry(name, partial(json_numbers.bare, value))
+            yield Entry(name, partial(json_numbers.bare, value), 0, partial(_load_ragged, value))
         elif "data" in (keys := dict(value)) and ("dtype" in keys or "shape" in keys):
             yield Entry(name, partial(_load_typed, value))
         else:
             yield from _flattened(value, f"{name}/")
+
+
+def _load_ragged(data: object) -> Value | list[Value]:
+    if not (isinstance(data, list) and all(isinstance(row, list) for row in data)):
+        return json_numbers.bare(data)
+    if len(set(map(len, data))) <= 1:
+        return json_numbers.bare(data)
+    rows: list[Value] = []
+    for index, row in enumerate(data):
+        with blaming(f"row {index}"):
+            rows.append(json_numbers.bare(row))
+    return rows
 
 
 def _load_typed(pairs: _Object) -> Value:

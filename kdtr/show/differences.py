@@ -54,6 +54,11 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
         dtype = np.float64 if field.approximate else golden.outputs[field.name].dtype
         field = replace(field, dtype=dtype)
         usable[field.name], misfits = cast(field, array)
+        if field.length:  # padding may hold anything, or be left out
+            lengths = (golden.inputs | golden.outputs)[field.length]
+            own = outputs.get(field.length, lengths)
+            lengths = np.maximum(lengths, own) if own.shape == lengths.shape else lengths
+            misfits[np.arange(shape[1]) >= lengths[:, None]] = False
         if misfits.any():
             # A conversion that wraps or truncates could land on the expected value.
             is_whole = np.dtype(field.dtype).kind in "iu"

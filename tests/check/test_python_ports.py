@@ -1,5 +1,7 @@
 """Real ports, each in a real child process."""
 
+import sys
+
 import numpy as np
 import pytest
 from small_suite import build_golden, write_port
@@ -26,8 +28,9 @@ def grades(impl, *goldens, timeout=60):
         return [run_case(target, golden) for golden in goldens]
 
 
-def test_each_failure_costs_one_case_and_a_fresh_process_takes_the_next(tmp_path):
-    body = "global ruined\nassert not ruined\nruined = budget >= 10\nprint('budget', budget)\n"
+def test_each_failure_costs_one_case_and_a_ruined_process_is_replaced(tmp_path):
+    body = "global ruined\nassert not ruined\nruined = budget in (10, 11, 13, 16)\n"
+    body += "print('budget', budget)\n"
     body += "\n".join(f"if budget == {key}: {each[0]}" for key, each in MISBEHAVIOUR.items())
     port = write_port(tmp_path, body, "from kdtr.check.targets.base import Fault\nruined = False")
     *results, last = grades(port, *(build_golden(budget=each) for each in (*MISBEHAVIOUR, 3)))
@@ -36,6 +39,29 @@ def test_each_failure_costs_one_case_and_a_fresh_process_takes_the_next(tmp_path
         assert detail in result.detail
         assert f"budget {budget}" in result.log
     assert last.grade == "exact"
+
+
+DRIVER = """
+import mmap
+file = open(os.path.join(os.path.dirname(__file__), "libcuda.so.1"), "rb")
+driver = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+"""
+DEVICE = """
+from kdtr.check.targets import memory
+memory._KINDS["numpy"] = lambda: memory.Memory(np.copy, np.asarray, on_device=True)
+"""
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+@pytest.mark.parametrize(
+    ("top", "processes"), [("", 1), (DEVICE, 2), pytest.param(DRIVER, 2, marks=ON_LINUX)]
+)
+def test_an_exception_restarts_only_a_port_that_may_use_a_gpu(tmp_path, top, processes):
+    (tmp_path / "libcuda.so.1").write_text("a stand-in")
+    port = write_port(tmp_path, "print(os.getpid()); raise ValueError", top)
+    results = grades(port, build_golden(), build_golden())
+    assert [result.grade for result in results] == ["error"] * 2
+    assert len({int(result.log) for result in results}) == processes
 
 
 def test_a_hang_costs_one_case(tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from small_suite import build_golden, eventually, is_gone
+from small_suite import build_golden, eventually, is_gone, step_golden
 
 import kdtr
 from kdtr.check.runner import run_case
@@ -82,6 +82,28 @@ def test_a_bad_hello_stops_the_run(hello, message):
     kdtr.save("hello", hello)
     with pytest.raises(TargetError, match=message), shell("cat hello"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("entries", "starts"), [("error", 2), ("error intact", 1), ("error fault intact", 2)]
+)
+def test_only_an_intact_error_keeps_the_process(tmp_path, entries, starts):
+    kdtr.save("reply", dict.fromkeys(entries.split(), "no"))
+    with shell(f"echo >> starts; cat hello; {READ}; cat reply; {READ}; cat reply") as target:
+        assert [run_case(target, GOLDEN).detail for _ in range(2)] == ["no", "no"]
+    assert (tmp_path / "starts").read_text() == "\n" * starts
+
+
+def test_unknown_names_in_a_hello_explain_skips_and_stop_nothing():
+    ops = {"ops/tree_build": "min_score,pad_token", "ops/greedy-step": ""}
+    kdtr.save("hello", {"protocol": np.int32(1), **ops})
+    with shell(f"cat hello; {READ}; cat reply") as target:
+        assert run_case(target, GOLDEN).grade == "exact"
+        assert run_case(target, build_golden(pad_token=np.int32(0))).detail == (
+            "the target does not take pad_token; its hello names 'min_score,pad_token', "
+            "which this kdtr does not know: separate names with spaces"
+        )
+        assert "its hello names 'greedy-step'" in run_case(target, step_golden()).detail
 
 
 def test_a_print_between_replies_costs_one_case(tmp_path):

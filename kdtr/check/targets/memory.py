@@ -21,6 +21,7 @@ class Memory:
     download: Callable[[Any], NDArray[np.uint8]]
     dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
     wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
+    on_device: bool = False
 
 
 def memory_for(kind: object) -> Memory:
@@ -41,7 +42,8 @@ def _cupy() -> Memory:
         lambda block: block.get(),
         # Only a cache can be fp8, and its bytes serve where CuPy lacks the type.
         lambda dtype: np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype,
-        lambda: cupy.cuda.Device().synchronize(),
+        wait=lambda: cupy.cuda.Device().synchronize(),
+        on_device=True,
     )
 
 
@@ -56,6 +58,7 @@ def _torch(device: str) -> Memory:
         # torch can hardly compute with uint32, so packed masks come as the same bits in int32.
         lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),
         torch.cuda.synchronize if device == "cuda" else lambda: None,
+        on_device=device == "cuda",
     )
 
 

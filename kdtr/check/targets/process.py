@@ -4,6 +4,7 @@ hello    `protocol` (int32, 1) and, for each op, the text `ops/<op>`: the option
          that it takes, separated by spaces. Or the text `error`, if it cannot start.
 request  `meta/op` and `in/<argument>`.
 reply    `out/<output>`; or the text `error`; or the text `fault`, if it wrote out of bounds.
+         An entry `intact` beside `error` says that the process needs no restart.
 
 The end of its stdin tells the process to exit.
 """
@@ -27,7 +28,7 @@ _EXIT_SECONDS = 5
 
 
 class ProcessTarget:
-    """Starts `command` on entering a `with` block, and again after any failed call."""
+    """Starts `command` on entering a `with` block, and again if a call may have ruined it."""
 
     def __init__(
         self,
@@ -80,15 +81,18 @@ class ProcessTarget:
     def _exchange(self, request: bytes, timeout: float) -> Bundle:
         child = self._child
         assert child is not None
+        intact = False
         try:
             reply = child.exchange(request, timeout)
+            intact = "intact" in reply and "fault" not in reply
             for entry, failure in (("error", TargetError), ("fault", Fault)):
                 if entry in reply:
                     raise failure(str(reply[entry]))
             return reply
         except BaseException:
             # A CUDA error sticks to its context, and a stray write may have hit anything.
-            self._stop()
+            if not intact:
+                self._stop()
             raise
         finally:
             self._log = child.log()

@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from kdtr import formats
+from kdtr.check.ragged import to_batch
 from kdtr.check.targets.base import TargetError
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.coerce import user_outputs
-from kdtr.fixtures.op import Golden
+from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["SavedOutputs"]
+__all__ = ["SavedOutputs", "read_outputs"]
+
+_MOST_LISTED = 10
 
 
 class SavedOutputs:
@@ -43,9 +49,35 @@ class SavedOutputs:
             names = " and ".join(map(str, paths))
             raise TargetError(f"ambiguous: {names} answer one case; keep one", "several files")
         try:
-            return user_outputs(golden, formats.read_only(paths[0], golden.outputs, "out/"))
+            return read_outputs(golden, paths[0], complete=True)
         except (FormatError, OSError) as error:
             raise TargetError(str(error), "an unreadable file") from None
 
     def log(self) -> str:
         return ""
+
+
+def read_outputs(golden: Golden, path: Path, *, complete: bool = False) -> Arrays:
+    """A file's outputs, padded. With `complete`, it must have all that are not optional."""
+    entries = formats.read_only(path, golden.outputs, "out/", ragged=True)
+    fields = {field.name: field for field in golden.op.outputs}
+    found = {entry.removeprefix("out/") for entry in entries}
+    missing = [name for name, field in fields.items() if not (field.optional or name in found)]
+    if complete and missing:
+        listed = ", ".join(list(entries)[:_MOST_LISTED]) + ", ..." * (len(entries) > _MOST_LISTED)
+        raise TargetError(
+            f"{path} has no {', '.join(missing)} (its entries are: {listed or 'none'}); "
+            "name each entry after its output, at the top level or under out/",
+            "a file that lacks an output",
+        )
+
+    def padded(entry: str, value: object) -> NDArray[Any]:
+        name = entry.removeprefix("out/")
+        shape = golden.outputs[name].shape
+        if isinstance(value, list) and len(value) != shape[0]:
+            raise InputError(f"{name} has {len(value)} rows, but should have {shape[0]}")
+        return to_batch(fields[name], value, shape)
+
+    lists = {name: padded(name, rows) for name, rows in entries.items() if isinstance(rows, list)}
+    outputs = user_outputs(golden, entries | lists)
+    return {name: padded(name, array) for name, array in outputs.items()}
