@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     path: str
     defines: tuple[tuple[str, int | str], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory
+    architecture: str = ""  # if it needs more than CuPy asks for by itself
 
     @property
     def name(self) -> str:
@@ -40,7 +41,8 @@ class Kernel(NamedTuple):
         return _with_includes(f"{self.path}.cu", set())
 
     def options(self) -> tuple[str, ...]:
-        return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
+        architecture = [f"-arch={self.architecture}"] if self.architecture else []
+        return ("-std=c++17", *architecture, *(f"-D{name}={value}" for name, value in self.defines))
 
 
 @functools.cache

@@ -66,6 +66,12 @@ static std::vector<char> shared;  // the dynamic kind
   if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
 }
 
+// Lets the other threads run, for a thread that polls.
+[[maybe_unused]] static void let_others_run() {
+  ready.push_back(threadIdx.x);
+  yield();
+}
+
 struct Barrier {
   size_t expected;
   std::vector<unsigned> waiting;

@@ -30,7 +30,8 @@ inline u32 shared_address(const void* at) {
 
 // A copy spoils its destination at once and lands as late as it may, so that both an early start
 // and a missing wait show.
-static std::vector<std::pair<u32, Vector<char>>> copies_in_flight[host::kMaxThreads];
+using Copies = std::vector<std::pair<u32, Vector<char>>>;
+static Copies copies_in_flight[host::kMaxThreads];
 
 inline void copy_async(u32 to, const void* from, bool wanted) {
   const Vector<char> bytes = wanted ? *static_cast<const Vector<char>*>(from) : Vector<char>{};
@@ -38,11 +39,13 @@ inline void copy_async(u32 to, const void* from, bool wanted) {
   std::memset(dynamic_shared() + to, 0xff, sizeof bytes);
 }
 
-inline void wait_for_copies() {
-  for (const auto& [to, bytes] : std::exchange(copies_in_flight[threadIdx.x], {})) {
+inline void land(Copies& copies) {
+  for (const auto& [to, bytes] : std::exchange(copies, {})) {
     *reinterpret_cast<Vector<char>*>(dynamic_shared() + to) = bytes;
   }
 }
+
+inline void wait_for_copies() { land(copies_in_flight[threadIdx.x]); }
 
 inline const Vector<u16>* gather_rows(u32 row) {
   return host::gather(*reinterpret_cast<const Vector<u16>*>(dynamic_shared() + row));

@@ -1,12 +1,14 @@
 """Tree-verify attention over a paged cache: the public calls, and the choice of a kernel."""
 
+import os
 from typing import Any
 
 from kdtr.arguments import integer
 from kdtr.gpu.arrays import REAL_TYPES
-from kdtr.gpu.attention import portable
+from kdtr.gpu.attention import hopper
+from kdtr.gpu.attention import portable as portable_path
 from kdtr.gpu.attention.problem import Heads, Problem, gqa_problem, mla_problem
-from kdtr.gpu.attention.teams import add_tiled, merge_kernel, workspace_size
+from kdtr.gpu.attention.teams import Tiling, add_tiled, merge_kernel, workspace_size
 from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.plan import Plan
 from kdtr.gpu.runtime import Card, card, load_cupy
@@ -20,25 +22,35 @@ TENSOR_CORE_HEADS = [
     for sizes in ((576, 512, True), (64, 64, False), (128, 128, False), (256, 256, False))
 ]
 GENERAL_CHANNELS = 256
+LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
+FORCE_PORTABLE = "KDTR_PORTABLE"
 
 
 def _general_kernel(dtype: str) -> Kernel:
     return Kernel("attention/general", (("ELEMENT", dtype), ("CHANNELS", GENERAL_CHANNELS)))
 
 
+def _tilings(heads: Heads, target: Card) -> list[Tiling]:
+    """The fastest first, and the portable one last."""
+    tilings = hopper.tiling(heads, target), portable_path.tiling(heads, target)
+    return [tiling for tiling in tilings if tiling]
+
+
 def kernels(target: Card) -> list[Kernel]:
     """Every kernel that these ops can launch on such a card."""
     found = [_general_kernel(dtype) for dtype in REAL_TYPES]
     for heads in TENSOR_CORE_HEADS:
-        tiling = portable.tiling(heads, target)
-        found += [tiling.kernel, merge_kernel(heads, tiling)]
-    return found
+        for tiling in _tilings(heads, target):
+            found += [tiling.kernel, merge_kernel(heads, tiling)]
+    return list(dict.fromkeys(found))
 
 
-def _run(plan: Plan, problem: Problem) -> Attention[Any]:
+def _run(plan: Plan, problem: Problem, portable: bool) -> Attention[Any]:
     heads = problem.heads
     if heads in TENSOR_CORE_HEADS:
-        add_tiled(plan, problem, portable.tiling(heads, card(plan.device)))
+        portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
+        portable = portable or problem.packed["scale"][0] < LEAST_HOPPER_SCALE
+        add_tiled(plan, problem, _tilings(heads, card(plan.device))[-1 if portable else 0])
     else:
         rows = problem.batch * problem.kv_heads * problem.rows
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
@@ -57,7 +69,8 @@ def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
         device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
     target = card(cuda.Device(device).id)
     served = [heads for heads in TENSOR_CORE_HEADS if heads.value_size == v_dim]
-    return max((workspace_size(each, portable.tiling(each, target)) for each in served), default=0)
+    sizes = (workspace_size(each, tiling) for each in served for tiling in _tilings(each, target))
+    return max(sizes, default=0)
 
 
 def verify_attn_mla(
@@ -73,6 +86,7 @@ def verify_attn_mla(
     out: object = None,
     stream: object = None,
     workspace: Any = None,
+    portable: bool = False,
 ) -> Attention[Any]:
     """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512."""
     arrays = {
@@ -85,7 +99,7 @@ def verify_attn_mla(
         "workspace": workspace,
     }
     plan = Plan(arrays, out, stream)
-    return _run(plan, mla_problem(plan, scale, v_dim))
+    return _run(plan, mla_problem(plan, scale, v_dim), portable)
 
 
 def verify_attn_gqa(
@@ -102,6 +116,7 @@ def verify_attn_gqa(
     out: object = None,
     stream: object = None,
     workspace: Any = None,
+    portable: bool = False,
 ) -> Attention[Any]:
     """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with C 64, 128 or 256."""
     arrays = {
@@ -115,4 +130,4 @@ def verify_attn_gqa(
         "workspace": workspace,
     }
     plan = Plan(arrays, out, stream)
-    return _run(plan, gqa_problem(plan, scale, window))
+    return _run(plan, gqa_problem(plan, scale, window), portable)

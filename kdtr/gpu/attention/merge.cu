@@ -47,7 +47,7 @@ extern "C" __global__ void attention_merge(const Problem p, const Teams teams) {
   const Line line(p, teams);
   const int position = border * line.stretch;
   if (position >= line.length) return;
-  const Unit unit = line.unit_at(position);
+  const Unit unit = unit_at(p, teams, position);
   if (position == unit.start || position >= unit.start + unit.tiles) return;
 
   const int first_team = unit.start / line.stretch;

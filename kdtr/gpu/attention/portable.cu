@@ -159,12 +159,13 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
     scale_rows(scores, {p.scale, p.scale});
     if (!request.unmasked(p, key, key + TILE_KEYS)) hide_keys(p, request, first_row, key, scores);
     float kept[2];
-    softmax.weigh(scores, kept);
-    // After the first few tiles, a row's maximum seldom moves.
-    if (__ballot_sync(kAllLanes, kept[0] != 1.0f || kept[1] != 1.0f)) scale_rows(sums, kept);
+    softmax.weigh(scores, 1.0f, kept);
+    shrink_sums(sums, kept);
     multiply_values(scores, stage + kValuesOffset + part * kValueChannels * sizeof(Element), sums);
   }
-  softmax.store(p, teams, segment, tile_row, part * kValueChannels, sums);
+  float factor[2];
+  softmax.finish(p, teams, segment, tile_row, part == 0, factor);
+  store_rows(p, teams, segment, tile_row, part * kValueChannels, sums, factor);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, MIN_BLOCKS)

@@ -11,7 +11,7 @@ ROWS = 64
 WARP_ROWS = 16
 STAGES = 2
 ROW_PADDING = 16
-RESERVED_SHARED_BYTES = 1024  # that the driver takes for each block
+RESERVED_SHARED_BYTES = 1536  # for each block: the driver's share, and the kernel's variables
 
 # By key size: the keys in a tile, and the blocks whose registers fit one multiprocessor.
 _TILES = {64: (64, 4), 128: (64, 3), 256: (32, 2), 576: (32, 1)}

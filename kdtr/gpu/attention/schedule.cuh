@@ -48,45 +48,44 @@ struct Unit {
   }
 };
 
+// The length of a request's part of the line.
+__device__ inline int span(const Problem& p, const Teams& teams, int request) {
+  return p.kv_heads * teams.passes * (Unit::count_tiles(p, Request::read(p, request)) + teams.gap);
+}
+
 // Every warp works this out for itself, which is quicker than waiting for another.
 struct Line {
-  const Problem& p;
-  const Teams& teams;
   int length;
   int stretch;  // each team's
 
-  __device__ Line(const Problem& p, const Teams& teams) : p(p), teams(teams) {
+  __device__ Line(const Problem& p, const Teams& teams) {
     int sum = 0;
-    for (int index = lane_index(); index < p.batch; index += kWarpSize) sum += span(index);
+#pragma unroll 1
+    for (int index = lane_index(); index < p.batch; index += kWarpSize)
+      sum += span(p, teams, index);
     length = __reduce_add_sync(kAllLanes, sum) - teams.gap;
     stretch = max(divide_up(length, teams.count), teams.gap);
   }
-
-  // The unit whose tiles or gap hold `position`, which must be below `length`.
-  __device__ Unit unit_at(int position) const {
-    int start = 0;
-    for (int first = 0;; first += kWarpSize) {
-      const int index = first + lane_index();
-      const int mine = index < p.batch ? span(index) : 0;
-      const int end = start + warp_running_sum(mine);
-      const int passed = __popc(__ballot_sync(kAllLanes, end <= position));
-      if (passed < kWarpSize) {
-        start = __shfl_sync(kAllLanes, end - mine, passed);
-        const Request request = Request::read(p, first + passed);
-        const int tiles = Unit::count_tiles(p, request);
-        const int unit = (position - start) / (tiles + teams.gap);
-        return {request, unit, start + unit * (tiles + teams.gap), tiles};
-      }
-      start = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    }
-  }
-
- private:
-  __device__ int span(int request) const {
-    return p.kv_heads * teams.passes *
-           (Unit::count_tiles(p, Request::read(p, request)) + teams.gap);
-  }
 };
+
+// The unit whose tiles or gap hold `position`, which must be on the line. For a whole warp.
+__device__ inline Unit unit_at(const Problem& p, const Teams& teams, int position) {
+  int start = 0;
+  for (int first = 0;; first += kWarpSize) {
+    const int index = first + lane_index();
+    const int mine = index < p.batch ? span(p, teams, index) : 0;
+    const int end = start + warp_running_sum(mine);
+    const int passed = __popc(__ballot_sync(kAllLanes, end <= position));
+    if (passed < kWarpSize) {
+      start = __shfl_sync(kAllLanes, end - mine, passed);
+      const Request request = Request::read(p, first + passed);
+      const int tiles = Unit::count_tiles(p, request);
+      const int unit = (position - start) / (tiles + teams.gap);
+      return {request, unit, start + unit * (tiles + teams.gap), tiles};
+    }
+    start = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+  }
+}
 
 // One block's part of one unit: a row tile over the keys [begin, end), in whole tiles.
 struct Segment {
@@ -111,21 +110,54 @@ struct Segment {
   }
 };
 
+// A warp's way through its block's segments. It lives in shared memory, because the kernels need
+// every register that they can get.
+struct Walk {
+  int position, stop;
+  Segment segment;
+
+  // Moves on to the next segment, if there is one. All lanes call this together.
+  __device__ bool next(const Problem& p, const Teams& teams) {
+    const int member = blockIdx.x, team = blockIdx.y;
+    for (int at = position; at < stop;) {
+      const Unit unit = unit_at(p, teams, at);
+      const int first = at - unit.start, last = min(stop - unit.start, unit.tiles);
+      const int first_row = unit.first_row(teams, member);
+      at = unit.start + unit.tiles + teams.gap;
+      if (first >= last || first_row >= p.rows()) continue;
+      const bool whole = last - first == unit.tiles;
+      __syncwarp();
+      if (lane_index() == 0) {
+        position = at;
+        segment = {unit.request,
+                   unit.kv_head(teams),
+                   first_row,
+                   unit.first_key(p, first),
+                   unit.first_key(p, last),
+                   whole ? -1 : teams.partial_row(team, first == 0, member, 0)};
+      }
+      __syncwarp();
+      return true;
+    }
+    return false;
+  }
+};
+
+__device__ inline Walk& own_walk() {
+  constexpr int kMostWarps = 12;
+  __shared__ Walk walks[kMostWarps];
+  return walks[warp_index()];
+}
+
 // Calls `work` with each of this block's segments. All threads of a warp must call it together.
 template <typename Work>
 __device__ inline void for_each_segment(const Problem& p, const Teams& teams, Work work) {
-  const int member = blockIdx.x, team = blockIdx.y;
+  Walk& walk = own_walk();
   const Line line(p, teams);
-  const int stop = min((team + 1) * line.stretch, line.length);
-  for (int position = team * line.stretch; position < stop;) {
-    const Unit unit = line.unit_at(position);
-    const int first = position - unit.start, last = min(stop - unit.start, unit.tiles);
-    const int first_row = unit.first_row(teams, member);
-    position = unit.start + unit.tiles + teams.gap;
-    if (first >= last || first_row >= p.rows()) continue;
-    const bool whole = last - first == unit.tiles;
-    work(Segment{unit.request, unit.kv_head(teams), first_row, unit.first_key(p, first),
-                 unit.first_key(p, last),
-                 whole ? -1 : teams.partial_row(team, first == 0, member, 0)});
+  if (lane_index() == 0) {
+    walk.position = blockIdx.y * line.stretch;
+    walk.stop = min(walk.position + line.stretch, line.length);
   }
+  __syncwarp();
+  while (walk.next(p, teams)) work(walk.segment);
 }

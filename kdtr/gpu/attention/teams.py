@@ -22,7 +22,7 @@ ELEMENT_BYTES = 2
 GAP_KEYS = 128  # starting and ending a unit takes about as long as this many keys
 RIDGE = 250  # operations a byte, below which memory rather than arithmetic sets the pace
 MERGE_THREADS = 256
-MERGE_VECTORS = 1024  # of a row tile, for each block
+MERGE_VECTORS = 2048  # of a row tile, for each block
 
 
 class Tiling(NamedTuple):

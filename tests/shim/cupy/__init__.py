@@ -16,11 +16,17 @@ import numpy as np
 from kdtr.gpu import runtime
 
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
-PTX = HEADER.with_name("ptx_host.h")
+PTX, HOPPER_PTX = map(HEADER.with_name, ("ptx_host.h", "hopper_ptx_host.h"))
+HOPPER = os.environ.get("KDTR_SHIM_HOPPER") == "1"
+SHARED_BYTES = (228 if HOPPER else 100) << 10
 FLAGS = [
     *("-O1", "-g", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
-    *("-ffp-contract=off", "-fcf-protection=none", f'-DHOST_PTX="{PTX}"'),
+    *(
+        "-ffp-contract=off",
+        "-fcf-protection=none",
+    ),
+    *(f'-DHOST_PTX="{PTX}"', f'-DHOST_HOPPER_PTX="{HOPPER_PTX}"'),
 ]
 ENTRY = """
 extern "C" bool launch(const unsigned* shape, char** arguments, const size_t* sizes) {{
@@ -51,17 +57,18 @@ def empty(shape, dtype):
 
 
 class Device(contextlib.nullcontext):
-    """A card with few multiprocessors, which is enough to split work, and sm_120's memory."""
+    """A card with few multiprocessors, which is enough to split work. It is a Hopper if asked,
+    and otherwise has as little shared memory as sm_120."""
 
     id = 0
-    compute_capability = "80"
+    compute_capability = "90" if HOPPER else "80"
 
     def synchronize(self):
         """Every launch has finished by the time that it returns."""
 
     @property
     def attributes(self):
-        return {"MultiProcessorCount": 7, "MaxSharedMemoryPerMultiprocessor": 100 << 10}
+        return {"MultiProcessorCount": 7, "MaxSharedMemoryPerMultiprocessor": SHARED_BYTES}
 
 
 class Stream(contextlib.nullcontext):
@@ -83,8 +90,11 @@ class RawKernel:
     max_dynamic_shared_size_bytes = 48 << 10
 
     def __init__(self, code, name, options):
+        options = [option for option in options if not option.startswith("-arch")]
         code = HEADER.read_text().replace("#pragma once", "") + code + ENTRY.format(name=name)
-        digest = hashlib.sha256(repr((code, options, PTX.read_text())).encode()).hexdigest()
+        digest = hashlib.sha256(
+            repr((code, options, PTX.read_text(), HOPPER_PTX.read_text())).encode()
+        ).hexdigest()
         library = Path(os.environ["KDTR_SHIM_BUILD"]) / f"{name}-{digest[:16]}.so"
         if not library.exists():
             partial = library.with_suffix(f".{os.getpid()}")
@@ -97,7 +107,7 @@ class RawKernel:
         self.kernel = SimpleNamespace(ptr=ctypes.cast(self._launch, ctypes.c_void_p).value)
 
     def __call__(self, grid, block, arguments, shared_mem=0):
-        assert shared_mem <= self.max_dynamic_shared_size_bytes <= 99 << 10
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= SHARED_BYTES - 1024
         shape = (ctypes.c_uint * 5)(*(*grid, 1, 1)[:3], *block, shared_mem)
         values = [np.array(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))

@@ -1,0 +1,31 @@
+"""Tile sizes of `hopper_mla.cu` and `hopper_gqa.cu`."""
+
+import functools
+
+from kdtr.gpu.attention.problem import Heads
+from kdtr.gpu.attention.teams import ELEMENT_BYTES, Tiling, tile_defines
+from kdtr.gpu.kernel import Kernel
+from kdtr.gpu.runtime import Card
+
+THREADS = 384
+MLA_SHARED_QUERY_CHANNELS = 80
+
+# By key size: the rows and keys of a tile, and the tiles in the ring. At size 256, queries and sums
+# do not fit the registers together.
+_TILES = {64: (128, 9), 128: (128, 7), 576: (64, 3)}
+
+
+@functools.cache
+def tiling(heads: Heads, card: Card) -> Tiling | None:
+    """None where this path does not serve."""
+    if card.capability != 90 or heads.key_size not in _TILES:
+        return None
+    size, stages = _TILES[heads.key_size]
+    channels = stages * heads.key_size + heads.values_in_keys * MLA_SHARED_QUERY_CHANNELS
+    kernel = Kernel(
+        "attention/hopper_mla" if heads.values_in_keys else "attention/hopper_gqa",
+        (*tile_defines(heads, size, size), ("KEY_SIZE", heads.key_size), ("STAGES", stages)),
+        shared_bytes=size * channels * ELEMENT_BYTES,
+        architecture="sm_90a",
+    )
+    return Tiling(kernel, THREADS, size, size, card.multiprocessors)

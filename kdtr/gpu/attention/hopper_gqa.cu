@@ -1,0 +1,133 @@
+// GQA tree attention for sm_90a. A block takes 128 rows through its share of the keys (see
+// schedule.cuh).
+//
+// Four warps only copy: queries, keys and values pass through one ring of tiles, so the next
+// segment's arrive while this one ends. Two groups of four warps take 64 rows each. A group runs
+// one tile's softmax while the tensor cores multiply the previous tile's values.
+
+#include "attention/hopper.cuh"
+
+constexpr int kWorkerWarps = TILE_ROWS / kWarpRows;
+
+using Queries = u32[KEY_SIZE / 16][4];
+using Sums = Fragment[VALUE_SIZE / 8];
+using Weights = u32[TILE_KEYS / 16][4];
+
+struct Ring {
+  Barriers<STAGES> filled, emptied;
+};
+
+__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring) {
+  const int first_row = warp_index() * kWarpSize, row = threadIdx.x;
+  Cursor cursor;
+  const auto fill = [&](const Element* my_row) {
+    const Cursor place = cursor.advance();
+    ring.emptied.wait({place.stage, place.parity ^ 1});  // passes at once the first time round
+    copy_rows<kWarpSize>(place.tile(), first_row, my_row);
+    barrier_arrive_after_copies(ring.filled.at(place.stage));
+  };
+  for_each_segment(p, teams, [&](const Segment& segment) {
+    int next_page = segment.request.page(p, segment.begin + row);
+    fill(query_row(p, segment, row));
+    for (int key = segment.begin + row; key < segment.end; key += TILE_KEYS) {
+      const int page = next_page;
+      next_page = segment.request.page(p, key + TILE_KEYS);
+      fill(cache_row(p, p.keys, page, key, segment.kv_head));
+      fill(cache_row(p, p.values, page, key, segment.kv_head));
+    }
+  });
+  wait_for_copies();
+}
+
+__device__ inline void start_scores(const Queries& queries, u32 keys, Scores& scores) {
+  fence_for_tensor_cores();
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < KEY_SIZE / 16; ++i) {
+    product<TILE_KEYS, false>(scores, queries[i], operand(keys, step_offset(i)), i > 0);
+  }
+  end_products();
+}
+
+__device__ inline void start_values(const Weights& weights, u32 values, Sums& sums) {
+  pin(sums);
+  begin_products();
+#pragma unroll
+  for (int k = 0; k < TILE_KEYS / 16; ++k) {
+    product<VALUE_SIZE, true>(sums, weights[k], operand(values, k * 16 * kPanelRowBytes), true);
+  }
+  end_products();
+}
+
+__device__ inline void attend(const Problem& p, const Teams& teams, const Segment& segment,
+                              const Ring& ring, Cursor& cursor) {
+  const int tile_row = (warp_index() - kGroupWarps) * kWarpRows;
+  const auto filled = [&](Cursor place) {
+    ring.filled.wait(place);
+    return place.tile();
+  };
+
+  Queries queries;
+  load_queries(filled(cursor), tile_row, queries);
+  ring.emptied.arrive(cursor.advance());
+
+  Softmax softmax;
+  Scores scores;
+  Weights weights;
+  Sums sums = {};
+  float kept[2];
+  const auto pack_weights = [&] {
+#pragma unroll
+    for (int k = 0; k < TILE_KEYS / 16; ++k)
+      pack_operand(scores[2 * k], scores[2 * k + 1], weights[k]);
+  };
+
+  start_scores(queries, filled(cursor), scores);
+  wait_for_products<0>();
+  ring.emptied.arrive(cursor.advance());
+  weigh_scores(p, segment, tile_row, segment.begin, softmax, scores, kept);
+  pack_weights();
+  ring.filled.wait(cursor);
+  for (int key = segment.begin + TILE_KEYS; key < segment.end; key += TILE_KEYS) {
+    const Cursor values = cursor.advance(), keys = cursor.advance();
+    start_scores(queries, filled(keys), scores);
+    start_values(weights, values.tile(), sums);
+    wait_for_products<1>();
+    ring.emptied.arrive(keys);
+    weigh_scores(p, segment, tile_row, key, softmax, scores, kept);
+    // Waiting here for this tile's values also stops the compiler from putting the softmax after
+    // the wait below.
+    ring.filled.wait(cursor);
+    wait_for_products<0>();
+    pin(sums);
+    ring.emptied.arrive(values);
+    shrink_sums(sums, kept);
+    pack_weights();
+  }
+  fence_for_tensor_cores();
+  start_values(weights, cursor.tile(), sums);
+  float factor[2];
+  softmax.finish(p, teams, segment, tile_row, true, factor);
+  wait_for_products<0>();
+  pin(sums);
+  ring.emptied.arrive(cursor.advance());
+  store_rows(p, teams, segment, tile_row, 0, sums, factor);
+}
+
+extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
+    attention_hopper_gqa(const Problem p, const Teams teams) {
+  __shared__ Ring ring;
+  ring.filled.init(kGroupThreads);
+  ring.emptied.init(kWorkerWarps);
+  __syncthreads();
+
+  if (warp_index() < kGroupWarps) {
+    give_up_registers<40>();
+    copy_tiles(p, teams, ring);
+  } else {
+    claim_registers<232>();
+    Cursor cursor;
+    for_each_segment(p, teams,
+                     [&](const Segment& segment) { attend(p, teams, segment, ring, cursor); });
+  }
+}
