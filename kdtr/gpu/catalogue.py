@@ -9,12 +9,12 @@ from kdtr.gpu.layouts import masks, nodes
 from kdtr.gpu.logits import pick, topk
 from kdtr.gpu.runtime import Card
 from kdtr.gpu.tree_accept import KERNEL as TREE_ACCEPT
-from kdtr.gpu.tree_build import KERNEL as TREE_BUILD
+from kdtr.gpu.tree_build import VARIANTS as TREE_BUILD
 
 
 def kernels(card: Card) -> list[Kernel]:
     return [
-        TREE_BUILD,
+        *(variant.kernel for variant in TREE_BUILD),
         TREE_ACCEPT,
         POSITIONS,
         ADVANCE,

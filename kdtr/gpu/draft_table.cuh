@@ -44,6 +44,10 @@ struct Table {
 
   __device__ double first(int row) const { return staged[row][0]; }
 
+  __device__ double at(int row, int rank) const {
+    return rank < kStagedRanks ? staged[row][rank] : widen(log_probs[row * stride + rank]);
+  }
+
   // The score of the node at `rank` with its own entry exchanged for the one at `next_rank`.
   template <bool kAllStaged>
   __device__ double exchanged(double score, int row, int rank, int next_rank) const {

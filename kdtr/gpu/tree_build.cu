@@ -1,10 +1,14 @@
-// One block builds one request's tree. All threads stage the table, one warp searches it, since
-// each pop depends on the last, and then each thread writes out whole nodes.
+// One block builds one request's tree. All threads stage the table, and then either find the nodes
+// together (in_parallel.cuh) or leave it to one warp (best_first.cuh), which is also the quicker
+// for a small budget. Last, each thread writes out whole nodes.
 //
 // Scores need only additions, so there is no multiply-add for the compiler to fuse.
-// Defined by the launcher: MAX_NODES, and THREADS, the block size.
+// Defined by the launcher: MAX_NODES; THREADS; PARALLEL; SHARED_BYTES, the room for `Shared`.
 
 #include "best_first.cuh"
+#if PARALLEL
+#include "in_parallel.cuh"
+#endif
 
 struct Links {
   short parent[MAX_NODES];
@@ -20,16 +24,51 @@ struct Links {
     (node.rank() == 0 ? first_child[node.parent()] : next_sibling[node.elder()]) = index;
   }
 
-  // A parent precedes its children, so a walk to the root meets a row's words from last to first.
-  __device__ void write_mask_row(int index, int words, u32* row) const {
-    int ancestor = index;
-    for (int word = words - 1; word >= 0; --word) {
-      u32 bits = 0;
-      for (; ancestor >= word * 32; ancestor = parent[ancestor]) bits |= 1u << (ancestor & 31);
-      row[word] = bits;
+  // Writes the words of a row that are not 0. A parent precedes its children, so a walk to the root
+  // is done with one word before it comes to the next.
+  __device__ void write_mask_row(int index, u32* row) const {
+    u32 bits = 0;
+    for (int node = index; node >= 0;) {
+      const int word = node >> 5;
+      bits |= 1u << (node & 31);
+      node = parent[node];
+      if (node >> 5 != word) row[word] = bits, bits = 0;
     }
   }
 };
+
+struct Shared {
+  Table::Staged staged;
+  Candidate nodes[MAX_NODES + kSpareEntries];
+  Links links;
+  int count;
+#if PARALLEL
+  ParallelSearch search;
+#endif
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Returns the node count, and leaves the nodes for the whole block to read.
+__device__ inline int find_nodes(const Table& table, int budget, double min_score, Shared& shared) {
+#if PARALLEL
+  if (shared.search.run(table, budget, shared.nodes)) {
+    __syncthreads();
+    if (min_score != min_score) return budget + 1;
+    int count = 1;  // the scores are sorted
+    for (int step = 1 << (31 - __clz(budget)); step; step /= 2) {
+      if (count + step <= budget + 1 && shared.nodes[count + step - 1].score > min_score)
+        count += step;
+    }
+    return count;
+  }
+#endif
+  if (threadIdx.x < kWarpSize) {
+    const int count = best_first(table, budget, min_score, shared.nodes);
+    if (threadIdx.x == 0) shared.count = count;
+  }
+  __syncthreads();
+  return shared.count;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     tree_build(const float* __restrict__ top_log_probs, const int* __restrict__ top_token_ids,
@@ -38,31 +77,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                int* __restrict__ tokens, int* __restrict__ parents, int* __restrict__ depths,
                double* __restrict__ scores, int* __restrict__ next_token,
                int* __restrict__ next_sibling, u32* __restrict__ visibility) {
-  __shared__ Table::Staged staged;
-  __shared__ Candidate nodes[MAX_NODES + kSpareEntries];
-  __shared__ Links links;
-  __shared__ int count;
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  const Candidate* nodes = shared.nodes;
+  Links& links = shared.links;
 
   const i64 request = blockIdx.x;
   const i64 table_start = request * depth * width;
   const int slots = budget + 1;
+  const int words = (slots + 31) / 32;
   const int root = root_token[request];
 
-  Table table{top_log_probs + table_start, staged, depth, width, min(width, budget)};
+  Table table{top_log_probs + table_start, shared.staged, depth, width, min(width, budget)};
+#if PARALLEL
+  shared.search.inspect(table);
+#endif
   table.stage();
   for (int i = threadIdx.x; i < slots; i += THREADS) links.clear(i);
+  // Most of a large mask is 0, and this way those words are written side by side.
+  for (int i = threadIdx.x; i < slots * words; i += THREADS)
+    visibility[request * slots * words + i] = 0;
   __syncthreads();
 
-  if (threadIdx.x < kWarpSize) {
-    const int found = best_first(table, budget, min_score, nodes);
-    if (threadIdx.x == 0) num_nodes[request] = count = found;
-  }
-  __syncthreads();
-
+  const int count = find_nodes(table, budget, min_score, shared);
+  if (threadIdx.x == 0) num_nodes[request] = count;
   for (int i = 1 + threadIdx.x; i < count; i += THREADS) links.add(i, nodes[i]);
   __syncthreads();
 
-  const int words = (slots + 31) / 32;
   for (int i = threadIdx.x; i < slots; i += THREADS) {
     Candidate node = {i == 0 ? 0.0 : minus_infinity(), 0, 0};
     int token = i == 0 ? root : pad_token;
@@ -76,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     scores[at] = node.score;
     next_token[at] = links.first_child[i];
     next_sibling[at] = links.next_sibling[i];
-    links.write_mask_row(i, words, visibility + at * words);
+    links.write_mask_row(i, visibility + at * words);
     tokens[at] = token;  // last, to give its load time to arrive
   }
 }

@@ -1,6 +1,6 @@
 """Launcher of `tree_build.cu`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,31 @@ from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.plan import Plan, pointer
 from kdtr.results import Tree
 
-THREADS = 256
-KERNEL = Kernel("tree_build", (("MAX_NODES", MAX_GPU_BUDGET + 1), ("THREADS", THREADS)))
+
+class _Variant(NamedTuple):
+    most_budget: int
+    threads: int
+    kernel: Kernel
+
+
+def _variant(budget: int, threads: int, bins: int, share: int, kilobytes: int) -> _Variant:
+    defines = {
+        "MAX_NODES": budget + 1,
+        "THREADS": threads,
+        "PARALLEL": int(budget > SERIAL_BUDGET),
+        "BINS": bins,
+        "SHARE": share,
+        "SHARED_BYTES": kilobytes << 10,
+    }
+    return _Variant(budget, threads, Kernel("tree_build", tuple(defines.items()), kilobytes << 10))
+
+
+SERIAL_BUDGET = 32  # up to here, popping nodes one by one is the quicker
+VARIANTS = (
+    _variant(SERIAL_BUDGET, threads=256, bins=32, share=1, kilobytes=18),
+    _variant(80, threads=256, bins=32, share=1, kilobytes=32),
+    _variant(MAX_GPU_BUDGET, threads=1024, bins=64, share=3, kilobytes=96),
+)
 
 
 def add_tree_build(plan: Plan, budget: int, min_score: float | None, pad_token: int) -> None:
@@ -51,7 +74,8 @@ def add_tree_build(plan: Plan, budget: int, min_score: float | None, pad_token: 
         plan.output("visibility", "uint32", "B N W"),
     )
     arguments = (*map(pointer, inputs), *scalars, *map(pointer, outputs))
-    plan.launches.append(Launch(KERNEL, (sizes["B"],), THREADS, arguments))
+    variant = next(each for each in VARIANTS if budget <= each.most_budget)
+    plan.launches.append(Launch(variant.kernel, (sizes["B"],), variant.threads, arguments))
 
 
 def tree_build(
