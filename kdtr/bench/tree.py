@@ -32,6 +32,13 @@ def _builds(batch: int, budget: int) -> list[Arguments]:
     return [upload(draft) for draft in _drafts(batch, budget)]
 
 
+def _uniform(batch: int, budget: int) -> list[Arguments]:
+    """The worst case: so many candidates tie that the nodes must be popped one by one."""
+    draft = real_batch(0, batch, budget)
+    draft["top_log_probs"][:] = -np.log(draft["top_log_probs"].shape[2])
+    return [upload(draft)]
+
+
 def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
     """Each walk goes to its tree's deepest node, which is the slowest."""
     rounds = []
@@ -42,10 +49,10 @@ def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
 
 
 def _workloads(
-    op: str, make: Callable[[int, int], list[Arguments]], budgets: tuple[int, ...]
+    op: str, make: Callable[[int, int], list[Arguments]], budgets: tuple[int, ...], **more: str
 ) -> list[Workload]:
     return [
-        Workload(op, {"batch": batch, "budget": budget}, partial(make, batch, budget))
+        Workload(op, {"batch": batch, "budget": budget, **more}, partial(make, batch, budget))
         for batch in BATCHES
         for budget in budgets
     ]
@@ -53,6 +60,7 @@ def _workloads(
 
 WORKLOADS = [
     *_workloads("tree_build", _builds, BUDGETS),
+    *_workloads("tree_build", _uniform, BUDGETS, rows="uniform"),
     *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
     *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
 ]

@@ -24,3 +24,9 @@ def torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")
     return torch
+
+
+@pytest.fixture(params=["fastest", pytest.param("portable", marks=pytest.mark.hardware)])
+def attention_path(request, monkeypatch):
+    """Runs a test on the card's own attention kernels, and again on the portable ones."""
+    monkeypatch.setenv("KDTR_PORTABLE", str(int(request.param == "portable")))

@@ -20,6 +20,11 @@ KINDS = TENSOR_CORES | {"general-mla": mla(2, 24, 16), "general-gqa": gqa(4, 2, 
 SCENE = Scene((330, 5), (5, 3), planted)
 
 
+@pytest.fixture(autouse=True)
+def _on_every_path(attention_path):
+    pass
+
+
 def each(kinds):
     return pytest.mark.parametrize("heads", kinds.values(), ids=kinds)
 
@@ -207,3 +212,17 @@ def test_a_cache_past_two_to_the_31_elements(cupy, heads, page_size):
         arguments[name].view("uint8")[skipped:] = small.view("uint8")
     arguments["page_table"] += skipped
     assert_exact(golden, fetch(call(golden, arguments)))
+
+
+@pytest.mark.hardware
+def test_the_portable_path_can_be_forced(cupy, monkeypatch):
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("only Hopper has a second path")
+    golden = case(mla(8), BUSY)
+    arguments = upload(golden.inputs)
+
+    def bits(variable, **more):
+        monkeypatch.setenv("KDTR_PORTABLE", variable)
+        return call(golden, arguments, **more).lse.get().tobytes()
+
+    assert bits("0") != bits("1") == bits("0", portable=True)

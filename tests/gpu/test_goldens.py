@@ -35,3 +35,10 @@ def test_sweep(op, strategy):
         assert_exact(op.golden("drawn", "", inputs), run(op.name, inputs))
 
     agrees()
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(("op", "case"), [each for each in CASES if "attn" in each.id])
+def test_golden_on_the_portable_path(op, case, monkeypatch):
+    monkeypatch.setenv("KDTR_PORTABLE", "1")
+    test_golden(op, case)

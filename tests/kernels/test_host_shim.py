@@ -24,13 +24,25 @@ def python(environment, *arguments):
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_gpu_tests_pass_on_the_shim(environment, name):
-    options = ["-qs", "-p", "no:cacheprovider", "-m", "not hardware"]
+def assert_pass(environment, name, *more):
+    options = ["-qs", "-p", "no:cacheprovider", "-m", "not hardware", *more]
     done = python(environment, "-m", "pytest", *options, f"tests/gpu/{name}")
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     assert re.search(r"\d+ passed", done.stdout)
     assert "skipped" not in done.stdout
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_gpu_tests_pass_on_the_shim(environment, name):
+    assert_pass(environment, name)
+
+
+@pytest.mark.parametrize("op", ["verify_attn_mla", "verify_attn_gqa"])
+def test_the_hopper_path_passes_on_the_shim(environment, op):
+    """Its emulation is slow, so only the cases that cross tiles, splits and requests."""
+    cases = "default or ragged or splits or padded or window-129 or size-64-group-3"
+    hopper = environment | {"KDTR_SHIM_HOPPER": "1"}
+    assert_pass(hopper, "test_goldens.py", "-k", f"{op} and ({cases})")
 
 
 def test_the_goldens_are_among_them():

@@ -30,9 +30,7 @@ def checked(answer):
 
 def compile_kernel(kernel, architecture):
     program = checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
-    options = [*kernel.options(), "-ftz=true"]
-    if not kernel.architecture:
-        options.append(f"-arch={architecture}")
+    options = [*kernel.options(), "-ftz=true", f"-arch={architecture}"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
     log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
     checked(nvrtc.nvrtcGetProgramLog(program, log))
