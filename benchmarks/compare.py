@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from fnmatch import fnmatch
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,8 +31,11 @@ def contenders(op: str) -> dict[str, Measure]:
         from benchmarks.peers import flashinfer_attention
 
         tables.append(flashinfer_attention.PEERS)
-    ours = attention.checked_kernel if op in torch_attention.PEERS else Trial.kernel_microseconds
-    return {"kdtr": ours} | {name: f for table in tables for name, f in table.get(op, {}).items()}
+    ours: dict[str, Measure] = {"kdtr": Trial.kernel_microseconds}
+    if op in torch_attention.PEERS:
+        ours["kdtr"] = attention.checked_kernel
+        ours["kdtr, portable"] = partial(attention.checked_kernel, portable=True)
+    return ours | {name: f for table in tables for name, f in table.get(op, {}).items()}
 
 
 def measured(trial: Trial, pattern: str) -> dict[str, float | None]:

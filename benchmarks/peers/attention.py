@@ -84,12 +84,12 @@ def check(name: str, output: Tensor, expected: Tensor) -> None:
         raise AssertionError(f"{name} is wrong: its worst row is off by {error:.3g}")
 
 
-def checked_kernel(trial: Trial) -> float:
+def checked_kernel(trial: Trial, **options: bool) -> float:
     """kdtr's own kernel, whose whole output gets the peers' check too."""
     problem = Problem(tensors(trial.rounds[0]))
-    result = getattr(gpu, trial.workload.op)(**trial.rounds[0])
+    result = getattr(gpu, trial.workload.op)(**trial.rounds[0], **options)
     check("kdtr", tensors(vars(result))["output"], problem.expected())
-    return trial.kernel_microseconds()
+    return trial.kernel_microseconds(**options)
 
 
 def peer(prepare: Callable[[Problem], Prepared]) -> Callable[[Trial], float]:

@@ -1,6 +1,6 @@
 """Large random inputs, made quickly."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +15,22 @@ ROTATION_BYTES = 200_000_000  # several times an L2 cache
 POOL = 4_000_037  # a prime, so that no two rows of a workload are alike
 
 
+@functools.cache
+def _pool(seed: int) -> NDArray[Any]:
+    return np.random.default_rng(seed).standard_normal(POOL, np.float32).astype(ml_dtypes.bfloat16)
+
+
 def normal(shape: Sequence[int], seed: int) -> NDArray[Any]:
     """Standard normal bfloat16 values, which repeat after a few million."""
-    size = min(POOL, math.prod(shape))
-    pool = np.random.default_rng(seed).standard_normal(size, np.float32)
-    return np.resize(pool.astype(ml_dtypes.bfloat16), shape)
+    return np.resize(_pool(seed), shape)
 
 
 def rotation(inputs: Arrays) -> list[Arguments]:
     """Enough copies on the device that no call finds its inputs in the L2 cache."""
     size = sum(value.nbytes for value in inputs.values())
-    return [upload(inputs) for _ in range(-(-ROTATION_BYTES // size))]
+    first = upload(inputs)
+    copies = (
+        {name: value.copy() if inputs[name].ndim else value for name, value in first.items()}
+        for _ in range((ROTATION_BYTES - 1) // size)
+    )
+    return [first, *copies]

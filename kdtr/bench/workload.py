@@ -65,9 +65,9 @@ class Trial:
         inputs = self.workload.sample(download(self.rounds[0]))
         return OPS[self.workload.op].golden("bench", "", inputs)
 
-    def kernel_microseconds(self) -> float:
+    def kernel_microseconds(self, **options: bool) -> float:
         """Time the built-in kernel, once it has given the right answer."""
-        function = getattr(gpu, self.workload.op)
+        function = partial(getattr(gpu, self.workload.op), **options)
         golden = self.golden  # before an op that works in place has changed its inputs
         results = [function(**arguments) for arguments in self.rounds]
         outputs = self.workload.sample(download(vars(results[0])))
