@@ -33,9 +33,9 @@ def _builds(batch: int, budget: int) -> list[Arguments]:
 
 
 def _uniform(batch: int, budget: int) -> list[Arguments]:
-    """The worst case: so many candidates tie that the nodes must be popped one by one."""
+    """The worst case: with rows of zeros all candidates tie, so nodes are popped one by one."""
     draft = real_batch(0, batch, budget)
-    draft["top_log_probs"][:] = -np.log(draft["top_log_probs"].shape[2])
+    draft["top_log_probs"][:] = 0
     return [upload(draft)]
 
 

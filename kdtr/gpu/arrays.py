@@ -27,6 +27,10 @@ class DeviceArray(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return self.shape, self.strides, self.dtype
+
     def contiguous_from(self, axis: int) -> bool:
         """Whether the axes from `axis` on are laid out as in a C array."""
         if 0 in self.shape:

@@ -40,8 +40,12 @@ class _Half:
         if (device := device_of(self._name, logits)) != self._plan.device:
             raise InputError(f"{self._name} is on device {device}, not {self._plan.device}")
         array = view(self._name, logits, stream)
-        self._rows.point_at(self._name, array)
-        if self._logits is None or self._logits.dtype != array.dtype:
+        last = self._logits
+        if last is not None and last.layout == array.layout and not array.pointer % array.itemsize:
+            self._rows.move_to(array.pointer)
+        else:
+            self._rows.point_at(self._name, array)
+        if last is None or last.dtype != array.dtype:
             for i, kernel in enumerate(self._kernels(array.dtype)):
                 self._launches[i] = self._launches[i]._replace(kernel=kernel)
             self._bound = BoundLaunches(self._launches, self._plan.device)

@@ -54,7 +54,7 @@ struct Census {
   u16 cheaper[kMaxDepth]
              [BINS + kBinsAtOnce];   // the entries of a row that take fewer bins than this
   u16 subtree[kMaxDepth + 1][BINS];  // of a node at a depth, with this many bins to spare
-  u16 least[kMaxDepth];              // the bins that a row's first entry takes
+  u16 least[kMaxDepth + 1];          // the bins that a row's first entry takes
 
   // The first entries are rounded as a running sum, so a path loses less than a bin at each rank
   // above 0 and one more in all, instead of one at every depth.
@@ -120,30 +120,38 @@ struct Listed {
 __device__ inline Listed candidate_at(const Table& table, const Census& census, int spare,
                                       int place) {
   double score = -0.0;  // adding to it changes nothing, not even -0.0
-  for (int row = 0, parent = 0;; ++row) {
-    // Passes over the subtrees of earlier siblings, which are all one size within a bin.
-    int rest = place - parent - 1, bin = census.least[row], size = 0, rank = 0, last_size = 0;
-    for (bool found = false; !found;) {
-      const int first = bin;
+  int row = 0, parent = 0, rest = place - 1, bin = census.least[0], last_size = 0;
+  // One loop both passes over earlier siblings and descends, so that lanes seldom wait for others.
+  while (true) {
+    int size = 0, rank = 0;  // siblings in one bin have subtrees of one size
+    bool found = false;
+    const int first = bin, least_below = census.least[row + 1];
 #pragma unroll
-      for (int b = first; b < first + Census::kBinsAtOnce; ++b) {
-        const int start = census.cheaper[row][b], entries = census.cheaper[row][b + 1] - start;
-        const int each = census.subtree[row + 1][max(spare - b, 0)];
-        if (!found) size = each, rank = start;
-        found |= rest < entries * each;
-        if (!found) rest -= entries * each, ++bin, last_size = entries ? each : last_size;
-      }
+    for (int i = 0; i < Census::kBinsAtOnce; ++i) {
+      const int start = census.cheaper[row][first + i];
+      const int each = census.subtree[row + 1][max(spare - first - i, 0)];
+      const int all = (census.cheaper[row][first + i + 1] - start) * each;
+      size = found ? size : each, rank = found ? rank : start;
+      found |= rest < all;
+      last_size = found | (all == 0) ? last_size : each;
+      rest -= found ? 0 : all, bin += !found;
     }
-    if (rest >= size) rank += rest / size, rest %= size, last_size = size;
 
-    score += table.at(row, rank);
-    if (rest == 0) {
+    // Selects rather than a branch, which the compiler would turn back into an inner loop.
+    const int elders =
+        found ? int(__fdividef(rest + 0.5f, size)) : 0;  // exact for such small numbers
+    rank += elders, rest -= elders * size;
+    const double entry = table.at(row, found ? rank : 0);
+    score += found ? entry : -0.0;
+    if (found & (rest == 0)) {
+      const int elder = rank ? place - (elders ? size : last_size) : 0;
       // A later sibling's score passes through x - x, so it is never -0.0.
-      return {rank ? score + 0.0 : score, u16(parent), u16(place - last_size), u16(row + 1),
-              u16(rank)};
+      return {rank ? score + 0.0 : score, u16(parent), u16(elder), u16(row + 1), u16(rank)};
     }
-    parent = place - rest;
-    spare -= bin;
+    parent = found ? place - rest : parent;
+    spare -= found ? bin : 0;
+    bin = found ? least_below : bin;
+    rest -= found, row += found;
   }
 }
 

@@ -90,9 +90,9 @@ class BoundLaunches:
 
     def run(self, stream: Any) -> None:
         launch, handle = runtime.driver().cuLaunchKernel, ctypes.c_void_p(stream.ptr)
-        with load_cupy().cuda.Device(self._device):
-            for i, (configuration, addresses) in enumerate(self._calls):
-                if launch(*configuration, handle, addresses, None):
-                    # CuPy either names the error, or sets up a thread that has no context yet.
-                    launch_all(self._launches[i:], self._device, stream)
-                    return
+        for i, (configuration, addresses) in enumerate(self._calls):
+            if launch(*configuration, handle, addresses, None):
+                # This thread has no context yet, or another device's. CuPy sees to both, or else
+                # names the error.
+                launch_all(self._launches[i:], self._device, stream)
+                return

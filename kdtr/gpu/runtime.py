@@ -57,13 +57,21 @@ def _from_handle(handle: int) -> Any:
     return streams.from_external(_Handle(handle)) if handle else streams.null
 
 
+def _torch_stream(device: int) -> int:
+    torch = sys.modules["torch"]
+    # torch's own compiler uses this, since making a Stream object takes as long as a launch.
+    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return int(raw(device))
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
 def resolve_stream(stream: object, device: int, prefer_torch: bool) -> Any:
     """The CuPy stream that a `stream=` argument stands for on `device`."""
     cupy = load_cupy()
     if stream is None:
         if not prefer_torch:
             return cupy.cuda.get_current_stream(device)
-        return _from_handle(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+        return _from_handle(_torch_stream(device))
     if isinstance(stream, int | np.integer) and not isinstance(stream, bool) and stream >= 0:
         return _from_handle(int(stream))
     if hasattr(stream, "cuda_stream") and hasattr(stream, "device_index"):

@@ -10,6 +10,8 @@
 #include "in_parallel.cuh"
 #endif
 
+constexpr bool kLongRows = MAX_NODES > 128;
+
 struct Links {
   short parent[MAX_NODES];
   short first_child[MAX_NODES];
@@ -24,15 +26,15 @@ struct Links {
     (node.rank() == 0 ? first_child[node.parent()] : next_sibling[node.elder()]) = index;
   }
 
-  // Writes the words of a row that are not 0. A parent precedes its children, so a walk to the root
-  // is done with one word before it comes to the next.
-  __device__ void write_mask_row(int index, u32* row) const {
-    u32 bits = 0;
-    for (int node = index; node >= 0;) {
-      const int word = node >> 5;
-      bits |= 1u << (node & 31);
-      node = parent[node];
-      if (node >> 5 != word) row[word] = bits, bits = 0;
+  // A parent precedes its children, so a walk to the root meets a row's words from last to first.
+  // A long row has been cleared beforehand, so the words between its ancestors are skipped.
+  __device__ void write_mask_row(int index, int words, u32* row) const {
+    int ancestor = index;
+    for (int word = kLongRows ? index >> 5 : words - 1; word >= 0;
+         word = kLongRows ? ancestor >> 5 : word - 1) {
+      u32 bits = 0;
+      for (; ancestor >= word * 32; ancestor = parent[ancestor]) bits |= 1u << (ancestor & 31);
+      row[word] = bits;
     }
   }
 };
@@ -94,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   table.stage();
   for (int i = threadIdx.x; i < slots; i += THREADS) links.clear(i);
   // Most of a large mask is 0, and this way those words are written side by side.
-  for (int i = threadIdx.x; i < slots * words; i += THREADS)
+  for (int i = threadIdx.x; kLongRows && i < slots * words; i += THREADS)
     visibility[request * slots * words + i] = 0;
   __syncthreads();
 
@@ -116,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     scores[at] = node.score;
     next_token[at] = links.first_child[i];
     next_sibling[at] = links.next_sibling[i];
-    links.write_mask_row(i, visibility + at * words);
+    links.write_mask_row(i, words, visibility + at * words);
     tokens[at] = token;  // last, to give its load time to arrive
   }
 }

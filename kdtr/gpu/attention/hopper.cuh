@@ -51,10 +51,14 @@ struct Cursor {
     return stage ? Cursor{stage - 1, parity} : Cursor{STAGES - 1, parity ^ 1};
   }
 
+  __device__ Cursor next() const {
+    return stage + 1 < STAGES ? Cursor{stage + 1, parity} : Cursor{0, parity ^ 1};
+  }
+
   // Returns the place that it leaves.
   __device__ Cursor advance() {
     const Cursor old = *this;
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+    *this = next();
     return old;
   }
 };
@@ -69,11 +73,7 @@ struct Barriers {
   }
   __device__ void wait(Cursor cursor) const { barrier_wait(at(cursor.stage), cursor.parity); }
 
-  // One arrival for the whole warp.
-  __device__ void arrive(Cursor cursor) const {
-    __syncwarp();
-    if (lane_index() == 0) barrier_arrive(at(cursor.stage));
-  }
+  __device__ void arrive(Cursor cursor) const { barrier_arrive(at(cursor.stage)); }
 };
 
 // Copies a warp's `kRows` rows of a tile. Lane i brings the address of the i-th, or null for zeros.
@@ -119,11 +119,23 @@ __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSte
 // Where a tile's `step`-th 16 channels start.
 __device__ inline int step_offset(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
 
+// What a segment's loop needs for every tile, kept in registers: while products run, a read of
+// shared memory is slow.
+struct Bounds {
+  int end, unmasked_end;
+
+  __device__ Bounds(const Problem& p, const Segment& segment) : end(segment.end) {
+    const Request& request = segment.request;
+    unmasked_end = request.unmasked(p, segment.begin, request.prefix) ? request.prefix : 0;
+  }
+};
+
 // From finished scores to weights. The scale must be positive.
-__device__ inline void weigh_scores(const Problem& p, const Segment& segment, int tile_row, int key,
-                                    Softmax& softmax, Scores& scores, float (&kept)[2]) {
+__device__ inline void weigh_scores(const Problem& p, const Segment& segment, Bounds bounds,
+                                    int tile_row, int key, Softmax& softmax, Scores& scores,
+                                    float (&kept)[2]) {
   pin(scores);
-  if (!segment.request.unmasked(p, key, key + TILE_KEYS)) {
+  if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
     hide_keys(p, segment.request, segment.first_row + tile_row, key, scores);
   }
   softmax.weigh(scores, p.scale, kept);

@@ -3,11 +3,10 @@
 //
 // Four warps only copy: queries, keys and values pass through one ring of tiles, so the next
 // segment's arrive while this one ends. Two groups of four warps take 64 rows each. A group runs
-// one tile's softmax while the tensor cores multiply the previous tile's values.
+// one tile's softmax while the tensor cores multiply the previous tile's values. The groups take
+// turns to start products, so that one's softmax also falls within the other's.
 
 #include "attention/hopper.cuh"
-
-constexpr int kWorkerWarps = TILE_ROWS / kWarpRows;
 
 using Queries = u32[KEY_SIZE / 16][4];
 using Sums = Fragment[VALUE_SIZE / 8];
@@ -15,6 +14,7 @@ using Weights = u32[TILE_KEYS / 16][4];
 
 struct Ring {
   Barriers<STAGES> filled, emptied;
+  Barriers<2> turns;  // for each group, its leave to start products
 };
 
 __device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring) {
@@ -40,7 +40,6 @@ __device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ri
 }
 
 __device__ inline void start_scores(const Queries& queries, u32 keys, Scores& scores) {
-  fence_for_tensor_cores();
   begin_products();
 #pragma unroll
   for (int i = 0; i < KEY_SIZE / 16; ++i) {
@@ -60,17 +59,15 @@ __device__ inline void start_values(const Weights& weights, u32 values, Sums& su
 }
 
 __device__ inline void attend(const Problem& p, const Teams& teams, const Segment& segment,
-                              const Ring& ring, Cursor& cursor) {
+                              const Ring& ring, Cursor& cursor, Cursor& turn) {
   const int tile_row = (warp_index() - kGroupWarps) * kWarpRows;
-  const auto filled = [&](Cursor place) {
-    ring.filled.wait(place);
-    return place.tile();
-  };
 
   Queries queries;
-  load_queries(filled(cursor), tile_row, queries);
+  ring.filled.wait(cursor);
+  load_queries(cursor.tile(), tile_row, queries);
   ring.emptied.arrive(cursor.advance());
 
+  const Bounds bounds(p, segment);
   Softmax softmax;
   Scores scores;
   Weights weights;
@@ -82,19 +79,26 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
       pack_operand(scores[2 * k], scores[2 * k + 1], weights[k]);
   };
 
-  start_scores(queries, filled(cursor), scores);
+  ring.filled.wait(cursor);
+  fence_for_tensor_cores();
+  start_scores(queries, cursor.tile(), scores);
   wait_for_products<0>();
   ring.emptied.arrive(cursor.advance());
-  weigh_scores(p, segment, tile_row, segment.begin, softmax, scores, kept);
+  weigh_scores(p, segment, bounds, tile_row, segment.begin, softmax, scores, kept);
   pack_weights();
   ring.filled.wait(cursor);
-  for (int key = segment.begin + TILE_KEYS; key < segment.end; key += TILE_KEYS) {
+  for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
     const Cursor values = cursor.advance(), keys = cursor.advance();
-    start_scores(queries, filled(keys), scores);
+    ring.filled.wait(keys);
+    fence_for_tensor_cores();
+    ring.turns.wait(turn);
+    start_scores(queries, keys.tile(), scores);
     start_values(weights, values.tile(), sums);
+    ring.turns.arrive({1 - turn.stage, 0});
+    turn.parity ^= 1;
     wait_for_products<1>();
     ring.emptied.arrive(keys);
-    weigh_scores(p, segment, tile_row, key, softmax, scores, kept);
+    weigh_scores(p, segment, bounds, tile_row, key, softmax, scores, kept);
     // Waiting here for this tile's values also stops the compiler from putting the softmax after
     // the wait below.
     ring.filled.wait(cursor);
@@ -118,16 +122,18 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     attention_hopper_gqa(const Problem p, const Teams teams) {
   __shared__ Ring ring;
   ring.filled.init(kGroupThreads);
-  ring.emptied.init(kWorkerWarps);
+  ring.emptied.init(2 * kGroupThreads);
+  ring.turns.init(kGroupThreads);
   __syncthreads();
 
   if (warp_index() < kGroupWarps) {
-    give_up_registers<40>();
+    give_up_registers<56>();
     copy_tiles(p, teams, ring);
   } else {
-    claim_registers<232>();
-    Cursor cursor;
-    for_each_segment(p, teams,
-                     [&](const Segment& segment) { attend(p, teams, segment, ring, cursor); });
+    claim_registers<224>();
+    const u32 group = warp_index() / kGroupWarps - 1;
+    Cursor cursor, turn{group, group == 0};  // the first group's first wait passes at once
+    for_each_segment(
+        p, teams, [&](const Segment& segment) { attend(p, teams, segment, ring, cursor, turn); });
   }
 }

@@ -3,8 +3,8 @@
 //
 // The queries fill the registers of four warps, which leaves shared memory three whole tiles of
 // keys. Those warps score a tile and hand its weights to eight others, which hold the sums, half
-// the channels to each four. While they multiply the values, the next tile is being scored; when
-// they have finished with a tile, they copy a new one into its place.
+// the channels to each four. They multiply one tile's values during the next tile's softmax, and
+// then copy a new tile into its place.
 
 #include "attention/hopper.cuh"
 
@@ -17,9 +17,9 @@ using Sums = Fragment[kGroupChannels / 8];
 // The last panel of a tile is not part of the values. Once scored, it is reused for the weights.
 constexpr int kLastPanel = kTileBytes - kPanelBytes;
 
-// Each tile of the ring, that of the queries too, passes the four barriers in turn.
+// Each tile of the ring, that of the queries too, passes these barriers in turn.
 struct Shared {
-  Barriers<STAGES> filled, scored, weighed, summed;
+  Barriers<STAGES> filled, scored, weighed, shrunk, summed;
   float kept[TILE_ROWS];
 };
 
@@ -91,18 +91,19 @@ __device__ inline void score(const Problem& p, const Teams& teams, Shared& share
     shared.weighed.arrive(cursor.advance());
 
     Softmax softmax;
-    for (int key = segment.begin; key < segment.end; key += TILE_KEYS) {
+    const Bounds bounds(p, segment);
+    for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
       Scores scores;
       float kept[2];
       shared.filled.wait(cursor);
       compute_scores(queries, cursor.tile(), scores);
       shared.scored.arrive(cursor);
-      weigh_scores(p, segment, tile_row, key, softmax, scores, kept);
+      weigh_scores(p, segment, bounds, tile_row, key, softmax, scores, kept);
       shared.scored.wait(cursor);
       write_weights(scores, cursor.tile(), tile_row);
-      shared.summed.wait(cursor.previous());
+      shared.shrunk.wait(cursor.previous());
       write_rows(kept, shared.kept + tile_row);
-      if (key + TILE_KEYS >= segment.end) {
+      if (key + TILE_KEYS >= bounds.end) {
         float factor[2];
         softmax.finish(p, teams, segment, tile_row, true, factor);
         write_rows(factor, factors() + tile_row);
@@ -146,9 +147,11 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
   };
 
   for_each_segment(p, teams, [&](const Segment& segment) {
-    const auto look_up = [&](int key) { return segment.request.page(p, key + copied_row); };
+    const Request request = segment.request;
+    const int end = segment.end;
+    const auto look_up = [&](int key) { return request.page(p, key + copied_row); };
     const auto fill_keys = [&](Cursor place, int page, int key) {
-      if (key < segment.end) fill(place, cache_row(p, p.keys, page, key + copied_row, 0));
+      if (key < end) fill(place, cache_row(p, p.keys, page, key + copied_row, 0));
     };
     // Uses the tile at `key`, and refills its stage once all warps are through.
     const auto take = [&](int key, auto use) {
@@ -167,16 +170,20 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i)
       fill_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
-    take(segment.begin - TILE_KEYS, [] {});
+    take(segment.begin - TILE_KEYS, [&] { shared.shrunk.arrive(cursor); });
 
     Sums sums = {};
     float factor[2];
-    for (int key = segment.begin; key < segment.end; key += TILE_KEYS) {
+    for (int key = segment.begin; key < end; key += TILE_KEYS) {
       take(key, [&] {
         read_rows(shared.kept, factor);
         shrink_sums(sums, factor);
+        shared.shrunk.arrive(cursor);
+        // Started any earlier, these products would slow the next scores down, and then leave the
+        // tensor cores idle during their softmax.
+        if (key + TILE_KEYS < end) shared.scored.wait(cursor.next());
         add_values(cursor.tile(), channel, sums);
-        if (key + TILE_KEYS >= segment.end) read_rows(factors(), factor);
+        if (key + TILE_KEYS >= end) read_rows(factors(), factor);
       });
     }
     store_rows(p, teams, segment, tile_row, channel, sums, factor);
@@ -186,10 +193,11 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     attention_hopper_mla(const Problem p, const Teams teams) {
   __shared__ Shared shared;
-  shared.filled.init(kSummingWarps * kWarpSize);
-  shared.scored.init(kGroupWarps);
-  shared.weighed.init(kGroupWarps);
-  shared.summed.init(kSummingWarps);
+  shared.filled.init(2 * kGroupThreads);
+  shared.scored.init(kGroupThreads);
+  shared.weighed.init(kGroupThreads);
+  shared.shrunk.init(2 * kGroupThreads);
+  shared.summed.init(2 * kGroupThreads);
   __syncthreads();
 
   if (warp_index() < kGroupWarps) {

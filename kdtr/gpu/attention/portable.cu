@@ -123,9 +123,12 @@ __device__ inline void add_partner(Scores& scores) {
 }
 
 __device__ inline void attend(const Problem& p, const Teams& teams, const Segment& segment) {
-  const Request request = segment.request;
+  const Request request = {uniform(segment.request.index), uniform(segment.request.nodes),
+                           uniform(segment.request.prefix)};
+  const int end = uniform(segment.end);
   const int warp = warp_index(), part = warp % WARPS_PER_ROW;
-  const int tile_row = warp / WARPS_PER_ROW * kWarpRows, first_row = segment.first_row + tile_row;
+  const int tile_row = warp / WARPS_PER_ROW * kWarpRows,
+            first_row = uniform(segment.first_row) + tile_row;
   const u32 stages = shared_address(dynamic_shared());
 
   Loader loader;
@@ -139,23 +142,26 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
   Softmax softmax;
   Sums sums = {};
   u32 offset = 0;
-  for (int key = segment.begin; key < segment.end; key += TILE_KEYS) {
+  for (int key = uniform(segment.begin); key < end; key += TILE_KEYS) {
     const u32 stage = stages + offset;
     offset ^= kStageBytes;
     wait_for_copies();
     __syncthreads();
-    if (key + TILE_KEYS < segment.end) {
+    const auto copy_next = [&] {
+      if (key + TILE_KEYS >= end) return;
       loader.copy(p, segment.kv_head, key + TILE_KEYS, stages + offset);
       loader.look_up(p, request, key + 2 * TILE_KEYS);
-    }
-    if (first_row >= request.nodes * p.group) {
-      if (WARPS_PER_ROW == 2) __syncthreads();  // the one in add_partner
-      continue;
-    }
-
+    };
+    const bool busy = first_row < request.nodes * p.group;
     Scores scores = {};
-    multiply_keys(queries, stage + part * kKeyChannels * sizeof(Element), scores);
-    if (WARPS_PER_ROW == 2) add_partner(scores);
+    if (WARPS_PER_ROW == 1) copy_next();
+    if (busy) multiply_keys(queries, stage + part * kKeyChannels * sizeof(Element), scores);
+    if (WARPS_PER_ROW == 2) {
+      copy_next();  // shared memory limits the products, but has little to do during the softmax
+      add_partner(scores);
+    }
+    if (!busy) continue;
+
     scale_rows(scores, {p.scale, p.scale});
     if (!request.unmasked(p, key, key + TILE_KEYS)) hide_keys(p, request, first_row, key, scores);
     float kept[2];

@@ -12,13 +12,25 @@
 
 #include "attention/problem.cuh"
 
+// The unit that the start of a team's stretch cuts in two, if any.
+struct alignas(16) Border {
+  int request, unit;
+  int first_team, last_team;  // that share the unit; equal if nothing is cut here
+};
+
 // Mirrors TEAMS in teams.py. The grid is [size, count].
 struct Teams {
   Element* partial_output;  // [2 * count, size, TILE_ROWS, VALUE_SIZE]
   float* partial_lse;       // [2 * count, size, TILE_ROWS], in base 2
+  Border* borders;          // [count], left for the merge
   int size, count;
   int passes;  // units for each request and KV head
   int gap;     // the cost of starting and ending a unit, in tiles: the line has it after each
+
+  __device__ int kv_head(int unit) const { return unit / passes; }
+  __device__ int first_row(int unit, int member) const {
+    return (unit % passes * size + member) * TILE_ROWS;
+  }
 
   // A team's first partial result is the end of a unit, and its second the start of another.
   __device__ int partial_row(int team, bool starts_unit, int member, int row) const {
@@ -39,12 +51,6 @@ struct Unit {
 
   __device__ int first_key(const Problem& p, int tile) const {
     return (request.first_key(p) / TILE_KEYS + tile) * TILE_KEYS;
-  }
-
-  __device__ int kv_head(const Teams& teams) const { return index / teams.passes; }
-
-  __device__ int first_row(const Teams& teams, int member) const {
-    return (index % teams.passes * teams.size + member) * TILE_ROWS;
   }
 };
 
@@ -122,7 +128,7 @@ struct Walk {
     for (int at = position; at < stop;) {
       const Unit unit = unit_at(p, teams, at);
       const int first = at - unit.start, last = min(stop - unit.start, unit.tiles);
-      const int first_row = unit.first_row(teams, member);
+      const int first_row = teams.first_row(unit.index, member);
       at = unit.start + unit.tiles + teams.gap;
       if (first >= last || first_row >= p.rows()) continue;
       const bool whole = last - first == unit.tiles;
@@ -130,7 +136,7 @@ struct Walk {
       if (lane_index() == 0) {
         position = at;
         segment = {unit.request,
-                   unit.kv_head(teams),
+                   teams.kv_head(unit.index),
                    first_row,
                    unit.first_key(p, first),
                    unit.first_key(p, last),
@@ -149,6 +155,20 @@ __device__ inline Walk& own_walk() {
   return walks[warp_index()];
 }
 
+__device__ inline void describe_border(const Problem& p, const Teams& teams) {
+  const Line line(p, teams);
+  const int position = blockIdx.y * line.stretch;
+  Border border = {};
+  if (position < line.length) {
+    const Unit unit = unit_at(p, teams, position);
+    const int last = unit.start + unit.tiles - 1;
+    if (unit.start < position && position <= last) {
+      border = {unit.request.index, unit.index, unit.start / line.stretch, last / line.stretch};
+    }
+  }
+  if (lane_index() == 0) teams.borders[blockIdx.y] = border;
+}
+
 // Calls `work` with each of this block's segments. All threads of a warp must call it together.
 template <typename Work>
 __device__ inline void for_each_segment(const Problem& p, const Teams& teams, Work work) {
@@ -160,4 +180,5 @@ __device__ inline void for_each_segment(const Problem& p, const Teams& teams, Wo
   }
   __syncwarp();
   while (walk.next(p, teams)) work(walk.segment);
+  if (blockIdx.x == 0 && warp_index() == 0) describe_border(p, teams);
 }

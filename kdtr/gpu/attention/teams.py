@@ -10,10 +10,11 @@ from kdtr.gpu.arrays import require_alignment
 from kdtr.gpu.attention.problem import Heads, Problem
 from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.plan import VECTOR_BYTES, Plan
+from kdtr.gpu.runtime import card
 
 TEAMS = np.dtype(
     [
-        *((name, np.uint64) for name in ("partial_output", "partial_lse")),
+        *((name, np.uint64) for name in ("partial_output", "partial_lse", "borders")),
         *((name, np.int32) for name in ("size", "count", "passes", "gap")),
     ]
 )
@@ -22,7 +23,8 @@ ELEMENT_BYTES = 2
 GAP_KEYS = 128  # starting and ending a unit takes about as long as this many keys
 RIDGE = 250  # operations a byte, below which memory rather than arithmetic sets the pace
 MERGE_THREADS = 256
-MERGE_VECTORS = 2048  # of a row tile, for each block
+MERGE_THREADS_EACH = 1024  # at most, for each multiprocessor
+BORDER_BYTES = 16
 
 
 class Tiling(NamedTuple):
@@ -45,12 +47,16 @@ def tile_defines(heads: Heads, rows: int, keys: int) -> tuple[tuple[str, int | s
 
 
 def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
-    return Kernel("attention/merge", tile_defines(heads, tiling.rows, tiling.keys))
+    return Kernel(
+        "attention/merge",
+        (*tile_defines(heads, tiling.rows, tiling.keys), ("THREADS", MERGE_THREADS)),
+    )
 
 
 def workspace_size(heads: Heads, tiling: Tiling) -> int:
-    """Two partial row tiles for each block, with their lse."""
-    return 2 * tiling.blocks * tiling.rows * (heads.value_size * ELEMENT_BYTES + 4)
+    """Two partial row tiles for each block, with their lse, and a border."""
+    row_bytes = heads.value_size * ELEMENT_BYTES + 4
+    return tiling.blocks * (2 * tiling.rows * row_bytes + BORDER_BYTES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,10 +94,12 @@ def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     workspace = plan.workspace(workspace_size(heads, tiling)).pointer
     tile_bytes = tiling.rows * heads.value_size * ELEMENT_BYTES
     partial_lse = workspace + 2 * tiling.blocks * tile_bytes
-    teams = np.array([(workspace, partial_lse, size, count, passes, gap)], TEAMS)
+    borders = partial_lse + 2 * tiling.blocks * tiling.rows * 4
+    teams = np.array([(workspace, partial_lse, borders, size, count, passes, gap)], TEAMS)
     if problem.batch:
         arguments = (problem.packed, teams)
-        slices = -(-tile_bytes // VECTOR_BYTES // MERGE_VECTORS)
+        threads = MERGE_THREADS_EACH * card(plan.device).multiprocessors
+        slices = max(1, threads // MERGE_THREADS // tiling.blocks)
         plan.launches += [
             Launch(tiling.kernel, (size, count), tiling.threads, arguments),
             Launch(

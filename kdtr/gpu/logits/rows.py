@@ -63,6 +63,10 @@ class Rows:
         self._place[:] = logits.pointer, request_stride // size, row_stride // size
         self.dtype = logits.dtype
 
+    def move_to(self, address: int) -> None:
+        """The same, for logits that are laid out as the last ones were."""
+        self._place[0] = address
+
     def scan(self, kernel: Kernel, *arguments: Any) -> Launch:
         """A launch with a warp for each span."""
         blocks = -(-self.spans // SCAN_WARPS)
