@@ -145,7 +145,7 @@ static To bit_cast(From from) {
 
 // As under CuPy's -ftz=true. Only x86 hosts imitate it.
 struct FlushSubnormals {
-#ifdef __SSE__
+#if defined(__SSE__) && defined(FLUSH_SUBNORMALS)
   unsigned saved = _mm_getcsr();
   FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
   ~FlushSubnormals() { _mm_setcsr(saved); }

@@ -25,6 +25,7 @@ FLAGS = [
     *(
         "-ffp-contract=off",
         "-fcf-protection=none",
+        "-DFLUSH_SUBNORMALS",
     ),
     *(f'-DHOST_PTX="{PTX}"', f'-DHOST_HOPPER_PTX="{HOPPER_PTX}"'),
 ]
