@@ -1,6 +1,7 @@
 """Names the known mistakes and harmless variations that give the same answer as a target."""
 
 from collections.abc import Iterator
+from time import monotonic
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,8 @@ __all__ = ["diagnose"]
 
 # Every mutant answers the case, so past this many elements of inputs and outputs none is tried.
 MOST_ELEMENTS = 2**22
+MOST_REQUESTS = 2**12  # mutants loop over them in Python, however small each is
+MOST_SECONDS = 10  # on one case, after which no further mutant is started
 # How near two ports with the same mistake are taken to be, as a share of a value's size.
 NEAR = 2.0**-14
 NEAR_IN_STEPS = 4  # of a 16-bit type
@@ -28,21 +31,29 @@ def diagnose(golden: Golden, outputs: Arrays) -> list[str]:
     """
     if sum(array.size for array in (golden.inputs | golden.outputs).values()) > MOST_ELEMENTS:
         return []
+    if _requests(golden) > MOST_REQUESTS:
+        return []
+    deadline = monotonic() + MOST_SECONDS
     grade = golden.op.judge(golden, outputs, False).grade
     if grade in (Grade.EXACT, Grade.ERROR):
         return []
     with np.errstate(all="ignore"):
-        found = list(_matches(golden, outputs, grade))
+        found = list(_matches(golden, outputs, grade, deadline))
         if not found and grade is Grade.WRONG:
             # A port with a tie rule of its own makes the known mistakes on a tree of its own.
             own = golden.op.rebase(golden, outputs)
             if _differing(golden, own.outputs, golden.outputs).any():
-                found = list(_matches(own, outputs, grade))
+                found = list(_matches(own, outputs, grade, deadline))
     return list(dict.fromkeys(words for _, words in sorted(found, key=lambda match: match[0])))
 
 
+def _requests(golden: Golden) -> int:
+    batched = (field.name for field in golden.op.inputs if field.axes.split()[:1] == ["B"])
+    return max((len(golden.inputs[name]) for name in batched if name in golden.inputs), default=1)
+
+
 def _matches(
-    golden: Golden, outputs: Arrays, grade: Grade
+    golden: Golden, outputs: Arrays, grade: Grade, deadline: float
 ) -> Iterator[tuple[tuple[bool, int, int], str]]:
     """Each matching mutant's words, after a key that puts the most specific first.
 
@@ -56,6 +67,8 @@ def _matches(
     probe, probed = _one_request(golden, outputs, int(faulty[0]))
     is_batch = len(next(iter(outputs.values()))) > 1
     for mutant in golden.op.mutants():
+        if monotonic() > deadline:
+            return
         if mutant.grade.rank < grade.rank:  # so that a failure is never called harmless
             continue
         screened = is_batch and not mutant.whole_batch

@@ -12,6 +12,7 @@ from kdtr.cli.text import counted, printable
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import USERS_OWN, Source, standard_suite, write_goldens
 from kdtr.fixtures.coerce import user_inputs
+from kdtr.fixtures.compare import differing_bytes
 from kdtr.fixtures.op import Golden, Op
 
 __all__ = ["gen"]
@@ -74,6 +75,13 @@ def _from_file(op: Op, file: Path, settings: tuple[str, ...]) -> Golden:
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     if ignored:
-        note = f"note: ignored {', '.join(ignored)}, which {op.name} does not take"
-        click.echo(printable(note), err=True)
+        _note(f"ignored {', '.join(ignored)}, which {op.name} does not take")
+    in_place = {field.name for field in op.outputs if field.typed_by == field.name}
+    for name, after in golden.outputs.items():
+        if name in in_place and not differing_bytes(inputs[name], after).any():
+            _note(f"{op.name} leaves this {name} as it is, so a port that does nothing will pass")
     return golden
+
+
+def _note(text: str) -> None:
+    click.echo(printable(f"note: {text}"), err=True)

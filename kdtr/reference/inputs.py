@@ -14,7 +14,9 @@ def as_array(name: str, value: object) -> NDArray[Any]:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} is not a host array: {error}") from error
+        # torch's words for bfloat16 and fp8, which it cannot hand to numpy.
+        hint = "; pass `.float()` of the tensor" * ("unsupported ScalarType" in str(error))
+        raise InputError(f"{name} is not a host array: {error}{hint}") from error
 
 
 def is_real(array: NDArray[Any]) -> bool:

@@ -1,12 +1,17 @@
 """Ports that were written apart from the mutants get the right words, or none."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 from edited_ports import FLOAT32, PUSH_ORDER, port
 from standard_goldens import goldens
 
+from kdtr.check import diagnosis
 from kdtr.check.diagnosis import diagnose
+from kdtr.fixtures.compact.scene import Request, Scene
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.rng import Rng
 
 ONE_WORD = (
     '    return {\n        "num_nodes',
@@ -126,3 +131,23 @@ def test_one_request_that_a_mutant_does_not_explain_rules_it_out():
     outputs = port(FIRST_CHILD)(golden)
     outputs["proposed"][-1, 0] = np.int32(-5)
     assert diagnose(golden, outputs) == []
+
+
+def test_no_mutant_answers_a_case_of_many_tiny_requests(monkeypatch):
+    scene = Scene((Request(0, (0, 2)),) * (diagnosis.MOST_REQUESTS + 1), 3, 1, (2,), 1)
+    golden = OPS["kv_compact"].golden("many", "", scene.inputs(Rng(0)))
+    monkeypatch.setattr(diagnosis, "answer", lambda *_: pytest.fail("a mutant ran"))
+    assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []
+
+
+def test_no_mutant_starts_after_the_deadline(monkeypatch):
+    golden, tried = golden_of("kv_compact/default"), []
+    monkeypatch.setattr(diagnosis, "monotonic", count(0, diagnosis.MOST_SECONDS / 4).__next__)
+    monkeypatch.setattr(diagnosis, "answer", lambda each, _: tried.append(each) or each.run(golden))
+    assert "moves nothing" in diagnose(golden, {"cache": golden.inputs["cache"]})[0]
+    assert 0 < len(tried) <= 4
+
+
+def test_a_cut_tail_is_not_blamed_on_one_rule():
+    (mutant,) = (each for each in OPS["target_pick"].mutants() if each.name == "top-50")
+    assert mutant.diagnosis.endswith("a top-k, top-p or min-p cut?")

@@ -8,6 +8,8 @@ from small_suite import build_golden, draft
 
 import kdtr
 from kdtr import formats
+from kdtr.errors import FormatError
+from kdtr.fixtures.bundles import find_bundles
 from kdtr.fixtures.registry import OPS
 
 
@@ -92,3 +94,20 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
         before = path.read_bytes()
         assert "rename your own case" in cli("gen", folder, *second, status=2).output
         assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("path", "noted"), [([0, 1], True), ([0, 2], False)])
+def test_a_recorded_compaction(cli, path, noted):
+    inputs = {
+        "cache": np.arange(4, dtype=np.float32).reshape(1, 1, 4),
+        "page_table": np.int32([[0]]),
+        "prefix_len": np.int32([0]),
+        "accepted_path": np.int32([[*path, -1]]),
+        "commit_len": np.int32([2]),
+    }
+    kdtr.save("step.kdtr", {"meta/op": "kv_compact"} | {f"in/{k}": v for k, v in inputs.items()})
+    result = cli("gen", "out", "--op", "kv_compact", "--from", "step.kdtr")
+    note = "note: kv_compact leaves this cache as it is, so a port that does nothing will pass\n"
+    assert result.stderr == note * noted
+    with pytest.raises(FormatError, match="kdtr gen DIR --op kv_compact --from FILE"):
+        find_bundles(Path("step.kdtr"))

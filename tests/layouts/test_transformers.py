@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from layout_scenes import scene
 
-from kdtr import layouts
+from kdtr import layouts, reference
+from kdtr.errors import InputError
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -44,3 +45,10 @@ def test_a_left_padded_batch(attention):
             paths[node] = [*paths[tree.parents[b, node]], tree.tokens[b, node]]
             alone = model(torch.tensor([paths[node]])).logits[0, -1]
             torch.testing.assert_close(logits[b, node], alone, atol=1e-4, rtol=0)
+
+
+def test_the_references_say_how_to_pass_bfloat16():
+    logits = torch.arange(4, dtype=torch.bfloat16).reshape(1, 1, 4)
+    with pytest.raises(InputError, match=r"logits is not a host array.*pass `\.float\(\)`"):
+        reference.draft_topk(logits, 1)
+    assert reference.draft_topk(logits.float(), 1).top_token_ids.item() == 3
