@@ -142,11 +142,11 @@ __device__ inline Listed candidate_at(const Table& table, const Census& census, 
         found ? int(__fdividef(rest + 0.5f, size)) : 0;  // exact for such small numbers
     rank += elders, rest -= elders * size;
     const double entry = table.at(row, found ? rank : 0);
-    score += found ? entry : -0.0;
+    // A later sibling's score passes through x - x, so neither it nor any below it is -0.0.
+    score += found ? (rank ? entry + 0.0 : entry) : -0.0;
     if (found & (rest == 0)) {
       const int elder = rank ? place - (elders ? size : last_size) : 0;
-      // A later sibling's score passes through x - x, so it is never -0.0.
-      return {rank ? score + 0.0 : score, u16(parent), u16(elder), u16(row + 1), u16(rank)};
+      return {score, u16(parent), u16(elder), u16(row + 1), u16(rank)};
     }
     parent = found ? place - rest : parent;
     spare -= found ? bin : 0;

@@ -86,3 +86,19 @@ def test_the_tree_is_the_references(change, examples):
         assert_exact(OPS["tree_build"].golden("drawn", "", inputs), run("tree_build", inputs))
 
     agrees()
+
+
+@pytest.mark.parametrize("budget", [33, 100])
+def test_only_the_first_chain_scores_minus_zero(budget):
+    row = [-0.0, -0.0, *-np.arange(1, 11) / 2]
+    inputs = tables.draft(Rng(0), [[row, row]], budget)
+    outputs = run("tree_build", inputs)
+    assert np.signbit(outputs["scores"][0, 1:7]).tolist() == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        False,
+    ]
+    assert_exact(OPS["tree_build"].golden("", "", inputs), outputs)
