@@ -8,24 +8,27 @@ import numpy as np
 from kdtr.bench.workload import Arguments, Workload, upload
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.rng import Rng
-from kdtr.fixtures.tree.recorded import real_draft
+from kdtr.fixtures.tree.recorded import real_draft, real_drafts
 from kdtr.fixtures.tree.rounds import build, steered
 
-REAL_TABLES = 24
 BATCHES = (1, 64)
 BUDGETS = (16, 64, 256, 1024)
 
 
+def _table_count() -> int:
+    return len(real_drafts()["root_token"])
+
+
 def real_batch(first: int, batch: int, budget: int) -> Arrays:
     """`tree_build`'s inputs from the real tables, in a circle that starts at table `first`."""
-    tables = (first + np.arange(batch)) % REAL_TABLES
+    tables = (first + np.arange(batch)) % _table_count()
     real = real_draft(slice(None), budget, budget)
     return {name: value[tables] if value.ndim else value for name, value in real.items()}
 
 
 def _drafts(batch: int, budget: int) -> list[Arrays]:
     """One batch that starts with each real table, so that every table weighs the same."""
-    return [real_batch(first, batch, budget) for first in range(REAL_TABLES)]
+    return [real_batch(first, batch, budget) for first in range(_table_count())]
 
 
 def _builds(batch: int, budget: int) -> list[Arguments]:

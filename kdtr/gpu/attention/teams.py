@@ -20,6 +20,7 @@ TEAMS = np.dtype(
 )
 
 ELEMENT_BYTES = 2
+LSE_BYTES = 4
 GAP_KEYS = 128  # starting and ending a unit takes about as long as this many keys
 RIDGE = 250  # operations a byte, below which memory rather than arithmetic sets the pace
 MERGE_THREADS = 256
@@ -53,10 +54,14 @@ def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
     )
 
 
+def _workspace_parts(heads: Heads, tiling: Tiling) -> tuple[int, int, int]:
+    """The bytes of two partial row tiles for each block, of their lse, and of the borders."""
+    rows = 2 * tiling.blocks * tiling.rows
+    return rows * heads.value_size * ELEMENT_BYTES, rows * LSE_BYTES, tiling.blocks * BORDER_BYTES
+
+
 def workspace_size(heads: Heads, tiling: Tiling) -> int:
-    """Two partial row tiles for each block, with their lse, and a border."""
-    row_bytes = heads.value_size * ELEMENT_BYTES + 4
-    return tiling.blocks * (2 * tiling.rows * row_bytes + BORDER_BYTES)
+    return sum(_workspace_parts(heads, tiling))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,9 +97,9 @@ def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     integer("the most key tiles that these shapes allow", longest_line, 0, INT32_MAX // 2)
 
     workspace = plan.workspace(workspace_size(heads, tiling)).pointer
-    tile_bytes = tiling.rows * heads.value_size * ELEMENT_BYTES
-    partial_lse = workspace + 2 * tiling.blocks * tile_bytes
-    borders = partial_lse + 2 * tiling.blocks * tiling.rows * 4
+    output_bytes, lse_bytes, _ = _workspace_parts(heads, tiling)
+    partial_lse = workspace + output_bytes
+    borders = partial_lse + lse_bytes
     teams = np.array([(workspace, partial_lse, borders, size, count, passes, gap)], TEAMS)
     if problem.batch:
         arguments = (problem.packed, teams)
