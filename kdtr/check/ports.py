@@ -48,6 +48,27 @@ class PortFunction:
             for name in self.optional_arguments
             if name in parameters and parameters[name].default is inspect.Parameter.empty
         }
+        self._unknown = [
+            name
+            for name, each in parameters.items()
+            if name not in self._takes
+            and each.default is each.empty
+            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
+
+    @property
+    def hint(self) -> str:
+        """What the signature suggests, for when the function raises."""
+        required = [field.name for field in self._op.inputs if not field.optional]
+        if self._unknown:
+            unknown = ", ".join(self._unknown)
+            return f"; kdtr has no {unknown}, and passes whole batches as {', '.join(required)}"
+        if unused := [name for name in required if name not in self._takes]:
+            return (
+                f"; it takes no {', '.join(unused)}: if it handles one request and not a batch, "
+                "see the wrappers in kdtr.porting"
+            )
+        return ""
 
     def __call__(self, inputs: Arrays) -> Arrays:
         result = call_guarded(self._op, self._call, inputs, self._memory, out="out" in self._takes)

@@ -58,7 +58,9 @@ def _answer(function: PortFunction, request: Bundle) -> bytes:
         return encode({"fault": str(fault)})
     except Exception as error:
         at_risk = function.on_device or _has_gpu_driver()
-        return encode({"error": _describe(error)} | ({} if at_risk else {"intact": ""}))
+        return encode(
+            {"error": _describe(error) + function.hint} | ({} if at_risk else {"intact": ""})
+        )
 
 
 def _has_gpu_driver() -> bool:

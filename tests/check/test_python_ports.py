@@ -157,3 +157,23 @@ def test_a_port_that_cannot_start_says_why(tmp_path, monkeypatch, impl, top, mes
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TargetError, match=message):
         grades(impl)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "ending"),
+    [
+        (
+            "log_probs, ids, budget, scale=1",
+            "has no log_probs, ids, and passes whole batches as "
+            "top_log_probs, top_token_ids, root_token, budget",
+        ),
+        ("top_log_probs, top_token_ids, budget", "see the wrappers in kdtr.porting"),
+        ("*more, **arguments", "port.py:2)"),
+    ],
+)
+def test_an_exception_comes_with_what_the_signature_suggests(tmp_path, parameters, ending):
+    port = tmp_path / "port.py"
+    port.write_text(f"def tree_build({parameters}):\n    raise ValueError")
+    (result,) = grades(str(port), build_golden())
+    assert result.grade == "error"
+    assert result.detail.endswith(ending)
