@@ -1,5 +1,7 @@
 """A transformers model, given our mask, scores each node as it scores that node's path alone."""
 
+import inspect
+
 import numpy as np
 import pytest
 from layout_scenes import scene
@@ -30,13 +32,14 @@ def test_a_left_padded_batch(attention):
     tree, longest = scene(9, PREFIXES)["tree"], max(PREFIXES)
     prompts = torch.randint(100, (len(PREFIXES), longest))
     positions = torch.arange(longest) - longest + torch.tensor(PREFIXES)[:, None]
-    cache = model(prompts, attention_mask=positions >= 0, position_ids=positions).past_key_values
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = model(prompts, attention_mask=positions >= 0, position_ids=positions)[name]
 
     inputs = layouts.transformers_inputs(
         tree, PREFIXES, longest, dtype=model.dtype, left_padded=True
     )
     tensors = {name: torch.from_numpy(array) for name, array in vars(inputs).items()}
-    logits = model(torch.from_numpy(tree.tokens), past_key_values=cache, **tensors).logits
+    logits = model(torch.from_numpy(tree.tokens), **{name: cache}, **tensors).logits
 
     assert logits.isfinite().all()
     for b, prefix in enumerate(PREFIXES):
