@@ -30,7 +30,7 @@ else
 endif
 
 test: lint
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: $(TEST_STAMP)
 	$(BIN)/ruff check .
