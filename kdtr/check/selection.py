@@ -19,6 +19,8 @@ def whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
         return standard_suite(OPS.values(), seed or 0)
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
+    if folder.suffix == ".py" and not folder.is_dir():
+        raise InputError(f"DIR is for goldens; to judge that port, pass --impl {folder}")
     return find_bundles(folder)
 
 

@@ -1,14 +1,13 @@
 """`kdtr bench`: time the kernels."""
 
-import json
 from pathlib import Path
 
 import click
 
 from kdtr import __version__
 from kdtr.cli.judging import chosen_ops, op_option
+from kdtr.cli.report_files import JSON_REPORT, json_bytes, write_report
 from kdtr.cli.screen import say
-from kdtr.files import atomic_write
 
 __all__ = ["bench"]
 
@@ -18,7 +17,7 @@ __all__ = ["bench"]
 @click.option(
     "--json",
     "json_path",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=JSON_REPORT,
     help="Also write the timings to this file.",
 )
 def bench(op_names: tuple[str, ...], json_path: Path | None) -> None:
@@ -40,6 +39,4 @@ def bench(op_names: tuple[str, ...], json_path: Path | None) -> None:
             )
     if json_path:
         report = {"version": __version__, "device": device, "timings": timings}
-        json_path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(json_path) as file:
-            file.write(json.dumps(report, indent=2).encode() + b"\n")
+        write_report(json_path, json_bytes(report))

@@ -14,8 +14,9 @@ from kdtr.check.selection import read_expected_failures, select, unmatched, whol
 from kdtr.check.wording import describe_result
 from kdtr.cli.judging import Judging, judging_options
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted, describe_group
-from kdtr.fixtures.bundles import missing_files
+from kdtr.cli.text import counted, describe_group, describe_op
+from kdtr.fixtures.bundles import MANIFEST, missing_files
+from kdtr.fixtures.registry import OPS
 
 __all__ = ["check"]
 
@@ -78,7 +79,8 @@ def check(
         for source in select(whole_suite(folder, seed), judging.op_names, globs, folder):
             say(source.id)
         return
-    with judging.reporting("case") as report:
+    inputs = _inputs(folder, expected_failures, judging.outputs)
+    with judging.reporting("case", inputs) as report:
         suite = whole_suite(folder, seed)
         sources = select(suite, judging.op_names, globs, folder)
         if expected_failures:
@@ -101,6 +103,18 @@ def check(
                 elif verbose:
                     say(describe_result(result), "red" if failed else None)
                 advance()
+        for op in dict.fromkeys(result.op for result in report.results):
+            say(describe_op(report, op, "case"))
+
+
+def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dict[Path, str]:
+    """The files that the run reads, among those that could pass for a report."""
+    inputs = {known: "the list of expected failures"} if known else {}
+    if folder:
+        inputs[folder / MANIFEST] = "the goldens' manifest"
+    for op in OPS if outputs else ():
+        inputs |= dict.fromkeys(Path(outputs or "", op).glob("*"), "one of the --outputs")
+    return inputs
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What `check` and `stress` share: their options, and a run from start to exit status."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ from kdtr.check.junit import to_junit
 from kdtr.check.replay import replay_command
 from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
+from kdtr.cli.report_files import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
 from kdtr.errors import InputError
-from kdtr.files import atomic_write
 from kdtr.fixtures.op import Op
 from kdtr.fixtures.registry import OPS
 
@@ -75,13 +75,13 @@ def judging_options(command: Command) -> Command:
         click.option(
             "--json",
             "json_path",
-            type=click.Path(dir_okay=False, path_type=Path),
+            type=JSON_REPORT,
             help="Also write the report to this file.",
         ),
         click.option(
             "--junit",
             "junit_path",
-            type=click.Path(dir_okay=False, path_type=Path),
+            type=JUNIT_REPORT,
             help="Also write it as JUnit XML.",
         ),
     )
@@ -109,8 +109,12 @@ class Judging:
             raise click.UsageError(str(error)) from None
 
     @contextmanager
-    def reporting(self, noun: str) -> Iterator[Report]:
-        """Give a report to fill; then print its summary and exit with its status."""
+    def reporting(self, noun: str, inputs: Mapping[Path, str]) -> Iterator[Report]:
+        """Give a report to fill; then print its summary and exit with its status.
+
+        `inputs` are files that no report may replace, each with what it is.
+        """
+        refuse_overlap({"--json": self.json_path, "--junit": self.junit_path}, inputs)
         report = Report("", self.require or "", list(dict.fromkeys(self.op_names)))
         # However this run ends, an earlier run's pass must not be left to speak for it.
         report.error = "the run did not finish"
@@ -134,8 +138,5 @@ class Judging:
 
     def _write(self, report: Report, final: bool) -> None:
         for path, render in (self.json_path, to_json), (self.junit_path, to_junit):
-            # A pipe or a device would keep every report, so it gets only the final one.
-            if path and (final or path.is_file() or not path.exists()):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(path) as file:
-                    file.write(render(report))
+            if path:
+                write_report(path, render(report), final)

@@ -9,9 +9,9 @@ import click
 from kdtr.check.mutation import Trial, try_mutant
 from kdtr.check.report import FAILED, PASSED
 from kdtr.cli.judging import chosen_ops, op_option
+from kdtr.cli.report_files import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
-from kdtr.files import atomic_write
 from kdtr.fixtures.op import Op
 
 __all__ = ["mutants"]
@@ -25,7 +25,7 @@ MOST_LISTED = 4
 @click.option(
     "--json",
     "json_path",
-    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    type=JSON_REPORT_OR_DASH,
     is_flag=False,
     flag_value="-",
     metavar="[FILE]",
@@ -50,9 +50,7 @@ def mutants(
                 say(_describe(name, trial), "red" if trial.problem else None)
                 advance()
         if json_path:
-            json_path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(json_path) as file:
-                file.write(_as_json(trials).encode() + b"\n")
+            write_report(json_path, _as_json(trials).encode() + b"\n")
         say(_summary(trials))
     ctx.exit(FAILED if _problems(trials) else PASSED)
 

@@ -10,6 +10,7 @@ from kdtr.check.causes import explanations
 from kdtr.check.wording import describe_result
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say
+from kdtr.cli.text import describe_op
 from kdtr.fixtures.bundles import write_goldens
 from kdtr.show.text import describe_golden
 
@@ -44,7 +45,7 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
     from kdtr.check.stress import Stress
 
     judging = Judging(**options)
-    with judging.reporting("example") as report, judging.route.start(judging.timeout) as target:
+    with judging.reporting("example", {}) as report, judging.route.start(judging.timeout) as target:
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
                 sweeper = Stress(target, report.fails, seed, on_example=advance)
@@ -58,3 +59,4 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
                 finally:
                     say(describe_result(report.results[-1], explanations([result])), "red")
                     say(describe_golden(golden))
+            say(describe_op(report, op.name, "example"))

@@ -9,9 +9,18 @@ from kdtr.check.runner import Result
 from kdtr.check.wording import describe_result, printable
 from kdtr.fixtures.verdict import Grade, percent
 
-__all__ = ["counted", "describe_error", "describe_group", "printable", "summary", "verdict"]
+__all__ = [
+    "counted",
+    "describe_error",
+    "describe_group",
+    "describe_op",
+    "printable",
+    "summary",
+    "verdict",
+]
 
 _MOST_LISTED = 4
+_CONVINCING_SHARE = 1 / 4  # of a group's cases, for a diagnosis to fit
 
 
 def counted(count: int, noun: str) -> str:
@@ -35,10 +44,13 @@ def describe_group(group: Group) -> str:
 
 def _fits(diagnoses: dict[str, int], results: list[Result], noun: str) -> list[str]:
     total = _total(results)
-    return [
-        diagnosis if total == 1 else f"{diagnosis} (fits {count:,} of {counted(total, noun)})"
-        for diagnosis, count in diagnoses.items()
-    ]
+
+    def fit(count: int) -> str:
+        if count < total * _CONVINCING_SHARE:
+            return f" (fits only {count:,} of {counted(total, noun)}, so perhaps by chance)"
+        return "" if total == 1 else f" (fits {count:,} of {counted(total, noun)})"
+
+    return [diagnosis + fit(count) for diagnosis, count in diagnoses.items()]
 
 
 def _listed(results: list[Result]) -> str:
@@ -47,9 +59,7 @@ def _listed(results: list[Result]) -> str:
 
 
 def summary(report: Report, noun: str) -> Iterator[str]:
-    """Each op's counts, why passes were not exact, and what became of the expected failures."""
-    for op in dict.fromkeys(result.op for result in report.results):
-        yield _describe_op(op, [result for result in report.results if result.op == op], noun)
+    """Why passes were not exact, and what became of the expected failures."""
     for grade in Grade.OPTIMAL, Grade.VALID:
         passes = [result for result in report.passes if result.grade is grade]
         if found := explanations(passes, report.results):
@@ -61,7 +71,9 @@ def summary(report: Report, noun: str) -> Iterator[str]:
         yield f"stale expected failure {entry}: {why}; remove or narrow the entry"
 
 
-def _describe_op(op: str, results: list[Result], noun: str) -> str:
+def describe_op(report: Report, op: str, noun: str) -> str:
+    """The counts of an op that has results."""
+    results = [result for result in report.results if result.op == op]
     grades: Counter[Grade] = Counter()
     skips: Counter[str] = Counter()
     for result in results:

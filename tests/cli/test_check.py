@@ -134,3 +134,15 @@ def test_a_case_that_has_gone_missing_is_noted(cli, suite, pytestconfig):
     (suite / "tree_build" / "one.kdtr").unlink()
     note = "lacks 1 case that its manifest lists, such as tree_build/one.kdtr"
     assert note in cli("check", "golden", "--impl", port).output
+
+
+def test_stress_prints_each_op_as_it_ends(tmp_path):
+    top = "def tree_accept(**arguments):\n    os.kill(os.getppid(), 2)\n    time.sleep(60)"
+    port = write_port(tmp_path, top=f"import time\n{top}")
+    result = run([*KDTR, "stress", "--impl", port, "--examples", "7"], tmp_path)
+    assert (result.returncode, result.stdout) == (130, "tree_build: 7 exact\n")
+
+
+def test_a_port_given_as_the_goldens_gets_the_missing_flag(cli, tmp_path):
+    write_port(tmp_path)
+    assert "pass --impl port.py" in cli("check", "port.py", status=2).output
