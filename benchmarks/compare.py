@@ -5,7 +5,6 @@
 Every result is checked before it is timed. Needs torch; FlashInfer joins in if it is installed.
 """
 
-import json
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,11 +15,13 @@ from pathlib import Path
 
 import click
 
+from benchmarks.device import require_gpu
 from benchmarks.peers import attention, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
-from kdtr.bench.workload import Trial, device_name
+from kdtr.bench.workload import Trial
 from kdtr.cli.judging import op_option
+from kdtr.cli.report_files import JSON_REPORT, json_bytes, write_report
 
 Measure = Callable[[Trial], float]
 
@@ -57,14 +58,12 @@ def measured(trial: Trial, pattern: str) -> dict[str, float | None]:
 @op_option
 @click.option("--shape", default="*", help="Only shapes whose label matches this glob.")
 @click.option("--peer", default="*", help="Only contenders whose name matches this glob.")
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--json", "json_path", type=JSON_REPORT)
 def main(op_names: tuple[str, ...], shape: str, peer: str, json_path: Path | None) -> None:
-    rates = ceilings()
+    device, rates = require_gpu(), ceilings()
     rows = []
-    report = {"device": device_name(), "per_microsecond": rates, "timings": rows}
-    print(
-        f"{device_name()}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s"
-    )
+    report = {"device": device, "per_microsecond": rates, "timings": rows}
+    print(f"{device}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s")
     for workload in WORKLOADS:
         if (op_names and workload.op not in op_names) or not fnmatch(workload.label, shape):
             continue
@@ -74,7 +73,7 @@ def main(op_names: tuple[str, ...], shape: str, peer: str, json_path: Path | Non
             print(f"  {name:<28}{'FAILED' if time is None else f'{time:.1f} us':>12}", flush=True)
         rows.append({"op": workload.op, "shape": workload.shape, "microseconds": times})
         if json_path:
-            json_path.write_text(json.dumps(report, indent=2) + "\n")
+            write_report(json_path, json_bytes(report))
     sys.exit(any(None in row["microseconds"].values() for row in rows))
 
 

@@ -7,8 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 
+import click
 import torch
 
+from benchmarks.device import require_gpu
 from kdtr.bench import compact
 from kdtr.bench.logits import DEPTH, NODES, VOCABULARY
 from kdtr.gpu import DecodeStep
@@ -28,7 +30,9 @@ def host_microseconds(call: Callable[[], object]) -> float:
     return 1e6 * statistics.median(times)
 
 
+@click.command(help=__doc__)
 def main() -> None:
+    print(require_gpu())
     with torch.device("cuda"):
         shape = compact.PAGES, compact.PAGE_SIZE, compact.HEADS, compact.HEAD_SIZE
         cache = [torch.zeros(shape, dtype=torch.bfloat16) for _ in range(compact.TENSORS)]

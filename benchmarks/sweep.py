@@ -6,18 +6,19 @@ Each series changes one thing about a base shape. The Hopper path's whole output
 the portable path's before either is timed.
 """
 
-import json
 from functools import partial
 from pathlib import Path
 
 import click
 
+from benchmarks.device import require_gpu
 from benchmarks.peers.attention import check
 from benchmarks.torch_timing import floor_microseconds, tensors
 from kdtr import gpu
 from kdtr.bench.attention import gqa, mla
 from kdtr.bench.timing import graph_microseconds
-from kdtr.bench.workload import Workload, device_name
+from kdtr.bench.workload import Workload
+from kdtr.cli.report_files import JSON_REPORT, json_bytes, write_report
 
 MLA = {"batch": 4, "nodes": 33, "heads": 8, "prefix": 8192}
 GQA = {"batch": 2, "nodes": 65, "prefix": 8192}
@@ -48,9 +49,9 @@ def measured(workload: Workload) -> dict[str, float]:
 
 
 @click.command(help=__doc__)
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--json", "json_path", type=JSON_REPORT)
 def main(json_path: Path | None) -> None:
-    rows = []
+    device, rows = require_gpu(), []
     for make, base, axis, values in SERIES:
         for value in values:
             workload = make(**base | {axis: value})
@@ -60,7 +61,7 @@ def main(json_path: Path | None) -> None:
                 {"op": workload.op, "axis": axis, "shape": workload.shape, "microseconds": times}
             )
             if json_path:
-                json_path.write_text(json.dumps({"device": device_name(), "timings": rows}) + "\n")
+                write_report(json_path, json_bytes({"device": device, "timings": rows}))
 
 
 if __name__ == "__main__":

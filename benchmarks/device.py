@@ -1,0 +1,18 @@
+"""What every benchmark needs before it starts."""
+
+import click
+import torch
+
+from kdtr.bench.workload import device_name
+from kdtr.errors import GpuUnavailableError
+
+
+def require_gpu() -> str:
+    """The card's name."""
+    try:
+        name = device_name()
+    except GpuUnavailableError as error:
+        raise click.ClickException(str(error)) from None
+    if not torch.cuda.is_available():
+        raise click.ClickException("the benchmarks need a CUDA build of torch")
+    return name
