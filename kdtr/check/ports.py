@@ -61,14 +61,15 @@ class PortFunction:
         """What the signature suggests, for when the function raises."""
         required = [field.name for field in self._op.inputs if not field.optional]
         if self._unknown:
-            unknown = ", ".join(self._unknown)
-            return f"; kdtr has no {unknown}, and passes whole batches as {', '.join(required)}"
-        if unused := [name for name in required if name not in self._takes]:
-            return (
-                f"; it takes no {', '.join(unused)}: if it handles one request and not a batch, "
-                "see the wrappers in kdtr.porting"
-            )
-        return ""
+            mismatch = f"kdtr has no {', '.join(self._unknown)}"
+        elif unused := [name for name in required if name not in self._takes]:
+            mismatch = f"it has no parameter named {', '.join(unused)}"
+        else:
+            return ""
+        return (
+            f"; note that {mismatch}: whole batches are passed by keyword, as "
+            f"{', '.join(required)} (kdtr.porting wraps functions of one request)"
+        )
 
     def __call__(self, inputs: Arrays) -> Arrays:
         result = call_guarded(self._op, self._call, inputs, self._memory, out="out" in self._takes)

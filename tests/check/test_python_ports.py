@@ -160,20 +160,20 @@ def test_a_port_that_cannot_start_says_why(tmp_path, monkeypatch, impl, top, mes
 
 
 @pytest.mark.parametrize(
-    ("parameters", "ending"),
+    ("parameters", "mismatch"),
     [
-        (
-            "log_probs, ids, budget, scale=1",
-            "has no log_probs, ids, and passes whole batches as "
-            "top_log_probs, top_token_ids, root_token, budget",
-        ),
-        ("top_log_probs, top_token_ids, budget", "see the wrappers in kdtr.porting"),
-        ("*more, **arguments", "port.py:2)"),
+        ("log_probs, ids, budget, scale=1", "kdtr has no log_probs, ids"),
+        ("top_log_probs, top_token_ids, budget", "it has no parameter named root_token"),
+        ("*more, **arguments", None),
     ],
 )
-def test_an_exception_comes_with_what_the_signature_suggests(tmp_path, parameters, ending):
+def test_an_exception_comes_with_what_the_signature_suggests(tmp_path, parameters, mismatch):
     port = tmp_path / "port.py"
     port.write_text(f"def tree_build({parameters}):\n    raise ValueError")
     (result,) = grades(str(port), build_golden())
     assert result.grade == "error"
-    assert result.detail.endswith(ending)
+    hint = (
+        f"{mismatch}: whole batches are passed by keyword, as top_log_probs, top_token_ids, "
+        "root_token, budget (kdtr.porting wraps functions of one request)"
+    )
+    assert result.detail.partition("; note that ")[2] == (hint if mismatch else "")
