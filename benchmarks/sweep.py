@@ -18,7 +18,7 @@ from kdtr import gpu
 from kdtr.bench.attention import gqa, mla
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Workload
-from kdtr.cli.report_files import JSON_REPORT, json_bytes, write_report
+from kdtr.cli.destinations import JSON_REPORT, json_bytes, write_report
 
 MLA = {"batch": 4, "nodes": 33, "heads": 8, "prefix": 8192}
 GQA = {"batch": 2, "nodes": 65, "prefix": 8192}

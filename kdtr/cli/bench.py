@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from kdtr import __version__
+from kdtr.cli.destinations import JSON_REPORT, json_bytes, write_report
 from kdtr.cli.judging import chosen_ops, op_option
-from kdtr.cli.report_files import JSON_REPORT, json_bytes, write_report
 from kdtr.cli.screen import say
 
 __all__ = ["bench"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from kdtr import formats
+from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, printable
@@ -19,7 +20,7 @@ __all__ = ["gen"]
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("folder", metavar="DIR", type=GOLDEN_FOLDER)
 @op_option
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
 @click.option(

@@ -13,7 +13,7 @@ from kdtr.check.junit import to_junit
 from kdtr.check.replay import replay_command
 from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
-from kdtr.cli.report_files import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
+from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
 from kdtr.errors import InputError

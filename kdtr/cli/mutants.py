@@ -8,8 +8,8 @@ import click
 
 from kdtr.check.mutation import Trial, try_mutant
 from kdtr.check.report import FAILED, PASSED
+from kdtr.cli.destinations import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.judging import chosen_ops, op_option
-from kdtr.cli.report_files import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.fixtures.op import Op

@@ -8,6 +8,7 @@ import click
 
 from kdtr.check.causes import explanations
 from kdtr.check.wording import describe_result
+from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import describe_op
@@ -32,7 +33,7 @@ __all__ = ["stress"]
     "--save",
     "folder",
     default="kdtr-failures",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=GOLDEN_FOLDER,
     show_default=True,
     help="Where a failure is saved as a golden.",
 )

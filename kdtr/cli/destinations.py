@@ -1,7 +1,10 @@
-"""The files that `--json` and `--junit` write. A slip on the command line must cost no other."""
+"""Where commands write. A slip on the command line must cost no file of the user's."""
 
+import errno
 import json
 import os
+import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ import click
 from kdtr.files import atomic_write
 
 __all__ = [
+    "GOLDEN_FOLDER",
     "JSON_REPORT",
     "JSON_REPORT_OR_DASH",
     "JUNIT_REPORT",
@@ -18,6 +22,22 @@ __all__ = [
     "refuse_overlap",
     "write_report",
 ]
+
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/(\d+)")
+
+
+class GoldenFolder(click.Path):
+    def __init__(self) -> None:
+        super().__init__(file_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "" or str(value).startswith("-"):
+            self.fail(f"it needs a folder's name, not {value!r}", param, ctx)
+        for parent in Path(value).parents:
+            if parent.is_file():
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent))
+        return super().convert(value, param, ctx)
 
 
 class ReportFile(click.Path):
@@ -28,10 +48,14 @@ class ReportFile(click.Path):
         self._suffix, self._opening = suffix, opening
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if str(value).startswith("-") and not (self.allow_dash and value == "-"):
+        if value == "-" and self.allow_dash:
+            return Path(value)
+        if str(value).startswith("-") or str(value).endswith(os.sep):
             self.fail(f"it needs a file's name, not {value}", param, ctx)
         path = Path(os.fsdecode(super().convert(value, param, ctx)))
-        if value != "-" and path.is_file() and path.resolve().suffix.lower() != self._suffix:
+        if _DESCRIPTOR.fullmatch(str(path)) and not path.exists():
+            self.fail(f"{path} is not open", param, ctx)
+        if _is_replaced(path) and path.exists() and path.resolve().suffix.lower() != self._suffix:
             with path.open("rb") as file:
                 if file.read(len(self._opening)) not in (b"", self._opening):
                     why = f"{path} is not a report, and would be replaced by one"
@@ -39,6 +63,7 @@ class ReportFile(click.Path):
         return path
 
 
+GOLDEN_FOLDER = GoldenFolder()
 _JSON = ".json", b'{\n  "'
 JSON_REPORT, JSON_REPORT_OR_DASH = ReportFile(*_JSON), ReportFile(*_JSON, allow_dash=True)
 JUNIT_REPORT = ReportFile(".xml", b"<?xml")
@@ -59,12 +84,20 @@ def json_bytes(report: object) -> bytes:
 
 
 def write_report(path: Path, content: bytes, final: bool = True) -> None:
-    """A pipe or a device would keep every report, so it gets only the final one."""
-    if final or _is_replaced(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(content)
+    """A stream would keep every report, so it gets only the final one."""
+    if not (final or _is_replaced(path)):
+        return
+    if named := _DESCRIPTOR.fullmatch(str(path)):
+        # Through the descriptor itself, since it may lead to a log that is being written.
+        sys.stdout.flush()
+        descriptor = int(named[2]) if named[2] else {"out": 1, "err": 2}[named[1]]
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(content)
 
 
 def _is_replaced(path: Path) -> bool:
-    return path.is_file() or not path.exists()
+    return not _DESCRIPTOR.fullmatch(str(path)) and (path.is_file() or not path.exists())
