@@ -96,8 +96,8 @@ def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     longest_line = units * (problem.positions // tiling.keys + 1 + gap)
     integer("the most key tiles that these shapes allow", longest_line, 0, INT32_MAX // 2)
 
-    workspace = plan.workspace(workspace_size(heads, tiling)).pointer
-    output_bytes, lse_bytes, _ = _workspace_parts(heads, tiling)
+    output_bytes, lse_bytes, border_bytes = _workspace_parts(heads, tiling)
+    workspace = plan.workspace(output_bytes + lse_bytes + border_bytes).pointer
     partial_lse = workspace + output_bytes
     borders = partial_lse + lse_bytes
     teams = np.array([(workspace, partial_lse, borders, size, count, passes, gap)], TEAMS)
