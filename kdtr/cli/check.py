@@ -112,8 +112,9 @@ def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dic
     inputs = {known: "the list of expected failures"} if known else {}
     if folder:
         inputs[folder / MANIFEST] = "the goldens' manifest"
-    for op in OPS if outputs else ():
-        inputs |= dict.fromkeys(Path(outputs or "", op).glob("*"), "one of the --outputs")
+    if outputs:
+        results = (path for op in OPS for path in Path(outputs, op).glob("*"))
+        inputs |= dict.fromkeys(results, "one of the --outputs")
     return inputs
 
 
