@@ -20,8 +20,9 @@ from benchmarks.peers import attention, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Trial
-from kdtr.cli.destinations import JSON_REPORT, json_bytes, write_report
+from kdtr.cli.destinations import JSON_REPORT, write_report
 from kdtr.cli.judging import op_option
+from kdtr.files import json_bytes
 
 Measure = Callable[[Trial], float]
 

@@ -18,7 +18,8 @@ from kdtr import gpu
 from kdtr.bench.attention import gqa, mla
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Workload
-from kdtr.cli.destinations import JSON_REPORT, json_bytes, write_report
+from kdtr.cli.destinations import JSON_REPORT, write_report
+from kdtr.files import json_bytes
 
 MLA = {"batch": 4, "nodes": 33, "heads": 8, "prefix": 8192}
 GQA = {"batch": 2, "nodes": 65, "prefix": 8192}

@@ -1,6 +1,7 @@
 """Writing a file so that a reader sees the old content or the new, never a part."""
 
 import errno
+import json
 import os
 import secrets
 import stat
@@ -9,9 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-__all__ = ["StrPath", "atomic_write"]
+__all__ = ["StrPath", "atomic_write", "json_bytes"]
 
 StrPath = str | os.PathLike[str]
+
+
+def json_bytes(content: object) -> bytes:
+    """The one layout of reports and manifests, by which they are recognised later."""
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 @contextmanager

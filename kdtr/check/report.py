@@ -1,6 +1,5 @@
 """What a whole run amounts to: the pass line, the exit status and the JSON report."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
@@ -8,6 +7,7 @@ from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.runner import Result
 from kdtr.check.selection import matches
+from kdtr.files import json_bytes
 from kdtr.fixtures.verdict import Grade
 
 __all__ = ["FAILED", "PASSED", "PASS_LINES", "UNJUDGED", "Report", "to_json"]
@@ -105,4 +105,4 @@ def to_json(report: Report) -> bytes:
             for result in report.results
         ],
     }
-    return json.dumps(content, indent=2).encode() + b"\n"
+    return json_bytes(content)

@@ -1,7 +1,6 @@
 """Where commands write. A slip on the command line must cost no file of the user's."""
 
 import errno
-import json
 import os
 import re
 import sys
@@ -18,7 +17,6 @@ __all__ = [
     "JSON_REPORT",
     "JSON_REPORT_OR_DASH",
     "JUNIT_REPORT",
-    "json_bytes",
     "refuse_overlap",
     "write_report",
 ]
@@ -77,10 +75,6 @@ def refuse_overlap(reports: Mapping[str, Path | None], inputs: Mapping[Path, str
             if what := taken.get(os.path.realpath(path)):
                 raise click.UsageError(f"{flag} would replace {path}, which is {what}")
             taken[os.path.realpath(path)] = f"the report of {flag}"
-
-
-def json_bytes(report: object) -> bytes:
-    return json.dumps(report, indent=2).encode() + b"\n"
 
 
 def write_report(path: Path, content: bytes, final: bool = True) -> None:

@@ -1,6 +1,5 @@
 """`kdtr mutants`: which golden cases catch which bugs."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from kdtr.cli.destinations import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
+from kdtr.files import json_bytes
 from kdtr.fixtures.op import Op
 
 __all__ = ["mutants"]
@@ -42,7 +42,7 @@ def mutants(
     ops, trials = chosen_ops(op_names), {}
     if json_path == Path("-"):
         trials = dict(_trials(ops, quick))
-        click.echo(_as_json(trials))
+        click.echo(_as_json(trials), nl=False)
     else:
         with progress("mutants", sum(len(op.mutants()) for op in ops)) as advance:
             for name, trial in _trials(ops, quick):
@@ -50,7 +50,7 @@ def mutants(
                 say(_describe(name, trial), "red" if trial.problem else None)
                 advance()
         if json_path:
-            write_report(json_path, _as_json(trials).encode() + b"\n")
+            write_report(json_path, _as_json(trials))
         say(_summary(trials))
     ctx.exit(FAILED if _problems(trials) else PASSED)
 
@@ -83,7 +83,7 @@ def _summary(trials: dict[str, Trial]) -> str:
     return f"PASSED: {total} got the expected grade"
 
 
-def _as_json(trials: dict[str, Trial]) -> str:
+def _as_json(trials: dict[str, Trial]) -> bytes:
     rows = [
         {
             "id": name,
@@ -95,4 +95,4 @@ def _as_json(trials: dict[str, Trial]) -> str:
         }
         for name, trial in trials.items()
     ]
-    return json.dumps({"passed": not _problems(trials), "mutants": rows}, indent=2)
+    return json_bytes({"passed": not _problems(trials), "mutants": rows})
