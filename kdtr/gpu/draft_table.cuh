@@ -44,9 +44,7 @@ struct Table {
 
   __device__ double first(int row) const { return staged[row][0]; }
 
-  __device__ double at(int row, int rank) const {
-    return rank < kStagedRanks ? staged[row][rank] : widen(log_probs[row * stride + rank]);
-  }
+  __device__ const float* row(int index) const { return log_probs + index * stride; }
 
   // The score of the node at `rank` with its own entry exchanged for the one at `next_rank`.
   template <bool kAllStaged>

@@ -39,8 +39,8 @@ def _variant(budget: int, threads: int, bins: int, share: int, kilobytes: int) -
 SERIAL_BUDGET = 32  # up to here, popping nodes one by one is the quicker
 VARIANTS = (
     _variant(SERIAL_BUDGET, threads=256, bins=32, share=1, kilobytes=18),
-    _variant(80, threads=512, bins=32, share=1, kilobytes=36),
-    _variant(MAX_GPU_BUDGET, threads=1024, bins=64, share=3, kilobytes=96),
+    _variant(80, threads=512, bins=32, share=1, kilobytes=32),
+    _variant(MAX_GPU_BUDGET, threads=1024, bins=64, share=3, kilobytes=84),
 )
 
 

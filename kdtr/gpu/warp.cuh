@@ -27,13 +27,13 @@ __device__ inline float warp_max(float value) {
   return value;
 }
 
-// The sum over this lane and the lower ones.
-template <typename T>
+// The sum over this lane and the lower ones of its aligned group of `kLanes`.
+template <int kLanes = kWarpSize, typename T>
 __device__ inline T warp_running_sum(T value) {
 #pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
+  for (int step = 1; step < kLanes; step *= 2) {
     const T lower = __shfl_up_sync(kAllLanes, value, step);
-    if (lane_index() >= step) value += lower;
+    if (lane_index() % kLanes >= step) value += lower;
   }
   return value;
 }
