@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdtr.gpu import runtime
+from kdtr.gpu.early_launch import launch_early
 from kdtr.gpu.runtime import load_cupy
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -31,6 +32,7 @@ class Kernel(NamedTuple):
     defines: tuple[tuple[str, int | str], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory
     architecture: str = ""  # if it needs more than CuPy asks for by itself
+    starts_early: bool = False  # see `wait_for_earlier_kernels` in ptx.cuh
 
     @property
     def name(self) -> str:
@@ -60,12 +62,26 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
 
 
+def _addresses(values: list[Any]) -> Any:
+    return (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+
+
+def _sizes(launch: Launch) -> tuple[int, ...]:
+    return (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.kernel.shared_bytes)
+
+
 def launch_all(launches: Iterable[Launch], device: int, stream: Any) -> None:
     with load_cupy().cuda.Device(device), stream:
-        for kernel, grid, threads, arguments in launches:
-            if 0 not in grid:
-                function = _compiled(kernel, device)
-                function(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
+        for launch in launches:
+            kernel, grid, threads, arguments = launch
+            if 0 in grid:
+                continue
+            function = _compiled(kernel, device)
+            if kernel.starts_early:
+                values = list(map(np.asarray, arguments))
+                if launch_early(function.kernel.ptr, _sizes(launch), stream, _addresses(values)):
+                    continue
+            function(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
 
 
 class BoundLaunches:
@@ -84,9 +100,7 @@ class BoundLaunches:
 
     def _call(self, launch: Launch, values: list[Any]) -> tuple[tuple[Any, ...], Any]:
         function = ctypes.c_void_p(_compiled(launch.kernel, self._device).kernel.ptr)
-        sizes = (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.kernel.shared_bytes)
-        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        return (function, *sizes), addresses
+        return (function, *_sizes(launch)), _addresses(values)
 
     def run(self, stream: Any) -> None:
         launch, handle = runtime.driver().cuLaunchKernel, ctypes.c_void_p(stream.ptr)

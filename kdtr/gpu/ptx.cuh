@@ -53,6 +53,21 @@ __device__ inline float fast_exp2(float value) {
   return power;
 }
 
+// A kernel that is marked `starts_early` may begin before the stream's earlier ones have ended, and
+// must call this before it touches global memory. In any other, it does nothing.
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel's blocks take whatever room this one's leave, to wait there.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];
   return memory;

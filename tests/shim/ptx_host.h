@@ -23,6 +23,9 @@ inline u32 pack(bfloat16, float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
+inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+
 inline char* dynamic_shared() { return host::shared.data(); }
 inline u32 shared_address(const void* at) {
   return static_cast<const char*>(at) - dynamic_shared();

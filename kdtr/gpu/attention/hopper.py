@@ -27,5 +27,6 @@ def tiling(heads: Heads, card: Card) -> Tiling | None:
         (*tile_defines(heads, size, size), ("KEY_SIZE", heads.key_size), ("STAGES", stages)),
         shared_bytes=size * channels * ELEMENT_BYTES,
         architecture="sm_90a",
+        starts_early=True,
     )
     return Tiling(kernel, THREADS, size, size, card.multiprocessors)

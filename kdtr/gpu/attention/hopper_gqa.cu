@@ -125,6 +125,8 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   ring.emptied.init(2 * kGroupThreads);
   ring.turns.init(kGroupThreads);
   __syncthreads();
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
 
   if (warp_index() < kGroupWarps) {
     give_up_registers<56>();

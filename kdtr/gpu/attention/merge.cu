@@ -62,6 +62,7 @@ struct Merged {
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     attention_merge(const Problem p, const Teams teams) {
   const int member = blockIdx.x, team = blockIdx.y + 1, lane = lane_index();
+  wait_for_earlier_kernels();
   const Border border = teams.borders[team];
   const int cuts = border.last_team - border.first_team;
   if (cuts == 0) return;

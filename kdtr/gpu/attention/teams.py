@@ -51,6 +51,7 @@ def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
     return Kernel(
         "attention/merge",
         (*tile_defines(heads, tiling.rows, tiling.keys), ("THREADS", MERGE_THREADS)),
+        starts_early=tiling.kernel.starts_early,
     )
 
 

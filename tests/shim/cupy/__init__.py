@@ -80,7 +80,7 @@ class Stream(contextlib.nullcontext):
 
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
+    runtime=SimpleNamespace(getDeviceCount=lambda: 1, driverGetVersion=lambda: 13000),
     Device=Device,
     get_current_stream=Stream,
     using_allocator=contextlib.nullcontext,
@@ -121,4 +121,10 @@ def _launch_kernel(function, x, y, z, threads, _y, _z, shared, _stream, addresse
     return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
 
 
-runtime.driver = lambda: SimpleNamespace(cuLaunchKernel=_launch_kernel)
+def _launch_configured(configuration, function, addresses, extra):
+    return _launch_kernel(function, *configuration.contents.sizes, None, addresses, extra)
+
+
+runtime.driver = lambda: SimpleNamespace(
+    cuLaunchKernel=_launch_kernel, cuLaunchKernelEx=_launch_configured
+)
