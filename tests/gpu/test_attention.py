@@ -112,6 +112,21 @@ def test_more_requests_than_a_warp_has_lanes(heads):
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 
+JUST_PAST_A_TILE = {
+    "one-row": (gqa(1, 1, 64), Scene((300,), 129, planted, junk=True)),
+    "eight-rows": (gqa(16, 2, 128), Scene((700, 0, 130), (17, 17, 16), planted, junk=True)),
+    "two-tiles": (gqa(4, 1, 128), Scene((250, 9, 3), (65, 33, 0), planted, dtype="float16")),
+    "window": (gqa(4, 1, 64), Scene((500, 3), 33, planted, window=140, page_size=1)),
+    "padding": (gqa(4, 1, 64), Scene((130,), 30, spare_slots=3, junk=True)),
+}
+
+
+@pytest.mark.parametrize(("heads", "scene"), JUST_PAST_A_TILE.values(), ids=JUST_PAST_A_TILE)
+def test_rows_just_past_a_tile(heads, scene):
+    golden = case(heads, scene)
+    assert_exact(golden, run(golden.op.name, golden.inputs))
+
+
 @each(KINDS)
 @pytest.mark.parametrize("value", [-(2**31), -1, 2**31 - 1])
 @pytest.mark.parametrize("name", ["page_table", "prefix_len", "num_nodes"])

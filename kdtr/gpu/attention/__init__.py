@@ -31,9 +31,7 @@ def _general_kernel(dtype: str) -> Kernel:
 
 
 def _tilings(heads: Heads, target: Card) -> list[Tiling]:
-    """The fastest first, and the portable one last."""
-    tilings = hopper.tiling(heads, target), portable_path.tiling(heads, target)
-    return [tiling for tiling in tilings if tiling]
+    return [*hopper.tilings(heads, target), portable_path.tiling(heads, target)]
 
 
 def kernels(target: Card) -> list[Kernel]:
@@ -50,7 +48,9 @@ def _run(plan: Plan, problem: Problem, portable: bool) -> Attention[Any]:
     if heads in TENSOR_CORE_HEADS:
         portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
         portable = portable or problem.packed["scale"][0] < LEAST_HOPPER_SCALE
-        add_tiled(plan, problem, _tilings(heads, card(plan.device))[-1 if portable else 0])
+        target = card(plan.device)
+        tiling = None if portable else hopper.tiling(heads, target, problem.rows)
+        add_tiled(plan, problem, tiling or portable_path.tiling(heads, target))
     else:
         rows = problem.batch * problem.kv_heads * problem.rows
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))

@@ -17,7 +17,8 @@ constexpr int kPanelChannels = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = TILE_KEYS * kPanelRowBytes;
 constexpr int kTileBytes = KEY_SIZE / kPanelChannels * kPanelBytes;
-static_assert(TILE_ROWS == TILE_KEYS, "queries pass through the ring as one more tile");
+static_assert(TILE_ROWS / kWarpRows * kWarpRows == TILE_KEYS,
+              "queries pass through the ring as one more tile");
 
 __device__ inline u32 swizzled(int row, int vector) {
   return row * kPanelRowBytes + (vector ^ row % 8) * 16;
@@ -80,7 +81,7 @@ struct Barriers {
 template <int kRows>
 __device__ inline void copy_rows(u32 tile, int first_row, const Element* my_row) {
   const int lane = lane_index(), vector = lane % 8;
-#pragma unroll
+#pragma unroll 2
   for (int i = 0; i < kRows; i += 4) {
     const u64 row = __shfl_sync(kAllLanes, reinterpret_cast<u64>(my_row), i + lane / 8);
     const u32 to = tile + swizzled(first_row + i + lane / 8, vector);
@@ -105,15 +106,18 @@ __device__ inline const Element* cache_row(const Problem& p, const Cache& cache,
 
 using Scores = Fragment[TILE_KEYS / 8];
 
+// The `step`-th 16 channels of 16 rows, as a warp's left operand.
+__device__ inline void load_step(u32 tile, int first_row, int step, u32 (&to)[4]) {
+  const int lane = lane_index();
+  load_matrices(to, tile + step / 4 * kPanelBytes +
+                        swizzled(first_row + lane % 16, step % 4 * 2 + lane / 16));
+}
+
 // Takes a warp's 16 rows into registers, which halves what a product reads from shared memory.
 template <int kSteps>
 __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSteps][4]) {
-  const int lane = lane_index();
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i) {
-    load_matrices(queries[i], tile + i / 4 * kPanelBytes +
-                                  swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
-  }
+  for (int i = 0; i < kSteps; ++i) load_step(tile, first_row, i, queries[i]);
 }
 
 // Where a tile's `step`-th 16 channels start.
@@ -128,6 +132,11 @@ struct Bounds {
     const Request& request = segment.request;
     unmasked_end = request.unmasked(p, segment.begin, request.prefix) ? request.prefix : 0;
   }
+
+  // Whether any node misses a key of the tile that starts at `key`.
+  __device__ bool masked(const Problem& p, const Segment& segment, int key) const {
+    return key + TILE_KEYS > unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS);
+  }
 };
 
 // From finished scores to weights. The scale must be positive.
@@ -135,7 +144,7 @@ __device__ inline void weigh_scores(const Problem& p, const Segment& segment, Bo
                                     int tile_row, int key, Softmax& softmax, Scores& scores,
                                     float (&kept)[2]) {
   pin(scores);
-  if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
+  if (bounds.masked(p, segment, key)) {
     hide_keys(p, segment.request, segment.first_row + tile_row, key, scores);
   }
   softmax.weigh(scores, p.scale, kept);

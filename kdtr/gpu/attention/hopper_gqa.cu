@@ -5,8 +5,12 @@
 // segment's arrive while this one ends. Two groups of four warps take 64 rows each. A group runs
 // one tile's softmax while the tensor cores multiply the previous tile's values. The groups take
 // turns to start products, so that one's softmax also falls within the other's.
+//
+// If TILE_ROWS is 136, the copying warps take the last eight rows (see extra_rows.cuh).
 
-#include "attention/hopper.cuh"
+#include "attention/extra_rows.cuh"
+
+constexpr bool kHasExtraRows = TILE_ROWS > TILE_KEYS;
 
 using Queries = u32[KEY_SIZE / 16][4];
 using Sums = Fragment[VALUE_SIZE / 8];
@@ -17,9 +21,13 @@ struct Ring {
   Barriers<2> turns;  // for each group, its leave to start products
 };
 
-__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring) {
+__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring,
+                                  Meeting& meeting) {
+  // Extra rows trail the copies by this many keys, so no stage is refilled before they are through.
+  constexpr int kLead = (STAGES - 3) / 2 * TILE_KEYS;
   const int first_row = warp_index() * kWarpSize, row = threadIdx.x;
   Cursor cursor;
+  u32 parity = 0;
   const auto fill = [&](const Element* my_row) {
     const Cursor place = cursor.advance();
     ring.emptied.wait({place.stage, place.parity ^ 1});  // passes at once the first time round
@@ -28,13 +36,32 @@ __device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ri
   };
   for_each_segment(p, teams, [&](const Segment& segment) {
     int next_page = segment.request.page(p, segment.begin + row);
-    fill(query_row(p, segment, row));
-    for (int key = segment.begin + row; key < segment.end; key += TILE_KEYS) {
+    const auto fill_keys = [&](int key) {
       const int page = next_page;
-      next_page = segment.request.page(p, key + TILE_KEYS);
-      fill(cache_row(p, p.keys, page, key, segment.kv_head));
-      fill(cache_row(p, p.values, page, key, segment.kv_head));
+      next_page = segment.request.page(p, key + row + TILE_KEYS);
+      fill(cache_row(p, p.keys, page, key + row, segment.kv_head));
+      fill(cache_row(p, p.values, page, key + row, segment.kv_head));
+    };
+    fill(query_row(p, segment, row));
+    if (!kHasExtraRows || segment.first_row + TILE_KEYS >= p.rows()) {
+      for (int key = segment.begin; key < segment.end; key += TILE_KEYS) fill_keys(key);
+      return;
     }
+
+    ExtraRows extra(p, segment);
+    const Bounds bounds(p, segment);
+    Cursor trailing = cursor;
+    const auto arrived = [&] {
+      ring.filled.wait(trailing);
+      return trailing.advance().tile();
+    };
+    for (int key = segment.begin - kLead; key < bounds.end; key += TILE_KEYS) {
+      if (key + kLead < bounds.end) fill_keys(key + kLead);
+      if (key < segment.begin) continue;
+      extra.weigh(p, segment, bounds, key, arrived(), meeting, parity);
+      extra.add_values(arrived());
+    }
+    extra.store(p, teams, segment, meeting, parity);
   });
   wait_for_copies();
 }
@@ -121,6 +148,8 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     attention_hopper_gqa(const Problem p, const Teams teams) {
   __shared__ Ring ring;
+  __shared__ Meeting meeting;
+  meeting.barrier.init(kGroupThreads);
   ring.filled.init(kGroupThreads);
   ring.emptied.init(2 * kGroupThreads);
   ring.turns.init(kGroupThreads);
@@ -130,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 
   if (warp_index() < kGroupWarps) {
     give_up_registers<56>();
-    copy_tiles(p, teams, ring);
+    copy_tiles(p, teams, ring, meeting);
   } else {
     claim_registers<224>();
     const u32 group = warp_index() / kGroupWarps - 1;
