@@ -34,6 +34,18 @@ __device__ inline void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
+// A barrier for the block's first four warps, which tells whether any thread voted true.
+__device__ inline bool any_in_first_group(bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 1, 128, p; selp.u32 %0, 1, 0, "
+      "p; }"
+      : "=r"(any)
+      : "r"(u32(vote))
+      : "memory");
+  return any;
+}
+
 // Lets the tensor cores see what ordinary stores and copies have put in shared memory.
 __device__ inline void fence_for_tensor_cores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -116,6 +128,14 @@ __device__ inline void product(float (*sums)[4], u64 a, u64 b, bool add) {
                  : FRAGMENTS_8(sums), FRAGMENTS_8(sums + 8)
                  : "l"(a), "l"(b), "r"(int(add)), "n"(int(kByRows)));
   }
+}
+
+// With eight columns. If `kByRows`, the rows of `a` are columns in shared memory.
+template <bool kByRows>
+__device__ inline void narrow_product(float (&sums)[4], u64 a, u64 b, bool add) {
+  asm volatile(WGMMA("8", "%6") "{%0, %1, %2, %3}, %4, %5, add, 1, 1, %7, %7; }"
+               : FRAGMENT(&sums)
+               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kByRows)));
 }
 
 #else

@@ -1,16 +1,12 @@
 """Kernel sources, their compilation and their launches."""
 
-import ctypes
 import functools
 import re
 from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kdtr.gpu import runtime
-from kdtr.gpu.early_launch import launch_early
+from kdtr.gpu.driver_call import DriverCall, can_start_early
 from kdtr.gpu.runtime import load_cupy
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -62,51 +58,35 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
 
 
-def _addresses(values: list[Any]) -> Any:
-    return (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-
-
-def _sizes(launch: Launch) -> tuple[int, ...]:
-    return (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.kernel.shared_bytes)
+def _driver_call(launch: Launch, device: int) -> DriverCall:
+    kernel, grid, threads, arguments = launch
+    sizes = (*(*grid, 1, 1)[:3], threads, 1, 1, kernel.shared_bytes)
+    early = kernel.starts_early and can_start_early(device)
+    return DriverCall(_compiled(kernel, device).kernel.ptr, sizes, arguments, early)
 
 
 def launch_all(launches: Iterable[Launch], device: int, stream: Any) -> None:
     with load_cupy().cuda.Device(device), stream:
         for launch in launches:
             kernel, grid, threads, arguments = launch
-            if 0 in grid:
+            early = kernel.starts_early and can_start_early(device)
+            if 0 in grid or (early and _driver_call(launch, device).run(stream)):
                 continue
-            function = _compiled(kernel, device)
-            if kernel.starts_early:
-                values = list(map(np.asarray, arguments))
-                if launch_early(function.kernel.ptr, _sizes(launch), stream, _addresses(values)):
-                    continue
-            function(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
+            _compiled(kernel, device)(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
 
 
 class BoundLaunches:
     """Launches to repeat. RawKernel converts every argument on every call, which takes longer than
-    the launch itself, so these are converted once and handed straight to the driver.
-
-    An argument that is a numpy array is not copied: the next run sees a change to it.
-    """
+    the launch itself, so these are converted once."""
 
     def __init__(self, launches: Iterable[Launch], device: int) -> None:
         self._device = device
         self._launches = [launch for launch in launches if 0 not in launch.grid]
-        self._values = [list(map(np.asarray, launch.arguments)) for launch in self._launches]
         with load_cupy().cuda.Device(device):
-            self._calls = list(map(self._call, self._launches, self._values))
-
-    def _call(self, launch: Launch, values: list[Any]) -> tuple[tuple[Any, ...], Any]:
-        function = ctypes.c_void_p(_compiled(launch.kernel, self._device).kernel.ptr)
-        return (function, *_sizes(launch)), _addresses(values)
+            self._calls = [_driver_call(launch, device) for launch in self._launches]
 
     def run(self, stream: Any) -> None:
-        launch, handle = runtime.driver().cuLaunchKernel, ctypes.c_void_p(stream.ptr)
-        for i, (configuration, addresses) in enumerate(self._calls):
-            if launch(*configuration, handle, addresses, None):
-                # This thread has no context yet, or another device's. CuPy sees to both, or else
-                # names the error.
+        for i, call in enumerate(self._calls):
+            if not call.run(stream):
                 launch_all(self._launches[i:], self._device, stream)
                 return

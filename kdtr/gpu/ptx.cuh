@@ -61,13 +61,6 @@ __device__ inline void wait_for_earlier_kernels() {
 #endif
 }
 
-// Lets the next kernel's blocks take whatever room this one's leave, to wait there.
-__device__ inline void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];
   return memory;

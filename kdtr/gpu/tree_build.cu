@@ -92,11 +92,10 @@ __device__ inline int find_nodes(Table& table, int budget, double min_score, Sha
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    tree_build(const float* __restrict__ top_log_probs, const int* __restrict__ top_token_ids,
-               const int* __restrict__ root_token, int depth, int width, int budget,
-               double min_score, int pad_token, int* __restrict__ num_nodes,
-               int* __restrict__ tokens, int* __restrict__ parents, int* __restrict__ depths,
-               double* __restrict__ scores, int* __restrict__ next_token,
+    tree_build(const float* top_log_probs, const int* top_token_ids, const int* root_token,
+               int depth, int width, int budget, double min_score, int pad_token,
+               int* __restrict__ num_nodes, int* __restrict__ tokens, int* __restrict__ parents,
+               int* __restrict__ depths, double* __restrict__ scores, int* __restrict__ next_token,
                int* __restrict__ next_sibling, u32* __restrict__ visibility) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Candidate* nodes = shared.nodes;
@@ -106,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const i64 table_start = request * depth * width;
   const int slots = budget + 1;
   const int words = (slots + 31) / 32;
+  wait_for_earlier_kernels();  // no input is __restrict__, or its loads could move above this
   const int root = root_token[request];
 
   Table table{top_log_probs + table_start, shared.staged, depth, width, min(width, budget)};

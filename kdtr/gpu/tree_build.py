@@ -33,13 +33,15 @@ def _variant(budget: int, threads: int, bins: int, share: int, kilobytes: int) -
         "SHARE": share,
         "SHARED_BYTES": kilobytes << 10,
     }
-    return _Variant(budget, threads, Kernel("tree_build", tuple(defines.items()), kilobytes << 10))
+    kernel = Kernel("tree_build", tuple(defines.items()), kilobytes << 10, starts_early=True)
+    return _Variant(budget, threads, kernel)
 
 
 SERIAL_BUDGET = 32  # up to here, popping nodes one by one is the quicker
 VARIANTS = (
     _variant(SERIAL_BUDGET, threads=256, bins=32, share=1, kilobytes=18),
     _variant(80, threads=512, bins=32, share=1, kilobytes=32),
+    _variant(256, threads=1024, bins=32, share=1, kilobytes=40),
     _variant(MAX_GPU_BUDGET, threads=1024, bins=64, share=3, kilobytes=84),
 )
 

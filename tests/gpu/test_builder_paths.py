@@ -36,7 +36,7 @@ def parallel_only(monkeypatch):
     monkeypatch.setattr(sys.modules["kdtr.gpu.tree_build"], "VARIANTS", variants)
 
 
-@pytest.mark.parametrize("budget", [SERIAL_BUDGET + 1, 64, 80, 81, 256, 1024])
+@pytest.mark.parametrize("budget", [SERIAL_BUDGET + 1, 64, 80, 81, 256, 257, 1024])
 def test_every_real_table_is_built_in_parallel(budget):
     inputs = real_draft(slice(None), budget, budget)
     assert_exact(OPS["tree_build"].golden("", "", inputs), run("tree_build", inputs))

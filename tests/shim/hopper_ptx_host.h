@@ -46,6 +46,16 @@ inline void barrier_wait(u32 address, u32 parity) {
   }
 }
 
+inline bool any_in_first_group(bool vote) {
+  static host::Barrier group{128};
+  static bool votes[128];
+  votes[threadIdx.x] = vote;
+  group.wait();
+  const bool any = std::count(votes, votes + 128, true);
+  group.wait();
+  return any;
+}
+
 // For each thread, its batches of products; the last is still open.
 static std::deque<std::vector<std::function<void()>>> product_batches[host::kMaxThreads];
 
@@ -65,6 +75,7 @@ void wait_for_products() {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) * 16; };
   const u32 start = field(0), leading = field(16), stride = field(32);
   u32 at = start + index / 8 * stride + index % 8 * 16 + k / 8 * leading + k % 8 * 2;
+  if (by_rows) at = start + index / 8 * stride + index % 8 * 2 + k / 8 * leading + k % 8 * 16;
   if (descriptor >> 62) {
     at = start + (by_rows ? index / 64 * leading + index % 64 * 2 + k / 8 * stride + k % 8 * 128
                           : index / 8 * stride + index % 8 * 128 + k * 2);
@@ -108,4 +119,11 @@ void product(float (*sums)[4], u64 a, u64 b, bool add) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   const auto left = [=](int half, int k) { return operand_at(a, false, row + 8 * half, k); };
   start_product<kColumns, kByRows>(sums, left, b, add);
+}
+
+template <bool kByRows>
+void narrow_product(float (&sums)[4], u64 a, u64 b, bool add) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  const auto left = [=](int half, int k) { return operand_at(a, kByRows, row + 8 * half, k); };
+  start_product<8, kByRows>(&sums, left, b, add);
 }

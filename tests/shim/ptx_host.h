@@ -24,7 +24,6 @@ inline u32 pack(bfloat16, float low, float high) {
 }
 
 inline void wait_for_earlier_kernels() {}
-inline void let_next_kernel_start() {}
 
 inline char* dynamic_shared() { return host::shared.data(); }
 inline u32 shared_address(const void* at) {

@@ -81,7 +81,7 @@ struct Barriers {
 template <int kRows>
 __device__ inline void copy_rows(u32 tile, int first_row, const Element* my_row) {
   const int lane = lane_index(), vector = lane % 8;
-#pragma unroll 2
+#pragma unroll
   for (int i = 0; i < kRows; i += 4) {
     const u64 row = __shfl_sync(kAllLanes, reinterpret_cast<u64>(my_row), i + lane / 8);
     const u32 to = tile + swizzled(first_row + i + lane / 8, vector);

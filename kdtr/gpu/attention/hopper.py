@@ -20,7 +20,9 @@ _TILES = {64: (128, 9), 128: (128, 7), 576: (64, 3)}
 def _tiling(heads: Heads, card: Card, extra_rows: int) -> Tiling:
     keys, stages = _TILES[heads.key_size]
     rows = keys + extra_rows
-    beside_ring = MLA_SHARED_QUERY_CHANNELS if heads.values_in_keys else extra_rows
+    beside_ring = MLA_SHARED_QUERY_CHANNELS if heads.values_in_keys else 0
+    if extra_rows:  # their queries and two tiles' weights take the place of a stage
+        stages, beside_ring = stages - 1, 3 * extra_rows
     kernel = Kernel(
         "attention/hopper_mla" if heads.values_in_keys else "attention/hopper_gqa",
         (*tile_defines(heads, rows, keys), ("KEY_SIZE", heads.key_size), ("STAGES", stages)),

@@ -21,13 +21,35 @@ struct Ring {
   Barriers<2> turns;  // for each group, its leave to start products
 };
 
-__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring,
-                                  Meeting& meeting) {
-  // Extra rows trail the copies by this many keys, so no stage is refilled before they are through.
-  constexpr int kLead = (STAGES - 3) / 2 * TILE_KEYS;
+// `copy(key)` copies the keys at `key`, and the values of the tile before.
+template <typename Copy>
+__device__ inline void attend_extra_rows(const Problem& p, const Teams& teams,
+                                         const Segment& segment, const Ring& ring, Cursor cursor,
+                                         Copy copy) {
+  // With the copies this many keys ahead, no stage is refilled while these products read it.
+  constexpr int kLead = (STAGES - 2) / 2 * TILE_KEYS;
+  const auto arrived = [&] {
+    ring.filled.wait(cursor);
+    return cursor.advance().tile();
+  };
+  const Bounds bounds(p, segment);
+#pragma unroll 1
+  for (int ahead = 0; ahead < kLead; ahead += TILE_KEYS) copy(segment.begin + ahead);
+  ExtraRows rows;
+  rows.start_first(arrived());
+  for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
+    copy(key + kLead);
+    rows.weigh(p, segment, bounds, key);
+    // After the last tile any will do, as its scores are dropped.
+    const u32 values = arrived(), keys = key + TILE_KEYS < bounds.end ? arrived() : values;
+    rows.start_next(values, key, keys);
+  }
+  rows.store(p, teams, segment);
+}
+
+__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring) {
   const int first_row = warp_index() * kWarpSize, row = threadIdx.x;
   Cursor cursor;
-  u32 parity = 0;
   const auto fill = [&](const Element* my_row) {
     const Cursor place = cursor.advance();
     ring.emptied.wait({place.stage, place.parity ^ 1});  // passes at once the first time round
@@ -35,33 +57,21 @@ __device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ri
     barrier_arrive_after_copies(ring.filled.at(place.stage));
   };
   for_each_segment(p, teams, [&](const Segment& segment) {
-    int next_page = segment.request.page(p, segment.begin + row);
-    const auto fill_keys = [&](int key) {
-      const int page = next_page;
-      next_page = segment.request.page(p, key + row + TILE_KEYS);
-      fill(cache_row(p, p.keys, page, key + row, segment.kv_head));
-      fill(cache_row(p, p.values, page, key + row, segment.kv_head));
+    const Request request = segment.request;
+    const int begin = segment.begin, end = segment.end, kv_head = segment.kv_head;
+    int page = -1, next_page = request.page(p, begin + row);
+    const auto copy = [&](int key) {
+      if (begin < key && key <= end)
+        fill(cache_row(p, p.values, page, key - TILE_KEYS + row, kv_head));
+      page = next_page;
+      next_page = request.page(p, key + TILE_KEYS + row);
+      if (key < end) fill(cache_row(p, p.keys, page, key + row, kv_head));
     };
+    const bool extra_rows = kHasExtraRows && segment.first_row + TILE_KEYS < p.rows();
+    if (extra_rows) ExtraRows::copy_queries(p, segment);
     fill(query_row(p, segment, row));
-    if (!kHasExtraRows || segment.first_row + TILE_KEYS >= p.rows()) {
-      for (int key = segment.begin; key < segment.end; key += TILE_KEYS) fill_keys(key);
-      return;
-    }
-
-    ExtraRows extra(p, segment);
-    const Bounds bounds(p, segment);
-    Cursor trailing = cursor;
-    const auto arrived = [&] {
-      ring.filled.wait(trailing);
-      return trailing.advance().tile();
-    };
-    for (int key = segment.begin - kLead; key < bounds.end; key += TILE_KEYS) {
-      if (key + kLead < bounds.end) fill_keys(key + kLead);
-      if (key < segment.begin) continue;
-      extra.weigh(p, segment, bounds, key, arrived(), meeting, parity);
-      extra.add_values(arrived());
-    }
-    extra.store(p, teams, segment, meeting, parity);
+    if (extra_rows) return attend_extra_rows(p, teams, segment, ring, cursor, copy);
+    for (int key = begin; key <= end; key += TILE_KEYS) copy(key);
   });
   wait_for_copies();
 }
@@ -148,18 +158,15 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     attention_hopper_gqa(const Problem p, const Teams teams) {
   __shared__ Ring ring;
-  __shared__ Meeting meeting;
-  meeting.barrier.init(kGroupThreads);
   ring.filled.init(kGroupThreads);
   ring.emptied.init(2 * kGroupThreads);
   ring.turns.init(kGroupThreads);
   __syncthreads();
   wait_for_earlier_kernels();
-  let_next_kernel_start();
 
   if (warp_index() < kGroupWarps) {
     give_up_registers<56>();
-    copy_tiles(p, teams, ring, meeting);
+    copy_tiles(p, teams, ring);
   } else {
     claim_registers<224>();
     const u32 group = warp_index() / kGroupWarps - 1;

@@ -200,7 +200,6 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   shared.summed.init(2 * kGroupThreads);
   __syncthreads();
   wait_for_earlier_kernels();
-  let_next_kernel_start();
 
   if (warp_index() < kGroupWarps) {
     claim_registers<184>();

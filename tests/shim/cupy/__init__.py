@@ -116,15 +116,10 @@ class RawKernel:
         assert self._launch(shape, pointers, sizes), "the arguments don't fit the kernel"
 
 
-def _launch_kernel(function, x, y, z, threads, _y, _z, shared, _stream, addresses, _extra):
+def _launch_kernel(configuration, function, addresses, _extra):
+    x, y, z, threads, _, _, shared = configuration.contents.sizes
     launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(function.value)
     return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
 
 
-def _launch_configured(configuration, function, addresses, extra):
-    return _launch_kernel(function, *configuration.contents.sizes, None, addresses, extra)
-
-
-runtime.driver = lambda: SimpleNamespace(
-    cuLaunchKernel=_launch_kernel, cuLaunchKernelEx=_launch_configured
-)
+runtime.driver = lambda: SimpleNamespace(cuLaunchKernelEx=_launch_kernel)
