@@ -1,5 +1,7 @@
-"""A launch that goes straight to the driver, which can do what RawKernel cannot: take arguments that
-were converted before, and let blocks start while the stream's previous kernel ends."""
+"""A launch that goes straight to the driver.
+
+Unlike RawKernel's, it converts its arguments once, and can start while the previous kernel ends.
+"""
 
 import ctypes
 import functools

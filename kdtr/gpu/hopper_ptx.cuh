@@ -3,6 +3,11 @@
 
 #include "ptx.cuh"
 
+// How an array is laid out and cut into boxes, in the driver's own encoding.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
 #ifdef __CUDACC__
 
 // The dynamic shared memory, aligned as the tensor cores' swizzled layout needs.
@@ -26,24 +31,32 @@ __device__ inline void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// The barrier's phase also lasts until `copy_box` has brought this many more bytes.
+__device__ inline void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Has the tensor copy engine copy the box that starts at these coordinates.
+__device__ inline void copy_box(u32 to, const TensorMap& map, int channel, int head, int slot,
+                                int page, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(channel), "r"(head), "r"(slot), "r"(page), "r"(barrier)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 __device__ inline void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
       "@!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
-}
-
-// A barrier for the block's first four warps, which tells whether any thread voted true.
-__device__ inline bool any_in_first_group(bool vote) {
-  u32 any;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 1, 128, p; selp.u32 %0, 1, 0, "
-      "p; }"
-      : "=r"(any)
-      : "r"(u32(vote))
-      : "memory");
-  return any;
 }
 
 // Lets the tensor cores see what ordinary stores and copies have put in shared memory.
@@ -128,14 +141,6 @@ __device__ inline void product(float (*sums)[4], u64 a, u64 b, bool add) {
                  : FRAGMENTS_8(sums), FRAGMENTS_8(sums + 8)
                  : "l"(a), "l"(b), "r"(int(add)), "n"(int(kByRows)));
   }
-}
-
-// With eight columns. If `kByRows`, the rows of `a` are columns in shared memory.
-template <bool kByRows>
-__device__ inline void narrow_product(float (&sums)[4], u64 a, u64 b, bool add) {
-  asm volatile(WGMMA("8", "%6") "{%0, %1, %2, %3}, %4, %5, add, 1, 1, %7, %7; }"
-               : FRAGMENT(&sums)
-               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kByRows)));
 }
 
 #else

@@ -59,6 +59,25 @@ def test_strided_views(cupy, heads):
 
 
 @each(TENSOR_CORES)
+@pytest.mark.parametrize("page_size", [4, 8, 24, 48, 96])
+def test_pages_that_hold_parts_of_a_tile(heads, page_size):
+    golden = case(heads, Scene((200, 31), (5, 3), planted, page_size=page_size, junk=True))
+    assert_exact(golden, run(golden.op.name, golden.inputs))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("step", [0, -1])
+def test_a_cache_whose_heads_are_broadcast_or_reversed(cupy, step):
+    inputs = case(TENSOR_CORES["gqa"]).inputs
+    stored = inputs["v_cache"][:, :, ::-1] if step else inputs["v_cache"][:, :, :1]
+    view = cupy.asarray(np.ascontiguousarray(stored))
+    view = view[:, :, ::-1] if step else cupy.broadcast_to(view, inputs["v_cache"].shape)
+    seen = inputs["v_cache"] if step else np.repeat(stored, 2, axis=2)
+    golden = OPS["verify_attn_gqa"].golden("", "", inputs | {"v_cache": seen})
+    assert_exact(golden, fetch(call(golden, upload(inputs) | {"v_cache": view})))
+
+
+@each(TENSOR_CORES)
 def test_misaligned_rows_are_refused(cupy, heads):
     golden = case(heads)
     for name in row_names(golden):
@@ -109,21 +128,6 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
 def test_more_requests_than_a_warp_has_lanes(heads):
     prefixes = tuple(200 if b in (31, 32, 69) else b % 7 for b in range(70))
     golden = case(heads, Scene(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
-    assert_exact(golden, run(golden.op.name, golden.inputs))
-
-
-JUST_PAST_A_TILE = {
-    "one-row": (gqa(1, 1, 64), Scene((300,), 129, planted, junk=True)),
-    "eight-rows": (gqa(16, 2, 128), Scene((700, 0, 130), (17, 17, 16), planted, junk=True)),
-    "two-tiles": (gqa(4, 1, 128), Scene((250, 9, 3), (65, 33, 0), planted, dtype="float16")),
-    "window": (gqa(4, 1, 64), Scene((500, 3), 33, planted, window=140, page_size=1)),
-    "padding": (gqa(4, 1, 64), Scene((130,), 30, spare_slots=3, junk=True)),
-}
-
-
-@pytest.mark.parametrize(("heads", "scene"), JUST_PAST_A_TILE.values(), ids=JUST_PAST_A_TILE)
-def test_rows_just_past_a_tile(heads, scene):
-    golden = case(heads, scene)
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 

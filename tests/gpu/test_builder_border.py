@@ -13,7 +13,7 @@ from kdtr.fixtures.tree import tables
 pytestmark = pytest.mark.gpu
 
 # Around each switch of kernel, and so of the room for candidates.
-BUDGETS = st.sampled_from((32, 33, 64, 80, 81, 256, 768, 769, 1024)) | st.integers(33, 300)
+BUDGETS = st.sampled_from((32, 33, 64, 80, 81, 256, 257, 768, 769, 1024)) | st.integers(33, 300)
 
 
 def untouched(draw, table, row, rank):

@@ -96,6 +96,38 @@ def test_the_kernels_queue_on_the_stream_without_waiting(cupy, torch, step, form
     assert_exact(step, fetch(result))
 
 
+LATE_COPY = """
+extern "C" __global__ void late_copy(const char* from, char* to, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  for (long long end = clock64() + 20000000; clock64() < end;) {}
+  for (int i = threadIdx.x; i < bytes; i += blockDim.x) to[i] = from[i];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("tree_build/default", "top_log_probs"),
+        ("tree_build/max-budget", "top_log_probs"),
+        ("verify_attn_mla/default", "num_nodes"),
+        ("verify_attn_gqa/default", "num_nodes"),
+    ],
+)
+def test_a_kernel_that_starts_early_still_waits_for_its_inputs(cupy, case, name):
+    """The kernel before it lets it start at once, and only writes `name` much later."""
+    expected = golden(case)
+    function, arguments = getattr(gpu, expected.op.name), upload(expected.inputs)
+    right, given = arguments[name], cupy.zeros_like(arguments[name])
+    with cupy.cuda.Stream():
+        out = function(**arguments | {name: given})
+        cupy.RawKernel(LATE_COPY, "late_copy")((1,), (256,), (right, given, np.int32(right.nbytes)))
+        function(**arguments | {name: given}, out=out)
+        assert_exact(expected, fetch(out))
+
+
 def test_a_cupy_graph_replays_new_contents(cupy, pruned):
     arguments = upload(pruned[0].inputs)
     with cupy.cuda.Stream() as stream:

@@ -17,6 +17,7 @@ struct PhasedBarrier {
   int count, pending;
   u32 parity;
   Copies copies;
+  int expected_bytes;
 };
 
 static std::map<u32, PhasedBarrier> phased_barriers;
@@ -28,6 +29,7 @@ inline void barrier_arrive(u32 address) {
   PhasedBarrier& barrier = phased_barriers.at(address);
   polls_without_progress = 0;
   if (--barrier.pending) return;
+  if (barrier.expected_bytes) host::fail("a barrier expects other bytes than its boxes bring");
   barrier.pending = barrier.count;
   barrier.parity ^= 1;
   land(barrier.copies);
@@ -39,21 +41,30 @@ inline void barrier_arrive_after_copies(u32 address) {
   barrier_arrive(address);
 }
 
+inline void barrier_expect(u32 address, int bytes) {
+  phased_barriers.at(address).expected_bytes += bytes;
+}
+
+inline void prefetch_map(const TensorMap&) {}
+
+// The shim's driver encodes a map as its pointer, three strides and the box's rows.
+inline void copy_box(u32 to, const TensorMap& map, int channel, int head, int slot, int page,
+                     u32 barrier) {
+  const u64* words = map.words;
+  if (to % 1024) host::fail("a box must start a round of the swizzle");
+  for (u32 i = 0; i < words[4] * 8; ++i) {
+    const u64 row = words[0] + head * words[1] + (slot + i / 8) * words[2] + page * words[3];
+    const auto* from = reinterpret_cast<const char*>(row) + 2 * channel + i % 8 * 16;
+    copy_async(to + (i ^ i / 8 % 8) * 16, from, true);
+    barrier_expect(barrier, -16);
+  }
+}
+
 inline void barrier_wait(u32 address, u32 parity) {
   for (const PhasedBarrier& barrier = phased_barriers.at(address); barrier.parity == parity;) {
     if (++polls_without_progress > 10'000'000) host::fail("deadlock at a barrier in shared memory");
     host::let_others_run();
   }
-}
-
-inline bool any_in_first_group(bool vote) {
-  static host::Barrier group{128};
-  static bool votes[128];
-  votes[threadIdx.x] = vote;
-  group.wait();
-  const bool any = std::count(votes, votes + 128, true);
-  group.wait();
-  return any;
 }
 
 // For each thread, its batches of products; the last is still open.
@@ -75,7 +86,6 @@ void wait_for_products() {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) * 16; };
   const u32 start = field(0), leading = field(16), stride = field(32);
   u32 at = start + index / 8 * stride + index % 8 * 16 + k / 8 * leading + k % 8 * 2;
-  if (by_rows) at = start + index / 8 * stride + index % 8 * 2 + k / 8 * leading + k % 8 * 16;
   if (descriptor >> 62) {
     at = start + (by_rows ? index / 64 * leading + index % 64 * 2 + k / 8 * stride + k % 8 * 128
                           : index / 8 * stride + index % 8 * 128 + k * 2);
@@ -119,11 +129,4 @@ void product(float (*sums)[4], u64 a, u64 b, bool add) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   const auto left = [=](int half, int k) { return operand_at(a, false, row + 8 * half, k); };
   start_product<kColumns, kByRows>(sums, left, b, add);
-}
-
-template <bool kByRows>
-void narrow_product(float (&sums)[4], u64 a, u64 b, bool add) {
-  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  const auto left = [=](int half, int k) { return operand_at(a, kByRows, row + 8 * half, k); };
-  start_product<8, kByRows>(&sums, left, b, add);
 }

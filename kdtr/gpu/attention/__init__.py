@@ -31,7 +31,8 @@ def _general_kernel(dtype: str) -> Kernel:
 
 
 def _tilings(heads: Heads, target: Card) -> list[Tiling]:
-    return [*hopper.tilings(heads, target), portable_path.tiling(heads, target)]
+    tilings = hopper.tiling(heads, target), portable_path.tiling(heads, target)
+    return [tiling for tiling in tilings if tiling]
 
 
 def kernels(target: Card) -> list[Kernel]:
@@ -49,8 +50,10 @@ def _run(plan: Plan, problem: Problem, portable: bool) -> Attention[Any]:
         portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
         portable = portable or problem.packed["scale"][0] < LEAST_HOPPER_SCALE
         target = card(plan.device)
-        tiling = None if portable else hopper.tiling(heads, target, problem.rows)
-        add_tiled(plan, problem, tiling or portable_path.tiling(heads, target))
+        if not portable and (tiling := hopper.tiling(heads, target)):
+            hopper.add_hopper(plan, problem, tiling)
+        else:
+            add_tiled(plan, problem, portable_path.tiling(heads, target))
     else:
         rows = problem.batch * problem.kv_heads * problem.rows
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))

@@ -1,7 +1,4 @@
 // What the two Hopper kernels share: tiles in the tensor cores' layout, and a ring of them.
-//
-// Rows arrive by 16-byte asynchronous copies rather than by the tensor copy engine. That serves
-// every page size and stride at one speed, and can put zeros where a slot must not be read.
 // Defined by the launcher: KEY_SIZE and STAGES.
 #pragma once
 
@@ -16,9 +13,9 @@ constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr int kPanelChannels = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = TILE_KEYS * kPanelRowBytes;
-constexpr int kTileBytes = KEY_SIZE / kPanelChannels * kPanelBytes;
-static_assert(TILE_ROWS / kWarpRows * kWarpRows == TILE_KEYS,
-              "queries pass through the ring as one more tile");
+constexpr int kPanels = KEY_SIZE / kPanelChannels;
+constexpr int kTileBytes = kPanels * kPanelBytes;
+static_assert(TILE_ROWS == TILE_KEYS, "queries pass through the ring as one more tile");
 
 __device__ inline u32 swizzled(int row, int vector) {
   return row * kPanelRowBytes + (vector ^ row % 8) * 16;
@@ -77,47 +74,17 @@ struct Barriers {
   __device__ void arrive(Cursor cursor) const { barrier_arrive(at(cursor.stage)); }
 };
 
-// Copies a warp's `kRows` rows of a tile. Lane i brings the address of the i-th, or null for zeros.
-template <int kRows>
-__device__ inline void copy_rows(u32 tile, int first_row, const Element* my_row) {
-  const int lane = lane_index(), vector = lane % 8;
-#pragma unroll
-  for (int i = 0; i < kRows; i += 4) {
-    const u64 row = __shfl_sync(kAllLanes, reinterpret_cast<u64>(my_row), i + lane / 8);
-    const u32 to = tile + swizzled(first_row + i + lane / 8, vector);
-#pragma unroll
-    for (int panel = 0; panel < KEY_SIZE / kPanelChannels; ++panel) {
-      const u64 from = row + vector * 16 + panel * kPanelRowBytes;
-      copy_async(to + panel * kPanelBytes, reinterpret_cast<const void*>(from), row != 0);
-    }
-  }
-}
-
-__device__ inline const Element* query_row(const Problem& p, const Segment& segment, int tile_row) {
-  const int row = segment.first_row + tile_row;
-  const bool real = row < segment.request.nodes * p.group;
-  return real ? p.query(segment.request.index, segment.kv_head, row) : nullptr;
-}
-
-__device__ inline const Element* cache_row(const Problem& p, const Cache& cache, int page, int key,
-                                           int kv_head) {
-  return in_range(page, p.pages) ? cache.row(page, p.slot(key), kv_head) : nullptr;
-}
-
 using Scores = Fragment[TILE_KEYS / 8];
-
-// The `step`-th 16 channels of 16 rows, as a warp's left operand.
-__device__ inline void load_step(u32 tile, int first_row, int step, u32 (&to)[4]) {
-  const int lane = lane_index();
-  load_matrices(to, tile + step / 4 * kPanelBytes +
-                        swizzled(first_row + lane % 16, step % 4 * 2 + lane / 16));
-}
 
 // Takes a warp's 16 rows into registers, which halves what a product reads from shared memory.
 template <int kSteps>
 __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSteps][4]) {
+  const int lane = lane_index();
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i) load_step(tile, first_row, i, queries[i]);
+  for (int i = 0; i < kSteps; ++i) {
+    load_matrices(queries[i], tile + i / 4 * kPanelBytes +
+                                  swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
+  }
 }
 
 // Where a tile's `step`-th 16 channels start.
@@ -132,11 +99,6 @@ struct Bounds {
     const Request& request = segment.request;
     unmasked_end = request.unmasked(p, segment.begin, request.prefix) ? request.prefix : 0;
   }
-
-  // Whether any node misses a key of the tile that starts at `key`.
-  __device__ bool masked(const Problem& p, const Segment& segment, int key) const {
-    return key + TILE_KEYS > unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS);
-  }
 };
 
 // From finished scores to weights. The scale must be positive.
@@ -144,7 +106,7 @@ __device__ inline void weigh_scores(const Problem& p, const Segment& segment, Bo
                                     int tile_row, int key, Softmax& softmax, Scores& scores,
                                     float (&kept)[2]) {
   pin(scores);
-  if (bounds.masked(p, segment, key)) {
+  if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
     hide_keys(p, segment.request, segment.first_row + tile_row, key, scores);
   }
   softmax.weigh(scores, p.scale, kept);

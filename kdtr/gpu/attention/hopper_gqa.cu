@@ -5,12 +5,8 @@
 // segment's arrive while this one ends. Two groups of four warps take 64 rows each. A group runs
 // one tile's softmax while the tensor cores multiply the previous tile's values. The groups take
 // turns to start products, so that one's softmax also falls within the other's.
-//
-// If TILE_ROWS is 136, the copying warps take the last eight rows (see extra_rows.cuh).
 
-#include "attention/extra_rows.cuh"
-
-constexpr bool kHasExtraRows = TILE_ROWS > TILE_KEYS;
+#include "attention/hopper_copies.cuh"
 
 using Queries = u32[KEY_SIZE / 16][4];
 using Sums = Fragment[VALUE_SIZE / 8];
@@ -21,57 +17,26 @@ struct Ring {
   Barriers<2> turns;  // for each group, its leave to start products
 };
 
-// `copy(key)` copies the keys at `key`, and the values of the tile before.
-template <typename Copy>
-__device__ inline void attend_extra_rows(const Problem& p, const Teams& teams,
-                                         const Segment& segment, const Ring& ring, Cursor cursor,
-                                         Copy copy) {
-  // With the copies this many keys ahead, no stage is refilled while these products read it.
-  constexpr int kLead = (STAGES - 2) / 2 * TILE_KEYS;
-  const auto arrived = [&] {
-    ring.filled.wait(cursor);
-    return cursor.advance().tile();
-  };
-  const Bounds bounds(p, segment);
-#pragma unroll 1
-  for (int ahead = 0; ahead < kLead; ahead += TILE_KEYS) copy(segment.begin + ahead);
-  ExtraRows rows;
-  rows.start_first(arrived());
-  for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
-    copy(key + kLead);
-    rows.weigh(p, segment, bounds, key);
-    // After the last tile any will do, as its scores are dropped.
-    const u32 values = arrived(), keys = key + TILE_KEYS < bounds.end ? arrived() : values;
-    rows.start_next(values, key, keys);
-  }
-  rows.store(p, teams, segment);
-}
-
-__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const Ring& ring) {
-  const int first_row = warp_index() * kWarpSize, row = threadIdx.x;
+__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const TensorMaps& maps,
+                                  const Ring& ring) {
+  static_assert(kGroupWarps * WARP_COPIES == TILE_KEYS);
+  const Copier copier{p, maps, ring.filled, warp_index() * WARP_COPIES};
   Cursor cursor;
-  const auto fill = [&](const Element* my_row) {
-    const Cursor place = cursor.advance();
-    ring.emptied.wait({place.stage, place.parity ^ 1});  // passes at once the first time round
-    copy_rows<kWarpSize>(place.tile(), first_row, my_row);
-    barrier_arrive_after_copies(ring.filled.at(place.stage));
+  const auto emptied = [&] {
+    ring.emptied.wait({cursor.stage, cursor.parity ^ 1});  // passes at once the first time round
+    return cursor.advance();
   };
   for_each_segment(p, teams, [&](const Segment& segment) {
     const Request request = segment.request;
-    const int begin = segment.begin, end = segment.end, kv_head = segment.kv_head;
-    int page = -1, next_page = request.page(p, begin + row);
-    const auto copy = [&](int key) {
-      if (begin < key && key <= end)
-        fill(cache_row(p, p.values, page, key - TILE_KEYS + row, kv_head));
-      page = next_page;
-      next_page = request.page(p, key + TILE_KEYS + row);
-      if (key < end) fill(cache_row(p, p.keys, page, key + row, kv_head));
-    };
-    const bool extra_rows = kHasExtraRows && segment.first_row + TILE_KEYS < p.rows();
-    if (extra_rows) ExtraRows::copy_queries(p, segment);
-    fill(query_row(p, segment, row));
-    if (extra_rows) return attend_extra_rows(p, teams, segment, ring, cursor, copy);
-    for (int key = begin; key <= end; key += TILE_KEYS) copy(key);
+    const int end = segment.end, kv_head = segment.kv_head;
+    int next_page = copier.page(request, segment.begin);
+    copier.queries(emptied(), segment);
+    for (int key = segment.begin; key < end; key += TILE_KEYS) {
+      const int page = next_page;
+      next_page = copier.page(request, key + TILE_KEYS);
+      copier.keys(emptied(), key, page, kv_head);
+      copier.values(emptied(), key, page, kv_head);
+    }
   });
   wait_for_copies();
 }
@@ -156,17 +121,19 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
 }
 
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attention_hopper_gqa(const Problem p, const Teams teams) {
+    attention_hopper_gqa(const Problem p, const Teams teams,
+                         const __grid_constant__ TensorMaps maps) {
   __shared__ Ring ring;
   ring.filled.init(kGroupThreads);
   ring.emptied.init(2 * kGroupThreads);
   ring.turns.init(kGroupThreads);
   __syncthreads();
+  maps.prefetch();
   wait_for_earlier_kernels();
 
   if (warp_index() < kGroupWarps) {
     give_up_registers<56>();
-    copy_tiles(p, teams, ring);
+    copy_tiles(p, teams, maps, ring);
   } else {
     claim_registers<224>();
     const u32 group = warp_index() / kGroupWarps - 1;

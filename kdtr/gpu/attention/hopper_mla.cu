@@ -6,11 +6,11 @@
 // the channels to each four. They multiply one tile's values during the next tile's softmax, and
 // then copy a new tile into its place.
 
-#include "attention/hopper.cuh"
+#include "attention/hopper_copies.cuh"
 
 constexpr int kSummingWarps = 2 * kGroupWarps;
 constexpr int kGroupChannels = VALUE_SIZE / 2;
-constexpr int kCopiedRows = TILE_KEYS / kSummingWarps;  // by each warp
+static_assert(kSummingWarps * WARP_COPIES == TILE_KEYS);
 
 using Sums = Fragment[kGroupChannels / 8];
 
@@ -132,16 +132,13 @@ __device__ inline void add_values(u32 tile, int channel, Sums& sums) {
   pin(sums);
 }
 
-__device__ inline void sum(const Problem& p, const Teams& teams, const Shared& shared) {
+__device__ inline void sum(const Problem& p, const Teams& teams, const TensorMaps& maps,
+                           const Shared& shared) {
   const int warp = warp_index() - kGroupWarps;
   const int tile_row = warp % kGroupWarps * kWarpRows,
             channel = warp / kGroupWarps * kGroupChannels;
-  const int copied_row = warp * kCopiedRows + lane_index() % kCopiedRows;
+  const Copier copier{p, maps, shared.filled, warp * WARP_COPIES};
   Cursor cursor;
-  const auto fill = [&](Cursor place, const Element* my_row) {
-    copy_rows<kCopiedRows>(place.tile(), warp * kCopiedRows, my_row);
-    barrier_arrive_after_copies(shared.filled.at(place.stage));
-  };
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
     for (int half = 0; half < 2; ++half) values[half] = rows[tile_row + fragment_row(half)];
   };
@@ -149,13 +146,12 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
   for_each_segment(p, teams, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end;
-    const auto look_up = [&](int key) { return request.page(p, key + copied_row); };
     const auto fill_keys = [&](Cursor place, int page, int key) {
-      if (key < end) fill(place, cache_row(p, p.keys, page, key + copied_row, 0));
+      if (key < end) copier.keys(place, key, page, 0);
     };
     // Uses the tile at `key`, and refills its stage once all warps are through.
     const auto take = [&](int key, auto use) {
-      const int next_key = key + STAGES * TILE_KEYS, page = look_up(next_key);
+      const int next_key = key + STAGES * TILE_KEYS, page = copier.page(request, next_key);
       shared.weighed.wait(cursor);
       use();
       shared.summed.arrive(cursor);
@@ -164,9 +160,10 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
     };
 
     int pages[STAGES - 1];
-    for (int i = 0; i < STAGES - 1; ++i) pages[i] = look_up(segment.begin + i * TILE_KEYS);
+    for (int i = 0; i < STAGES - 1; ++i)
+      pages[i] = copier.page(request, segment.begin + i * TILE_KEYS);
     Cursor ahead = cursor;
-    fill(ahead.advance(), query_row(p, segment, copied_row));
+    copier.queries(ahead.advance(), segment);
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i)
       fill_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
@@ -191,7 +188,8 @@ __device__ inline void sum(const Problem& p, const Teams& teams, const Shared& s
 }
 
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attention_hopper_mla(const Problem p, const Teams teams) {
+    attention_hopper_mla(const Problem p, const Teams teams,
+                         const __grid_constant__ TensorMaps maps) {
   __shared__ Shared shared;
   shared.filled.init(2 * kGroupThreads);
   shared.scored.init(kGroupThreads);
@@ -199,6 +197,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   shared.shrunk.init(2 * kGroupThreads);
   shared.summed.init(2 * kGroupThreads);
   __syncthreads();
+  maps.prefetch();
   wait_for_earlier_kernels();
 
   if (warp_index() < kGroupWarps) {
@@ -206,6 +205,6 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     score(p, teams, shared);
   } else {
     give_up_registers<160>();
-    sum(p, teams, shared);
+    sum(p, teams, maps, shared);
   }
 }

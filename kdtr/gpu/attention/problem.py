@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     rows: int  # for each request and KV head
     positions: int  # that a row of the page table can hold
     row_arrays: dict[str, DeviceArray]  # by name, the arrays whose rows are heads
+    caches: tuple[DeviceArray, DeviceArray]  # keys and values
     packed: Any  # the kernels' argument
 
 
@@ -106,8 +107,9 @@ def _problem(
         *(-(-(1 << page_shift) // page_size), page_shift, window, base_2_scale),
     )
     arrays = row_arrays | {"out['output']": output}
+    caches = q_k_v[1], q_k_v[2]
     packed = np.array([fields], PROBLEM)
-    return Problem(heads, batch, kv_heads, slots * group, positions, arrays, packed)
+    return Problem(heads, batch, kv_heads, slots * group, positions, arrays, caches, packed)
 
 
 def _pointer_and_strides(array: DeviceArray) -> tuple[int, ...]:

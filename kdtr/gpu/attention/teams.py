@@ -1,7 +1,7 @@
 """The host's half of `schedule.cuh`: a grid that depends on shapes alone, and the merge."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,7 +84,8 @@ def _passes(heads: Heads, tiling: Tiling, row_tiles: int) -> int:
     return min((-(-row_tiles // size) for size in sizes), key=relative_time)
 
 
-def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
+def add_tiled(plan: Plan, problem: Problem, tiling: Tiling, *more: Any) -> None:
+    """`more` holds any further arguments of the tiling's kernel."""
     heads = problem.heads
     for name, array in problem.row_arrays.items():
         require_alignment(name, array, VECTOR_BYTES)
@@ -107,7 +108,7 @@ def add_tiled(plan: Plan, problem: Problem, tiling: Tiling) -> None:
         threads = MERGE_THREADS_EACH * card(plan.device).multiprocessors
         slices = max(1, threads // MERGE_THREADS // tiling.blocks)
         plan.launches += [
-            Launch(tiling.kernel, (size, count), tiling.threads, arguments),
+            Launch(tiling.kernel, (size, count), tiling.threads, (*arguments, *more)),
             Launch(
                 merge_kernel(heads, tiling), (size, count - 1, slices), MERGE_THREADS, arguments
             ),

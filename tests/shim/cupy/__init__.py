@@ -122,4 +122,11 @@ def _launch_kernel(configuration, function, addresses, _extra):
     return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
 
 
-runtime.driver = lambda: SimpleNamespace(cuLaunchKernelEx=_launch_kernel)
+def _encode_map(to, _type, _rank, pointer, _sizes, strides, box, *_options):
+    (ctypes.c_uint64 * 5).from_address(to.value)[:] = pointer.value, *strides, box[2]
+    return 0
+
+
+runtime.driver = lambda: SimpleNamespace(
+    cuLaunchKernelEx=_launch_kernel, cuTensorMapEncodeTiled=_encode_map
+)
