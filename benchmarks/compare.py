@@ -30,9 +30,9 @@ Measure = Callable[[Trial], float]
 def contenders(op: str) -> dict[str, Measure]:
     tables = [tree.PEERS, torch_attention.PEERS, torch_step.PEERS]
     if find_spec("flashinfer"):
-        from benchmarks.peers import flashinfer_attention
+        from benchmarks.peers import flashinfer_attention, flashinfer_topk
 
-        tables.append(flashinfer_attention.PEERS)
+        tables += [flashinfer_attention.PEERS, flashinfer_topk.PEERS]
     ours: dict[str, Measure] = {"kdtr": Trial.kernel_microseconds}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel

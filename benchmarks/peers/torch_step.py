@@ -20,15 +20,15 @@ def _topk(logits: Tensor, k: int) -> Tensor:
 
 
 @torch.compile(dynamic=False)
-def _log_probs(logits: Tensor, best: Tensor) -> Tensor:
+def log_probs(logits: Tensor, best: Tensor) -> Tensor:
     return best.float() - logits.float().logsumexp(-1, keepdim=True)
 
 
 def _narrow_topk(logits: Tensor, k: int) -> Tensor:
-    return _log_probs(logits, logits.topk(k).values)
+    return log_probs(logits, logits.topk(k).values)
 
 
-def _logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Trial], float]:
+def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Trial], float]:
     def measure(trial: Trial) -> float:
         rounds = [tensors(each) for each in trial.rounds]
         got = trial.workload.sample({output: function(**rounds[0]).cpu().numpy()})[output]
@@ -69,11 +69,11 @@ def indexed_copies(trial: Trial) -> float:
 
 PEERS = {
     "draft_topk": {
-        "torch topk + logsumexp": _logits_peer(_topk, "top_log_probs"),
-        "bfloat16 topk, compiled lse": _logits_peer(_narrow_topk, "top_log_probs"),
+        "torch topk + logsumexp": logits_peer(_topk, "top_log_probs"),
+        "bfloat16 topk, compiled lse": logits_peer(_narrow_topk, "top_log_probs"),
     },
     "target_pick": {
-        "torch argmax": _logits_peer(lambda logits: logits.argmax(-1), "target_predict")
+        "torch argmax": logits_peer(lambda logits: logits.argmax(-1), "target_predict")
     },
     "kv_compact": {"torch indexed copies": indexed_copies},
 }
