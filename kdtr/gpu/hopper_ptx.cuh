@@ -59,7 +59,7 @@ __device__ inline void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
-// Lets the tensor cores see what ordinary stores and copies have put in shared memory.
+// Puts ordinary accesses to shared memory before those of the tensor cores and their copy engine.
 __device__ inline void fence_for_tensor_cores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

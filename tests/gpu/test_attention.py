@@ -12,6 +12,8 @@ from kdtr.fixtures.attention.fills import planted
 from kdtr.fixtures.attention.scene import Scene, gqa, mla
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
+from kdtr.gpu import arrays
+from kdtr.gpu.attention.tensor_maps import tensor_maps
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +65,18 @@ def test_strided_views(cupy, heads):
 def test_pages_that_hold_parts_of_a_tile(heads, page_size):
     golden = case(heads, Scene((200, 31), (5, 3), planted, page_size=page_size, junk=True))
     assert_exact(golden, run(golden.op.name, golden.inputs))
+
+
+@pytest.mark.hardware
+@each(TENSOR_CORES | {"one-kv-head": gqa(4, 1, 64)})
+@pytest.mark.parametrize(("page_size", "box_rows"), [(1, 0), (12, 0), (24, 8), (64, 32)])
+def test_the_copy_engine_takes_the_pages_that_it_can(cupy, heads, page_size, box_rows):
+    """Copying row by row gives the same bits, so no golden can tell."""
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("only the Hopper path uses it")
+    golden = case(heads, dataclasses.replace(SCENE, page_size=page_size))
+    cache = arrays.view("cache", cupy.asarray(golden.inputs[row_names(golden)[-1]]), None)
+    assert tensor_maps(cache, cache, 32)["box_rows"] == box_rows
 
 
 @pytest.mark.hardware

@@ -67,6 +67,7 @@ __device__ inline void attend(const Problem& p, const Teams& teams, const Segmen
   Queries queries;
   ring.filled.wait(cursor);
   load_queries(cursor.tile(), tile_row, queries);
+  fence_for_tensor_cores();
   ring.emptied.arrive(cursor.advance());
 
   const Bounds bounds(p, segment);
@@ -127,6 +128,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   ring.filled.init(kGroupThreads);
   ring.emptied.init(2 * kGroupThreads);
   ring.turns.init(kGroupThreads);
+  fence_for_tensor_cores();
   __syncthreads();
   maps.prefetch();
   wait_for_earlier_kernels();

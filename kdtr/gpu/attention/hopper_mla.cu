@@ -43,7 +43,6 @@ __device__ inline void keep_last_queries(u32 tile) {
   const u32 vector = swizzled(threadIdx.x % TILE_ROWS, 6 + threadIdx.x / TILE_ROWS);
   shared_at<uint4>(query_step() + mine) =
       shared_at<uint4>(tile + kLastPanel - kPanelBytes + vector);
-  fence_for_tensor_cores();
 }
 
 __device__ inline void compute_scores(const Queries& queries, u32 tile, Scores& scores) {
@@ -86,6 +85,7 @@ __device__ inline void score(const Problem& p, const Teams& teams, Shared& share
     shared.filled.wait(cursor);
     keep_last_queries(cursor.tile());
     load_queries(cursor.tile(), tile_row, queries);
+    fence_for_tensor_cores();
     shared.scored.arrive(cursor);
     shared.scored.wait(cursor);
     shared.weighed.arrive(cursor.advance());
@@ -196,6 +196,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   shared.weighed.init(kGroupThreads);
   shared.shrunk.init(2 * kGroupThreads);
   shared.summed.init(2 * kGroupThreads);
+  fence_for_tensor_cores();
   __syncthreads();
   maps.prefetch();
   wait_for_earlier_kernels();
