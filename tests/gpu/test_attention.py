@@ -165,6 +165,13 @@ def test_an_empty_batch(heads):
     assert run(golden.op.name, empty)["lse"].shape == (0, 5, heads.query)
 
 
+@each(KINDS)
+def test_a_cache_without_pages_gives_zeros(heads):
+    golden = case(heads, Scene((40, 5), (5, 3)))
+    empty = {name: golden.inputs[name][:0] for name in row_names(golden)[1:]}
+    assert not run(golden.op.name, golden.inputs | empty)["output"].astype("f4").any()
+
+
 BUSY = Scene((9000, 700, 0), (65, 33, 9), page_size=64)
 
 

@@ -45,9 +45,9 @@ def test_the_hopper_path_passes_on_the_shim(environment, op):
     assert_pass(hopper, "test_goldens.py", "-k", f"{op} and ({cases})")
 
 
-def test_hoppers_boxes_fit_any_page_on_the_shim(environment):
+def test_hoppers_tensor_maps_pass_on_the_shim(environment):
     hopper = environment | {"KDTR_SHIM_HOPPER": "1"}
-    assert_pass(hopper, "test_attention.py", "-k", "parts_of_a_tile")
+    assert_pass(hopper, "test_attention.py", "-k", "parts_of_a_tile or misaligned or without_pages")
 
 
 def test_the_goldens_are_among_them():

@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from kdtr.arguments import integer
-from kdtr.gpu.arrays import REAL_TYPES
+from kdtr.gpu.arrays import REAL_TYPES, require_alignment
 from kdtr.gpu.attention import hopper
 from kdtr.gpu.attention import portable as portable_path
 from kdtr.gpu.attention.problem import Heads, Problem, gqa_problem, mla_problem
 from kdtr.gpu.attention.teams import Tiling, add_tiled, merge_kernel, workspace_size
 from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import Plan
+from kdtr.gpu.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime import Card, card, load_cupy
 from kdtr.results import Attention
 
@@ -47,6 +47,8 @@ def kernels(target: Card) -> list[Kernel]:
 def _run(plan: Plan, problem: Problem, portable: bool) -> Attention[Any]:
     heads = problem.heads
     if heads in TENSOR_CORE_HEADS:
+        for name, array in problem.row_arrays.items():
+            require_alignment(name, array, VECTOR_BYTES)
         portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
         portable = portable or problem.packed["scale"][0] < LEAST_HOPPER_SCALE
         target = card(plan.device)

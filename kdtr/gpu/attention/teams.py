@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdtr.arguments import INT32_MAX, integer
-from kdtr.gpu.arrays import require_alignment
 from kdtr.gpu.attention.problem import Heads, Problem
 from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import VECTOR_BYTES, Plan
+from kdtr.gpu.plan import Plan
 from kdtr.gpu.runtime import card
 
 TEAMS = np.dtype(
@@ -87,8 +86,6 @@ def _passes(heads: Heads, tiling: Tiling, row_tiles: int) -> int:
 def add_tiled(plan: Plan, problem: Problem, tiling: Tiling, *more: Any) -> None:
     """`more` holds any further arguments of the tiling's kernel."""
     heads = problem.heads
-    for name, array in problem.row_arrays.items():
-        require_alignment(name, array, VECTOR_BYTES)
     row_tiles = -(-problem.rows // tiling.rows)
     passes = _passes(heads, tiling, row_tiles)
     size = -(-row_tiles // passes)

@@ -21,6 +21,7 @@ TENSOR_MAPS = np.dtype(
     }
 )
 
+MOST_SIZE, STRIDE_LIMIT = 2**32, 2**40
 PANEL_CHANNELS = 64
 LEAST_BOX_ROWS = 8  # one round of the swizzle
 UINT16, NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_WITH_ZEROS = 1, 0, 3, 2, 0
@@ -37,9 +38,14 @@ def _encoded(pointer: int, shape: tuple[int, ...], steps: tuple[int, ...], box_r
     if len(axes) == 3:
         axes.insert(1, (1, 0))
     strides = [stride if size > 1 else VECTOR_BYTES for size, stride in axes[1:]]
+    # The driver would refuse these too, but compute-sanitizer counts that as an error.
+    if not all(0 < size <= MOST_SIZE for size in shape):
+        raise _RefusedError
+    if not all(0 < stride < STRIDE_LIMIT for stride in strides):
+        raise _RefusedError
     room = np.zeros(MAP_BYTES + MAP_ALIGNMENT, np.uint8)
     aligned = room[-room.ctypes.data % MAP_ALIGNMENT :][:MAP_BYTES]
-    if min(strides) <= 0 or runtime.driver().cuTensorMapEncodeTiled(
+    if runtime.driver().cuTensorMapEncodeTiled(
         ctypes.c_void_p(aligned.ctypes.data),
         *(UINT16, len(axes), ctypes.c_void_p(pointer)),
         (ctypes.c_uint64 * 4)(*(size for size, _ in axes)),

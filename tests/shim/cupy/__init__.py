@@ -122,7 +122,9 @@ def _launch_kernel(configuration, function, addresses, _extra):
     return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
 
 
-def _encode_map(to, _type, _rank, pointer, _sizes, strides, box, *_options):
+def _encode_map(to, _type, _rank, pointer, sizes, strides, box, *_options):
+    assert all(sizes), "the driver refuses an empty axis"
+    assert not any(each % 16 for each in (pointer.value, *strides)), "and misaligned rows"
     (ctypes.c_uint64 * 5).from_address(to.value)[:] = pointer.value, *strides, box[2]
     return 0
 
