@@ -1,10 +1,16 @@
 """What every benchmark needs before it starts."""
 
+import sys
+
 import click
-import torch
 
 from kdtr.bench.workload import device_name
 from kdtr.errors import GpuUnavailableError
+
+try:
+    import torch
+except ImportError as error:
+    sys.exit(f"Error: the benchmarks need a CUDA build of torch ({error})")
 
 
 def require_gpu() -> str:

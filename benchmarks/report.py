@@ -30,16 +30,39 @@ def figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.{int(value < 100)}f}"
 
 
+def times_text(ratio: float) -> str:
+    return f"{ratio:.{(ratio < 10) + (ratio < 100)}f}x"
+
+
+def markdown(head: list[str], body: list[list[str]]) -> str:
+    lines = [head, ["---", *["--:"] * (len(head) - 1)], *body]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def table(rows: list[Row]) -> str:
     axes = list(dict.fromkeys(axis for row in rows for axis in row["shape"]))
     names = list(rows[0]["microseconds"])
-    lines = [[", ".join(axes), *names, "speed-up"], ["---", *["--:"] * (len(names) + 1)]]
+    head, body = [", ".join(axes), *names], []
     for row in rows:
-        ratio = speed_up(row)
         shape = ", ".join(map(str, row["shape"].values()))
-        times = (figure(row["microseconds"][name]) for name in names)
-        lines.append([shape, *times, f"{ratio:.2f}x" if ratio else ""])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        body.append([shape, *(figure(row["microseconds"][name]) for name in names)])
+    if any(ratios := list(map(speed_up, rows))):
+        head.append("speed-up")
+        for line, ratio in zip(body, ratios, strict=True):
+            line.append(times_text(ratio) if ratio else "")
+    return markdown(head, body)
+
+
+def layout_table(rows: list[Row]) -> str:
+    """The sweep's page sizes and its ragged batch."""
+    times: dict[str, dict[str, str]] = {}
+    for row in rows:
+        value = row["shape"][row["axis"]]
+        names = {"page_size": f"page size {value}", "ragged": "ragged" if value else "even"}
+        if name := names.get(row["axis"]):
+            times.setdefault(row["op"], {})[name] = figure(row["microseconds"]["kdtr"])
+    head = ["op", *next(iter(times.values()))]
+    return markdown(head, [[f"`{op}`", *each.values()] for op, each in times.items()])
 
 
 def plot_peers(rows: list[Row], device: str, path: Path) -> None:
@@ -49,9 +72,10 @@ def plot_peers(rows: list[Row], device: str, path: Path) -> None:
     ratios = [speed_up(row) or 0 for row in rows]
     labels = [f"{row['op']} {', '.join(map(str, row['shape'].values()))}" for row in rows]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=BLUE, log=True)
-    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3, fontsize=8)
+    axes.bar_label(bars, list(map(times_text, ratios)), padding=3, fontsize=8)
     axes.axvline(1, color=GREY)
     axes.set(xlim=(0.7, 2 * max(ratios)), xlabel=f"the best peer's time over kdtr's ({device})")
+    axes.set_ylabel("op and shape, as in the first column of its table")
     axes.tick_params(axis="y", labelsize=8)
     axes.margins(y=0.01)
     canvas.savefig(path, dpi=100)
@@ -90,7 +114,9 @@ def main(compared: Any, swept: Any, folder: Path) -> None:
         if ratios := list(filter(None, map(speed_up, rows))):
             print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x\n")
     plot_peers(report["timings"], report["device"], folder / "peers.png")
-    plot_sweep(json.load(swept)["timings"], folder / "sweep.png")
+    sweep = json.load(swept)["timings"]
+    print(f"### layouts\n\n{layout_table(sweep)}")
+    plot_sweep(sweep, folder / "sweep.png")
 
 
 if __name__ == "__main__":

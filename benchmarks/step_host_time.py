@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 
 import click
-import torch
 
-from benchmarks.device import require_gpu
+from benchmarks.device import require_gpu, torch
 from kdtr.bench import compact
 from kdtr.bench.logits import DEPTH, NODES, VOCABULARY
 from kdtr.gpu import DecodeStep
