@@ -1,6 +1,7 @@
 """Tiny goldens, throwaway ports and a way to run kdtr, for the tests of the checker and the CLI."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -57,6 +58,11 @@ def run(command, folder, **options):
     return subprocess.run(
         command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=300, **options
     )
+
+
+def allow_interrupts():
+    """For `preexec_fn`: a shell's background job inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def eventually(condition):

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from small_suite import KDTR, build_golden, run, write_port
+from small_suite import KDTR, allow_interrupts, build_golden, run, write_port
 
 from kdtr.fixtures.bundles import write_goldens
 
@@ -139,7 +139,8 @@ def test_a_case_that_has_gone_missing_is_noted(cli, suite, pytestconfig):
 def test_stress_prints_each_op_as_it_ends(tmp_path):
     top = "def tree_accept(**arguments):\n    os.kill(os.getppid(), 2)\n    time.sleep(60)"
     port = write_port(tmp_path, top=f"import time\n{top}")
-    result = run([*KDTR, "stress", "--impl", port, "--examples", "7"], tmp_path)
+    command = [*KDTR, "stress", "--impl", port, "--examples", "7"]
+    result = run(command, tmp_path, preexec_fn=allow_interrupts)
     assert (result.returncode, result.stdout) == (130, "tree_build: 7 exact\n")
 
 

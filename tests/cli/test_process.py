@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from small_suite import ENVIRONMENT, KDTR, eventually, is_gone, run, write_port
+from small_suite import ENVIRONMENT, KDTR, allow_interrupts, eventually, is_gone, run, write_port
 
 import kdtr
 
@@ -40,10 +40,7 @@ def test_a_hung_port_and_its_children_die_with_the_command(suite, tmp_path, sign
         sleeper.wait()
     """
     write_port(tmp_path, body, "import subprocess")
-    # A shell's background job inherits an ignored SIGINT.
-    with start_check(
-        tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
+    with start_check(tmp_path, preexec_fn=allow_interrupts) as process:
         eventually((tmp_path / "pids").exists)
         process.send_signal(signum)
         assert (process.stderr.read(), process.wait()) == (b"", status)
