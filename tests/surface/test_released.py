@@ -1,0 +1,96 @@
+"""Whatever release 0.1.0 offered is still there, unchanged. Additions are allowed."""
+
+import json
+
+import pytest
+import released_surface as surface
+from model_extra import require_packages
+
+RELEASED = json.loads((surface.ROOT / "fixtures" / "released.json").read_text())
+
+
+def breaks(old, new, path=""):
+    """Each way in which the description `new` would break a program written against `old`."""
+    if path.endswith("parameters"):
+        kept = [each for each in new if each in old]
+        added = [each for each in new if each not in old]
+        positional = [each for each in old if " positional" in each]
+        if kept != old or new[: len(positional)] != positional:
+            yield f"{path} were {old} and are {new}"
+        else:
+            required = [each for each in added if " = " not in each and " var_" not in each]
+            yield from (f"{path} gained the required {each}" for each in required)
+    elif isinstance(old, dict):
+        for key, value in old.items():
+            if key in new:
+                yield from breaks(value, new[key], f"{path}/{key}")
+            else:
+                yield f"{path} lost {key}"
+        if path.endswith("options"):
+            required = [key for key in new if key not in old and new[key]["required"]]
+            yield from (f"{path} gained the required {key}" for key in required)
+    elif isinstance(old, list) and not path.endswith(("arguments", "default")):
+        yield from (f"{path} lost {each}" for each in old if each not in new)
+    elif old != new:
+        yield f"{path} was {old!r} and is {new!r}"
+
+
+@pytest.mark.parametrize("module", RELEASED["modules"])
+def test_names_and_signatures(module):
+    if module == "kdtr.decode":
+        require_packages()
+    old = RELEASED["modules"][module]
+    assert set(old) <= set(surface.public_names(module))
+    assert list(breaks(old, {name: surface.describe_name(module, name) for name in old})) == []
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_flags_and_defaults(command):
+    assert list(breaks(RELEASED["commands"][command], surface.describe_command(command))) == []
+
+
+def test_exit_statuses_and_report_keys():
+    assert list(breaks(RELEASED["runs"], surface.describe_runs())) == []
+
+
+def test_extras_and_make_targets():
+    assert list(breaks(RELEASED["project"], surface.describe_project())) == []
+
+
+@pytest.mark.parametrize("op", RELEASED["suite 1"])
+def test_the_manifest_keeps_suite_1(op):
+    """Another test holds the goldens to the manifest, which is rewritten when cases are added."""
+    old = RELEASED["suite 1"][op]
+    assert surface.digest_of_cases(op, old["cases"].split()) == old["sha256"]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_allowed"),
+    [
+        (lambda a, b=1, *, c=2: None, True),
+        (lambda a, b=1, *, new=None, c=2: None, True),
+        (lambda a, b=1, new=None, *, c=2: None, True),
+        (lambda a, new=None, b=1, *, c=2: None, False),
+        (lambda a, b=1, *, c=2, new: None, False),
+        (lambda a, b=1: None, False),
+        (lambda a, b=0, *, c=2: None, False),
+        (lambda a, *, b=1, c=2: None, False),
+        (lambda renamed, b=1, *, c=2: None, False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(function, is_allowed):
+    old = {"parameters": surface.parameters(lambda a, b=1, *, c=2: None)}
+    assert any(breaks(old, {"parameters": surface.parameters(function)})) != is_allowed
+
+
+def test_flags_and_keys_may_only_be_added():
+    flag = {"required": False, "default": 0}
+    old = {"options": {"--seed": flag}, "keys": ["passed"]}
+    assert not any(breaks(old, {"options": {"--seed": flag, "-n": flag}, "keys": ["n", "passed"]}))
+    for change in (
+        {"options": {}},
+        {"options": {"--seed": flag | {"default": 1}}},
+        {"options": {"--seed": flag, "-n": {"required": True}}},
+        {"keys": ["ok"]},
+    ):
+        assert any(breaks(old, old | change))
