@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-__all__ = ["StrPath", "atomic_write", "json_bytes"]
-
 StrPath = str | os.PathLike[str]
 
 

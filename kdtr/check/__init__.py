@@ -1,3 +1,1 @@
 """Runs a target on goldens or random inputs and reports what the op's judge says."""
-
-__all__: list[str] = []

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from kdtr.check.runner import Result
 
-__all__ = ["Group", "explanations", "group_by_cause"]
-
 _MOST_DIAGNOSES = 3
 
 

@@ -13,8 +13,6 @@ from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits, to_
 from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Verdict
 
-__all__ = ["judge_reply"]
-
 _JUNK = 0x7F  # repeated, no plausible token, index or mask
 
 

@@ -12,8 +12,6 @@ from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Grade
 from kdtr.reference.inputs import is_real
 
-__all__ = ["diagnose"]
-
 # Every mutant answers the case, so past this many elements of inputs and outputs none is tried.
 MOST_ELEMENTS = 2**22
 MOST_REQUESTS = 2**12  # mutants loop over them in Python, however small each is

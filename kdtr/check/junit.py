@@ -8,8 +8,6 @@ from kdtr.check.runner import Result
 from kdtr.check.wording import describe_result, printable
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["to_junit"]
-
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 

@@ -8,8 +8,6 @@ import numpy as np
 from kdtr.fixtures.op import Arrays, Golden, Mutant
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["Trial", "answer", "try_mutant"]
-
 
 @dataclass(frozen=True)
 class Trial:

@@ -18,8 +18,6 @@ from kdtr.errors import GpuUnavailableError
 from kdtr.fixtures.op import Arrays, Op
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["PortFunction", "load_port"]
-
 Function = Callable[..., object]
 
 

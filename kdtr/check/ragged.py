@@ -11,8 +11,6 @@ from kdtr.fixtures.op import Field
 from kdtr.formats.values import Bare
 from kdtr.reference.masks import pack_mask
 
-__all__ = ["to_batch"]
-
 
 def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
     """`value` as a host array. What it leaves out is NaN, which passes only as padding."""

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 
-__all__ = ["replay_command"]
-
 
 def replay_command(
     case_id: str,

@@ -10,8 +10,6 @@ from kdtr.check.selection import matches
 from kdtr.files import json_bytes
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["FAILED", "PASSED", "PASS_LINES", "UNJUDGED", "Report", "to_json"]
-
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 PASS_LINES = ("exact", "optimal", "valid")  # best first
 

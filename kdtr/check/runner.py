@@ -13,8 +13,6 @@ from kdtr.fixtures.op import Golden
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade, Verdict
 
-__all__ = ["Result", "missing_op", "run_case"]
-
 # What differs between two sightings of one error: indices and numbers, but no line number.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
 

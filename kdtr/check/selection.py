@@ -9,8 +9,6 @@ from kdtr.errors import InputError
 from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["matches", "read_expected_failures", "select", "unmatched", "whole_suite"]
-
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 

@@ -13,8 +13,6 @@ from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.process import PROTOCOL
 from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
 
-__all__ = ["main"]
-
 _GPU_DRIVERS = b"/libcuda.so", b"/libamdhip64.so"
 
 

@@ -18,8 +18,6 @@ from kdtr.container import encode
 from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["Stress"]
-
 SHRINK_SECONDS = 30.0
 _DIAGNOSED = 3  # inexact passes for each strategy, because a diagnosis costs many examples' time
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from kdtr.check.runner import Result
 from kdtr.fixtures.verdict import percent
 
-__all__ = ["describe_result", "printable"]
-
 
 def printable(text: str) -> str:
     """Spell out control characters, and indent later lines so that none can pose as ours."""

@@ -9,6 +9,7 @@ import click
 
 from kdtr import __version__
 from kdtr.check.report import UNJUDGED
+from kdtr.check.wording import printable
 from kdtr.cli.bench import bench
 from kdtr.cli.check import check
 from kdtr.cli.convert import convert
@@ -17,7 +18,7 @@ from kdtr.cli.include import include_dir
 from kdtr.cli.mutants import mutants
 from kdtr.cli.show import show
 from kdtr.cli.stress import stress
-from kdtr.cli.text import describe_error, printable
+from kdtr.cli.text import describe_error
 from kdtr.errors import KdtrError
 
 __all__ = ["main"]

@@ -10,8 +10,6 @@ from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import say
 from kdtr.files import json_bytes
 
-__all__ = ["bench"]
-
 
 @click.command()
 @op_option

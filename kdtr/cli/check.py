@@ -18,8 +18,6 @@ from kdtr.cli.text import counted, describe_group, describe_op
 from kdtr.fixtures.bundles import MANIFEST, missing_files
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["check"]
-
 PROTOCOL_HELP = """\b
 The protocol of --exec. Every message is one KDTR bundle, whose bytes 16 to 23
 give its total size (u64, little-endian). Flush stdout after each, and print

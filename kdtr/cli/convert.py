@@ -7,8 +7,6 @@ import click
 from kdtr import formats
 from kdtr.cli.screen import say
 
-__all__ = ["convert"]
-
 
 @click.command()
 @click.argument("source", metavar="SRC", type=click.Path(dir_okay=False, path_type=Path))

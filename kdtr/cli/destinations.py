@@ -12,16 +12,6 @@ import click
 
 from kdtr.files import atomic_write
 
-__all__ = [
-    "GOLDEN_FOLDER",
-    "JSON_REPORT",
-    "JSON_REPORT_OR_DASH",
-    "JUNIT_REPORT",
-    "refuse_overlap",
-    "write_report",
-]
-
-
 _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/(\d+)")
 
 

@@ -6,17 +6,16 @@ from pathlib import Path
 import click
 
 from kdtr import formats
+from kdtr.check.wording import printable
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted, printable
+from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import USERS_OWN, Source, standard_suite, write_goldens
 from kdtr.fixtures.coerce import user_inputs
 from kdtr.fixtures.compare import differing_bytes
 from kdtr.fixtures.op import Golden, Op
-
-__all__ = ["gen"]
 
 
 @click.command()

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import click
 
-__all__ = ["include_dir"]
-
 
 @click.command("include-dir")
 def include_dir() -> None:

@@ -20,8 +20,6 @@ from kdtr.errors import InputError
 from kdtr.fixtures.op import Op
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["Judging", "chosen_ops", "judging_options", "op_option"]
-
 Command = TypeVar("Command", bound=Callable[..., None])
 
 op_option = click.option(

@@ -14,8 +14,6 @@ from kdtr.cli.text import counted
 from kdtr.files import json_bytes
 from kdtr.fixtures.op import Op
 
-__all__ = ["mutants"]
-
 MOST_LISTED = 4
 
 

@@ -6,9 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from kdtr.cli.text import printable
-
-__all__ = ["progress", "say"]
+from kdtr.check.wording import printable
 
 
 def say(text: str, colour: str | None = None) -> None:

@@ -12,8 +12,9 @@ import numpy as np
 from kdtr import formats
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
+from kdtr.check.wording import printable
 from kdtr.cli.screen import say
-from kdtr.cli.text import counted, printable
+from kdtr.cli.text import counted
 from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.bundles import from_bundle
@@ -22,8 +23,6 @@ from kdtr.show.differences import Comparison, compare, conformed
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
 from kdtr.show.text import describe_entries, listed
 from kdtr.show.tree import Tree, has_tree, tree_of
-
-__all__ = ["show"]
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _PICTURES = (".png", ".svg")

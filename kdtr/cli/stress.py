@@ -15,8 +15,6 @@ from kdtr.cli.text import describe_op
 from kdtr.fixtures.bundles import write_goldens
 from kdtr.show.text import describe_golden
 
-__all__ = ["stress"]
-
 
 @click.command()
 @judging_options

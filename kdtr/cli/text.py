@@ -6,18 +6,8 @@ from collections.abc import Iterable, Iterator
 from kdtr.check.causes import Group, explanations
 from kdtr.check.report import FAILED, PASSED, Report
 from kdtr.check.runner import Result
-from kdtr.check.wording import describe_result, printable
+from kdtr.check.wording import describe_result
 from kdtr.fixtures.verdict import Grade, percent
-
-__all__ = [
-    "counted",
-    "describe_error",
-    "describe_group",
-    "describe_op",
-    "printable",
-    "summary",
-    "verdict",
-]
 
 _MOST_LISTED = 4
 _CONVINCING_SHARE = 1 / 4  # of a group's cases, for a diagnosis to fit

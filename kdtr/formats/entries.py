@@ -8,8 +8,6 @@ from typing import NamedTuple, NoReturn
 from kdtr.container import Value
 from kdtr.errors import FormatError
 
-__all__ = ["Entry", "blaming", "defective", "ready"]
-
 
 class Entry(NamedTuple):
     name: str

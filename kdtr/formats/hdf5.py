@@ -17,8 +17,6 @@ from kdtr.errors import FormatError, InputError
 from kdtr.formats.entries import Entry, defective
 from kdtr.formats.values import as_value, from_stand_in, to_stand_in
 
-__all__ = ["encode", "entries"]
-
 _TRUE_TYPE = "kdtr_dtype"  # a dataset's attribute
 
 

@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from kdtr.errors import FormatError
 from kdtr.formats.values import Bare, bits
 
-__all__ = ["bare", "spelled", "typed"]
-
 Array = NDArray[Any]
 Shape = Sequence[int]
 

@@ -13,8 +13,6 @@ from kdtr.formats import json_numbers
 from kdtr.formats.entries import Entry, blaming, ready
 from kdtr.formats.values import DTYPES
 
-__all__ = ["encode", "entries"]
-
 _TYPED_KEYS = ["data", "dtype", "shape"]
 _LONGEST_INTEGER = 400  # characters; no float64 has more digits
 

@@ -16,8 +16,6 @@ from kdtr.errors import FormatError
 from kdtr.formats.entries import Entry
 from kdtr.formats.values import as_value, from_stand_in, to_stand_in
 
-__all__ = ["encode", "entries"]
-
 _DIRECTORY_RECORD = b"PK\x01\x02"
 _TRUE_TYPE = b"kdtr_dtype="  # starts a member's comment, where numpy.load does not see it
 

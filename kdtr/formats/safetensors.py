@@ -14,8 +14,6 @@ from kdtr.errors import InputError
 from kdtr.formats.entries import Entry, defective, ready
 from kdtr.formats.values import DTYPES
 
-__all__ = ["encode", "entries"]
-
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8  # the header's length comes first
 _TYPE_NAMES = {

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from kdtr.container import Value
 from kdtr.errors import FormatError
 
-__all__ = ["DTYPES", "TEXT", "Bare", "as_value", "bits", "from_stand_in", "to_stand_in"]
-
 Array = NDArray[Any]
 
 TEXT = "text"

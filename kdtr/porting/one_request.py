@@ -15,8 +15,6 @@ from kdtr.errors import InputError
 from kdtr.fixtures.coerce import to_numpy
 from kdtr.reference.accept import children_from_links
 
-__all__ = ["wrap_build", "wrap_step", "wrap_walk"]
-
 Function = Callable[..., Any]
 Outputs = dict[str, Any]
 ChildMaps = Sequence[Mapping[int, int]]

@@ -18,8 +18,6 @@ from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade
 
-__all__ = ["pytest_cases"]
-
 
 def pytest_cases(
     *,

@@ -15,8 +15,6 @@ from kdtr.reference.masks import unpack_mask
 from kdtr.show.text import listed, number
 from kdtr.show.tree import Tree, tree_of
 
-__all__ = ["LISTS", "Comparison", "compare", "conformed", "counted_part"]
-
 Array = NDArray[Any]
 
 LISTS = {"accepted_path": "accept_len", "proposed": "commit_len"}

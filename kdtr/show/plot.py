@@ -20,8 +20,6 @@ from kdtr.files import atomic_write
 from kdtr.show.differences import Comparison
 from kdtr.show.tree import NO_PARENT, Tree
 
-__all__ = ["plot_comparison", "plot_tree"]
-
 # Blue against vermilion and amber stays apart for the colour-blind.
 _PLAIN, _ACCEPTED, _DIFFERS, _LACKING, _INK = "#aab4c0", "#1769aa", "#d5400b", "#f2b632", "#1f2933"
 _FILLS = {_PLAIN: "#f3f5f7", _ACCEPTED: "#dcecf9", _DIFFERS: "#fde4d9"}

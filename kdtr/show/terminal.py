@@ -13,8 +13,6 @@ from kdtr.show.differences import LISTS, Comparison, counted_part
 from kdtr.show.text import listed
 from kdtr.show.tree import NO_PARENT, Tree
 
-__all__ = ["Look", "draw_comparison", "draw_tree"]
-
 _COLUMNS = {"tokens": "token", "scores": "score", "target_predict": "target"}
 _MOST_LEVELS = 16  # of indentation; a deeper node gives its depth as a number
 _LAST_ROWS = 4

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from kdtr.container import Bundle, Value
 from kdtr.fixtures.op import Arrays, Golden
 
-__all__ = ["describe_entries", "describe_golden", "listed", "number"]
-
 _MOST_ELEMENTS = 128  # a larger array shows only its corners
 _MOST_LISTED = 16
 _MOST_PREVIEWED = 6

@@ -12,8 +12,6 @@ from kdtr.fixtures.op import Arrays, Golden
 from kdtr.reference.masks import unpack_mask
 from kdtr.show.text import listed
 
-__all__ = ["NO_PARENT", "Tree", "has_tree", "tree_of"]
-
 NO_PARENT = -1
 _LINKS = {"next_token", "next_sibling"}
 

@@ -1,3 +1,1 @@
 """The routes to an implementation. A target never judges and never sees expected outputs."""
-
-__all__: list[str] = []

@@ -6,8 +6,6 @@ from typing import Protocol
 from kdtr.errors import KdtrError
 from kdtr.fixtures.op import Arrays
 
-__all__ = ["Fault", "Target", "TargetError"]
-
 
 class TargetError(KdtrError):
     """The target could not start, crashed, timed out or answered unreadably."""

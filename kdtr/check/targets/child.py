@@ -12,8 +12,6 @@ from kdtr.check.targets.base import TargetError
 from kdtr.container import HEADER_SIZE, MAGIC, Bundle, decode, framed_size
 from kdtr.errors import FormatError
 
-__all__ = ["Child"]
-
 _CHUNK = 1 << 16
 _LOG_BYTES = 4096
 _LOG_LINES = 20

@@ -7,8 +7,6 @@ from kdtr import gpu
 from kdtr.check.targets.memory import Memory, memory_for
 from kdtr.gpu.runtime import load_cupy
 
-__all__ = ["builtin_port"]
-
 
 def builtin_port() -> tuple[ModuleType, Memory]:
     """Raises if there is no GPU that runs them."""

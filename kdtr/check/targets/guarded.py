@@ -11,8 +11,6 @@ from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.memory import Memory
 from kdtr.fixtures.op import Arrays, Op, keywords
 
-__all__ = ["call_guarded"]
-
 # Repeated, this is NaN or huge in every real type and no plausible integer; -1 is a right answer.
 POISON = 0x7F
 GUARD_BYTES = 4096

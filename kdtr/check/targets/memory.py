@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
 
-__all__ = ["Memory", "memory_for"]
-
 
 @dataclass(frozen=True)
 class Memory:

@@ -20,8 +20,6 @@ from kdtr.container import Bundle, encode
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["PROTOCOL", "ProcessTarget"]
-
 PROTOCOL = 1
 _STARTUP_EXTRA_SECONDS = 10
 _EXIT_SECONDS = 5

@@ -6,8 +6,6 @@ from pathlib import Path
 import kdtr
 from kdtr.check.targets.process import ProcessTarget
 
-__all__ = ["BUILTIN", "python_target"]
-
 BUILTIN = "gpu"
 # Importing a framework and making a CUDA context take far longer than a case does.
 _IMPORT_SECONDS = 120

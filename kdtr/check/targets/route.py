@@ -10,8 +10,6 @@ from kdtr.check.targets.python import BUILTIN, python_target
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
 
-__all__ = ["DEFAULT_TIMEOUT", "Route"]
-
 DEFAULT_TIMEOUT = 60.0
 
 

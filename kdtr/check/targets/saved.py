@@ -14,8 +14,6 @@ from kdtr.fixtures.coerce import user_outputs
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import OPS
 
-__all__ = ["SavedOutputs", "read_outputs"]
-
 _MOST_LISTED = 10
 
 

@@ -14,8 +14,6 @@ from kdtr.gpu.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime import Card, card, load_cupy
 from kdtr.results import Attention
 
-__all__ = ["attention_workspace_size", "verify_attn_gqa", "verify_attn_mla"]
-
 TENSOR_CORE_HEADS = [
     Heads(dtype, *sizes)
     for dtype in ("bfloat16", "float16")
