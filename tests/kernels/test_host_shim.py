@@ -15,8 +15,8 @@ FILES = sorted(
 
 
 @pytest.fixture(scope="session")
-def environment(tmp_path_factory):
-    return shim_environment(tmp_path_factory.mktemp("shim"))
+def environment():
+    return shim_environment()
 
 
 def python(environment, *arguments):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from build_cache import compiled
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,9 +36,8 @@ class Tools:
         return done
 
     def compile(self, compiler, *arguments):
-        program = self._folders.mktemp("native") / "program"
-        self.run(compiler, "-I", self.include, *arguments, "-o", program)
-        return program
+        self.need(compiler)
+        return compiled(compiler, f"-I{self.include}", *arguments)
 
     def check(self, program, *arguments):
         """The cases of a passing `kdtr check --exec`."""

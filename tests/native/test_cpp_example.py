@@ -6,7 +6,7 @@ from kdtr.fixtures.registry import OPS
 
 
 def test_every_golden(tools):
-    sources = tools.root.glob("examples/cpp/*.cpp")
+    sources = sorted(tools.root.glob("examples/cpp/*.cpp"))
     port = tools.compile("g++", "-std=c++17", "-O1", *tools.strict, *tools.sanitized, *sources)
     cases = [case for case in tools.check(port) if case["grade"] != "skipped"]
     assert {case["id"]: (case["grade"], case["unchecked"]) for case in cases} == {
