@@ -10,7 +10,7 @@ from collections.abc import Callable
 import click
 
 from benchmarks.device import require_gpu, torch
-from kdtr.bench import compact
+from kdtr.bench import cache as cache_bench
 from kdtr.bench.logits import DEPTH, NODES, VOCABULARY
 from kdtr.gpu import DecodeStep
 
@@ -33,9 +33,9 @@ def host_microseconds(call: Callable[[], object]) -> float:
 def main() -> None:
     print(require_gpu())
     with torch.device("cuda"):
-        shape = compact.PAGES, compact.PAGE_SIZE, compact.HEADS, compact.HEAD_SIZE
-        cache = [torch.zeros(shape, dtype=torch.bfloat16) for _ in range(compact.TENSORS)]
-        pages = torch.arange(compact.PAGES, dtype=torch.int32)[None]
+        shape = cache_bench.PAGES, cache_bench.PAGE_SIZE, cache_bench.HEADS, cache_bench.HEAD_SIZE
+        cache = [torch.zeros(shape, dtype=torch.bfloat16) for _ in range(cache_bench.TENSORS)]
+        pages = torch.arange(cache_bench.PAGES, dtype=torch.int32)[None]
         prefix_len, root_token = torch.zeros(2, 1, dtype=torch.int32)
         draft, target = (torch.randn(1, n, VOCABULARY).bfloat16() for n in (DEPTH, NODES))
     step = DecodeStep(

@@ -8,7 +8,7 @@ import torch
 
 from kdtr.bench.timing import filled, replay_microseconds
 from kdtr.bench.workload import Arguments, Workload
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 
 
 def tensors(arguments: Arguments) -> dict[str, Any]:

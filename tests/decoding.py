@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from kdtr import decode  # noqa: E402
 from kdtr.decode import loop, target  # noqa: E402
 from kdtr.errors import GpuUnavailableError  # noqa: E402
-from kdtr.gpu.runtime import load_cupy  # noqa: E402
+from kdtr.gpu.runtime.device import load_cupy  # noqa: E402
 from kdtr.reference.masks import pack_mask  # noqa: E402
 
 __all__ = ["decode", "torch", "transformers"]

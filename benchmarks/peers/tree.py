@@ -12,9 +12,9 @@ import numpy as np
 from kdtr import reference
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Arguments, Trial, download
-from kdtr.gpu.runtime import load_cupy
-from kdtr.reference.accept import children_from_links
+from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.masks import unpack_mask
+from kdtr.reference.tree.accept import children_from_links
 
 HOST_ROUNDS = 7
 

@@ -1,11 +1,11 @@
 """Every workload that `kdtr bench` times."""
 
-from kdtr.bench import attention, compact, logits, tree
+from kdtr.bench import attention, cache, logits, tree
 from kdtr.bench.workload import Workload
 
 WORKLOADS: list[Workload] = [
     *tree.WORKLOADS,
     *attention.WORKLOADS,
     *logits.WORKLOADS,
-    *compact.WORKLOADS,
+    *cache.WORKLOADS,
 ]

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 
 MIN_CALLS_IN_A_GRAPH = 48  # so that starting the graph is a negligible part of its time
 WARM_UPS = 3

@@ -13,7 +13,7 @@ from kdtr.errors import KdtrError
 from kdtr.fixtures.op import Arrays, Golden, keywords
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 
 Arguments = dict[str, Any]
 """An op's keyword arguments, with its arrays on the device."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kdtr import gpu, reference
 from kdtr.errors import InputError
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 from kdtr.results import Commit, Draft
 
 

@@ -8,14 +8,14 @@ CuPy is imported by the first call.
 
 from kdtr.gpu import layouts
 from kdtr.gpu.attention import attention_workspace_size, verify_attn_gqa, verify_attn_mla
-from kdtr.gpu.decode_step import DecodeStep
-from kdtr.gpu.greedy_step import greedy_step
-from kdtr.gpu.kv_compact import kv_compact
+from kdtr.gpu.cache.compact import kv_compact
 from kdtr.gpu.logits.pick import target_pick
 from kdtr.gpu.logits.rows import logits_workspace_size
 from kdtr.gpu.logits.topk import draft_topk
-from kdtr.gpu.tree_accept import tree_accept
-from kdtr.gpu.tree_build import tree_build
+from kdtr.gpu.step.decode_step import DecodeStep
+from kdtr.gpu.tree.accept import tree_accept
+from kdtr.gpu.tree.build import tree_build
+from kdtr.gpu.tree.greedy_step import greedy_step
 
 __all__ = [
     "DecodeStep",

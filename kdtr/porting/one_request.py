@@ -13,7 +13,7 @@ import numpy as np
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.errors import InputError
 from kdtr.fixtures.coerce import to_numpy
-from kdtr.reference.accept import children_from_links
+from kdtr.reference.tree.accept import children_from_links
 
 Function = Callable[..., Any]
 Outputs = dict[str, Any]

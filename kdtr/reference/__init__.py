@@ -1,11 +1,11 @@
 """The specification, in plain numpy. Every golden and kernel is held to these functions."""
 
-from kdtr.reference.accept import follow_verified_tree, tree_accept
-from kdtr.reference.attention import verify_attn_gqa, verify_attn_mla
-from kdtr.reference.build import DraftTree, build_ddtree_tree_from_topk, tree_build
-from kdtr.reference.compact import kv_compact
+from kdtr.reference.attention.verify import verify_attn_gqa, verify_attn_mla
+from kdtr.reference.cache import kv_compact
 from kdtr.reference.logits import draft_topk, target_pick
-from kdtr.reference.step import greedy_step
+from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
+from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
+from kdtr.reference.tree.greedy_step import greedy_step
 
 __all__ = [
     "DraftTree",

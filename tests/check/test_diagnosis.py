@@ -9,7 +9,7 @@ from standard_goldens import goldens
 
 from kdtr.check import diagnosis
 from kdtr.check.diagnosis import diagnose
-from kdtr.fixtures.compact.scene import Request, Scene
+from kdtr.fixtures.cache.scene import Request, Scene
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kdtr.errors import GpuUnavailableError
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from kdtr.fixtures.attention.fills import planted
 from kdtr.fixtures.attention.scene import Scene, gqa, mla
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
-from kdtr.gpu import arrays
 from kdtr.gpu.attention.tensor_maps import tensor_maps
+from kdtr.gpu.runtime import arrays
 
 pytestmark = pytest.mark.gpu
 

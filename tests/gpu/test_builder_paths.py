@@ -10,8 +10,8 @@ from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.tree import tables
 from kdtr.fixtures.tree.recorded import real_draft
-from kdtr.gpu.kernel import Kernel
-from kdtr.gpu.tree_build import SERIAL_BUDGET, VARIANTS
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.tree.build import SERIAL_BUDGET, VARIANTS
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def parallel_only(monkeypatch):
         for path, defines, *rest in (variant.kernel for variant in VARIANTS)
     ]
     variants = [each._replace(kernel=k) for each, k in zip(VARIANTS, kernels, strict=True)]
-    monkeypatch.setattr(sys.modules["kdtr.gpu.tree_build"], "VARIANTS", variants)
+    monkeypatch.setattr(sys.modules["kdtr.gpu.tree.build"], "VARIANTS", variants)
 
 
 @pytest.mark.parametrize("budget", [SERIAL_BUDGET + 1, 64, 80, 81, 256, 257, 1024])

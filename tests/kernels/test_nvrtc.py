@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 from cuda.bindings import nvrtc
+from kernel_catalogue import kernels
 
 from kdtr import gpu
-from kdtr.gpu.catalogue import kernels
-from kdtr.gpu.runtime import Card
+from kdtr.gpu.runtime.device import Card
 
 CARDS = [
     Card(80, 108, 164 << 10),

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from kdtr import InputError
-from kdtr.reference import attention, tree_build, verify_attn_gqa, verify_attn_mla
+from kdtr.reference import tree_build, verify_attn_gqa, verify_attn_mla
+from kdtr.reference.attention import verify as attention
 
 PREFIXES = [0, 3, 11]
 SLOTS = 40

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from kdtr import gpu
 from kdtr.check.targets.memory import Memory, memory_for
-from kdtr.gpu.runtime import load_cupy
+from kdtr.gpu.runtime.device import load_cupy
 
 
 def builtin_port() -> tuple[ModuleType, Memory]:

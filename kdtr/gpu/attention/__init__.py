@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from kdtr.arguments import integer
-from kdtr.gpu.arrays import REAL_TYPES, require_alignment
 from kdtr.gpu.attention import hopper
 from kdtr.gpu.attention import portable as portable_path
 from kdtr.gpu.attention.problem import Heads, Problem, gqa_problem, mla_problem
 from kdtr.gpu.attention.teams import Tiling, add_tiled, merge_kernel, workspace_size
-from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import VECTOR_BYTES, Plan
-from kdtr.gpu.runtime import Card, card, load_cupy
+from kdtr.gpu.runtime.arrays import REAL_TYPES, require_alignment
+from kdtr.gpu.runtime.device import Card, card, load_cupy
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.results import Attention
 
 TENSOR_CORE_HEADS = [

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "hopper_ptx.cuh"
+#include "runtime/ptx/hopper_ptx.cuh"
 
 constexpr int kGroupWarps = 4;  // that run a product together
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;

@@ -5,9 +5,9 @@ import functools
 from kdtr.gpu.attention.problem import Heads, Problem
 from kdtr.gpu.attention.teams import ELEMENT_BYTES, Tiling, add_tiled, tile_defines
 from kdtr.gpu.attention.tensor_maps import tensor_maps
-from kdtr.gpu.kernel import Kernel
-from kdtr.gpu.plan import Plan
-from kdtr.gpu.runtime import Card
+from kdtr.gpu.runtime.device import Card
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.plan import Plan
 
 THREADS = 384
 MLA_SHARED_QUERY_CHANNELS = 80

@@ -4,8 +4,8 @@ import functools
 
 from kdtr.gpu.attention.problem import Heads
 from kdtr.gpu.attention.teams import ELEMENT_BYTES, Tiling, tile_defines
-from kdtr.gpu.kernel import Kernel
-from kdtr.gpu.runtime import Card
+from kdtr.gpu.runtime.device import Card
+from kdtr.gpu.runtime.kernel import Kernel
 
 ROWS = 64
 WARP_ROWS = 16

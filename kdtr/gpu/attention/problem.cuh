@@ -6,8 +6,8 @@
 // Defined by the launcher: ELEMENT, the type of q, the caches and the output.
 #pragma once
 
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "runtime/ptx/ptx.cuh"
+#include "runtime/warp.cuh"
 
 using Element = ELEMENT;
 

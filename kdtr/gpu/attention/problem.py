@@ -7,8 +7,8 @@ import numpy as np
 
 from kdtr.arguments import INT32_MAX, MAX_GPU_BUDGET, integer, mask_words, real
 from kdtr.errors import InputError
-from kdtr.gpu.arrays import REAL_TYPES, DeviceArray
-from kdtr.gpu.plan import Plan
+from kdtr.gpu.runtime.arrays import REAL_TYPES, DeviceArray
+from kdtr.gpu.runtime.plan import Plan
 
 MAX_POSITIONS = 2**29  # so that sums of positions and windows fit int32
 

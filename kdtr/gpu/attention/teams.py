@@ -7,9 +7,9 @@ import numpy as np
 
 from kdtr.arguments import INT32_MAX, integer
 from kdtr.gpu.attention.problem import Heads, Problem
-from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import Plan
-from kdtr.gpu.runtime import card
+from kdtr.gpu.runtime.device import card
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan
 
 TEAMS = np.dtype(
     [

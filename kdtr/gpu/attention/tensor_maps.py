@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.gpu import runtime
-from kdtr.gpu.arrays import DeviceArray
-from kdtr.gpu.plan import VECTOR_BYTES
+from kdtr.gpu.runtime import device as runtime
+from kdtr.gpu.runtime.arrays import DeviceArray
+from kdtr.gpu.runtime.plan import VECTOR_BYTES
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 TENSOR_MAPS = np.dtype(

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.arguments import integer
-from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.layouts.trees import THREADS, tree_arguments
-from kdtr.gpu.plan import Plan, pointer
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan, pointer
 from kdtr.layouts.formats import (
     BOOLEANS,
     FLASHINFER,

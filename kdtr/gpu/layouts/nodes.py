@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.layouts.trees import THREADS, tree_arguments
-from kdtr.gpu.plan import Plan, pointer
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan, pointer
 from kdtr.layouts.formats import accept_width, fields
 from kdtr.layouts.results import SglangAccept, SglangTree, TrtllmTree
 from kdtr.results import Acceptance, Tree

@@ -1,6 +1,6 @@
 // A block to a request: its threads clear the predictions, then take a step of the path each.
 
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 extern "C" __global__ void layouts_sglang_accept(const int* __restrict__ accepted_path,
                                                  const int* __restrict__ proposed,

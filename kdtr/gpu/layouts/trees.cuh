@@ -1,7 +1,7 @@
 // One request's tree, in which only the node count decides what is padding.
 #pragma once
 
-#include "common.cuh"
+#include "runtime/common.cuh"
 
 constexpr int kWordBits = 32;
 

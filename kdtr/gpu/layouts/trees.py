@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kdtr.arguments import MAX_GPU_BUDGET, integer, mask_words
-from kdtr.gpu.plan import Plan, pointer
+from kdtr.gpu.runtime.plan import Plan, pointer
 
 THREADS = 256
 

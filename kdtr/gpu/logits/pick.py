@@ -4,9 +4,9 @@ from typing import Any
 
 from kdtr.arguments import UNIFORM_NEEDED
 from kdtr.errors import InputError
-from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows, given_rows
-from kdtr.gpu.plan import Plan, pointer
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan, pointer
 from kdtr.results import Pick
 
 

@@ -5,8 +5,8 @@
 // Defined by the launcher: ELEMENT, the logits' type.
 #pragma once
 
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "runtime/ptx/ptx.cuh"
+#include "runtime/warp.cuh"
 
 using Element = ELEMENT;
 

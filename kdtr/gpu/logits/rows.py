@@ -6,9 +6,9 @@ import numpy as np
 
 from kdtr.arguments import MAX_VOCABULARY, integer
 from kdtr.errors import InputError
-from kdtr.gpu.arrays import REAL_TYPES, DeviceArray, require_rows, require_type
-from kdtr.gpu.kernel import Kernel, Launch
-from kdtr.gpu.plan import Plan
+from kdtr.gpu.runtime.arrays import REAL_TYPES, DeviceArray, require_rows, require_type
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan
 
 SPAN_SIZE = 1024
 MOST_SHIFT = 7

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from kdtr.arguments import MAX_DEPTH, MAX_WIDTH, integer
-from kdtr.gpu.kernel import Kernel, Launch
 from kdtr.gpu.logits.rows import GROUP_TOPS_BYTES, SUMMARY_BYTES, Rows, given_rows
-from kdtr.gpu.plan import Plan, pointer
+from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.runtime.plan import Plan, pointer
 from kdtr.results import TopK
 
 SELECT_THREADS = 512

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kdtr.gpu import runtime
+from kdtr.gpu.runtime import device as runtime
 
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
 PTX, HOPPER_PTX = map(HEADER.with_name, ("ptx_host.h", "hopper_ptx_host.h"))

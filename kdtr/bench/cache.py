@@ -1,0 +1,36 @@
+"""The workload of `kv_compact`: K and V of 36 layers as separate bfloat16 tensors."""
+
+import numpy as np
+
+from kdtr.bench.data import normal
+from kdtr.bench.workload import Arguments, Workload, upload
+from kdtr.gpu.runtime.device import load_cupy
+
+TENSORS, HEADS, HEAD_SIZE = 72, 8, 128
+NODES, KEPT = 65, 8
+PAGES, PAGE_SIZE = 2, 64
+ROUNDS = 48  # whose moved rows together are more than an L2 cache holds
+
+
+def _rounds() -> list[Arguments]:
+    cache = normal((TENSORS, PAGES, PAGE_SIZE, HEADS, HEAD_SIZE), 0)
+    path = np.full((1, NODES), -1, np.int32)
+    path[0, :KEPT] = 9 * np.arange(KEPT)
+    rest = {
+        "page_table": np.arange(PAGES, dtype=np.int32)[None, ::-1],
+        "prefix_len": np.array([60], np.int32),
+        "accepted_path": path,
+        "commit_len": np.array([KEPT], np.int32),
+    }
+    tensors = list(map(load_cupy().asarray, cache))
+    return [{"cache": [each.copy() for each in tensors], **upload(rest)} for _ in range(ROUNDS)]
+
+
+WORKLOADS = [
+    Workload(
+        "kv_compact",
+        {"tensors": TENSORS, "heads": HEADS, "head size": HEAD_SIZE, "nodes": NODES, "kept": KEPT},
+        _rounds,
+        bytes_moved=2 * 2 * TENSORS * (KEPT - 1) * HEADS * HEAD_SIZE,
+    )
+]

@@ -1,0 +1,95 @@
+// Moves the accepted path's cache rows to the front of the tree's slots, in place.
+//
+// The grid is [request, tensor, part of a row]. A block reads its columns of every row of the path
+// into shared memory before it writes any, so paths may overlap their destinations in any order.
+// The tensors' addresses arrive as a kernel argument, so a call needs no copy to the device.
+// Defined by the launcher: UNIT, the bytes that move at once; and the sizes below.
+
+#include "runtime/common.cuh"
+
+struct alignas(UNIT) Unit {
+  char bytes[UNIT];
+};
+
+// The rest of a tensor, past its page and slot axes, is a row: contiguous runs along further axes.
+// Mirrors LAYOUT in kv_compact.py. All in units.
+struct Layout {
+  i64 page_stride, slot_stride, strides[ROW_AXES];
+  int sizes[ROW_AXES], run;
+
+  __device__ int columns() const {
+    int count = run;
+    for (int size : sizes) count *= size;
+    return count;
+  }
+
+  __device__ i64 offset(int column) const {
+    i64 at = column % run;
+    column /= run;
+    for (int axis = 0; column > 0; column /= sizes[axis++])
+      at += column % sizes[axis] * strides[axis];
+    return at;
+  }
+};
+
+struct Tensors {
+  Layout layouts[MAX_LAYOUTS];
+  Unit* data[MAX_TENSORS];
+  unsigned char layout_of[MAX_TENSORS];
+};
+
+struct Move {
+  i64 from, to;  // equal for a row that stays
+};
+
+extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
+                                      const int* __restrict__ page_table,
+                                      const int* __restrict__ prefix_len,
+                                      const int* __restrict__ accepted_path,
+                                      const int* __restrict__ commit_len, int slots, int pages,
+                                      int page_size, int max_pages) {
+  constexpr int kStaged = 1536;
+  static_assert(kStaged >= MAX_NODES);
+  __shared__ Move moves[MAX_NODES];
+  __shared__ Unit staged[kStaged];
+
+  const i64 request = blockIdx.x;
+  const Layout& layout = tensors.layouts[tensors.layout_of[blockIdx.y]];
+  Unit* const data = tensors.data[blockIdx.y];
+  const int* path = accepted_path + request * slots;
+  // Loaded before the length is known, to save a trip to memory.
+  const int first_node = path[min(int(threadIdx.x), slots - 1)];
+  const int prefix = prefix_len[request], length = clamp(commit_len[request], 0, slots);
+
+  // Fails for a position or page that is out of range.
+  const auto locate = [&](int node, i64& row) {
+    const i64 position = i64(prefix) + node;
+    if (node < 0 || prefix < 0 || position >= i64(max_pages) * page_size) return false;
+    const int page = page_table[request * max_pages + u32(position) / page_size];
+    row = page * layout.page_stride + u32(position) % page_size * layout.slot_stride;
+    return in_range(page, pages);
+  };
+  for (int j = threadIdx.x; j < length; j += blockDim.x) {
+    Move move;
+    const bool legal =
+        locate(j == threadIdx.x ? first_node : path[j], move.from) & locate(j, move.to);
+    moves[j] = legal ? move : Move{};
+  }
+  if (length == 0) return;
+
+  const int columns = layout.columns(), share = divide_up(columns, gridDim.z);
+  const int end = min(int(blockIdx.z + 1) * share, columns);
+  for (int begin = blockIdx.z * share; begin < end; begin += kStaged / length) {
+    const int width = min(kStaged / length, end - begin);
+    const auto for_each_move = [&](auto action) {
+      __syncthreads();
+#pragma unroll 2
+      for (int i = threadIdx.x; i < length * width; i += blockDim.x) {
+        const Move move = moves[i / width];
+        if (move.from != move.to) action(staged[i], move, data + layout.offset(begin + i % width));
+      }
+    };
+    for_each_move([](Unit& held, Move move, Unit* column) { held = column[move.from]; });
+    for_each_move([](Unit& held, Move move, Unit* column) { column[move.to] = held; });
+  }
+}

@@ -1,0 +1,155 @@
+"""Launcher of `kv_compact.cu`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdtr.arguments import MAX_GPU_BUDGET, bind_axes, integer
+from kdtr.errors import InputError
+from kdtr.gpu.runtime.arrays import DeviceArray, require_rows
+from kdtr.gpu.runtime.kernel import Kernel, Launch, launch_all
+from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan, out_buffers, pointer
+from kdtr.results import Compacted
+
+# These keep a launch's arguments within 4 KB. More tensors or layouts take a further launch.
+ROW_AXES = 3
+MAX_LAYOUTS = 8
+MAX_TENSORS = 384
+THREADS = 256
+BLOCK_COLUMNS = 64
+MAX_PARTS = 1024
+
+LAYOUT = np.dtype([("strides", np.int64, 2 + ROW_AXES), ("sizes", np.int32, ROW_AXES + 1)])
+TENSORS = np.dtype(
+    [
+        ("layouts", LAYOUT, MAX_LAYOUTS),
+        ("data", np.uint64, MAX_TENSORS),
+        ("layout_of", np.uint8, MAX_TENSORS),
+    ]
+)
+_DEFINES = (
+    ("ROW_AXES", ROW_AXES),
+    ("MAX_LAYOUTS", MAX_LAYOUTS),
+    ("MAX_TENSORS", MAX_TENSORS),
+    ("MAX_NODES", MAX_GPU_BUDGET + 1),
+)
+KERNELS = {unit: Kernel("cache/compact", (("UNIT", unit), *_DEFINES)) for unit in (1, 2, 4, 8, 16)}
+
+
+class _Layout(NamedTuple):
+    """In bytes. A row is `run` contiguous ones, repeated along further axes."""
+
+    strides: tuple[int, ...]  # of a page, a slot and those axes
+    sizes: tuple[int, ...]
+    run: int
+
+
+_Tensor = tuple[int, _Layout]  # with its address
+
+
+def cache_arrays(cache: Any) -> dict[str, Any]:
+    """The cache's arrays, named as errors should name them."""
+    if isinstance(cache, Sequence):
+        return {f"cache[{i}]": array for i, array in enumerate(cache)}
+    return {"cache": cache}
+
+
+def _layout(plan: Plan, name: str, array: DeviceArray) -> _Layout:
+    axes = list(zip(array.shape, array.strides, strict=True))
+    page_axis = int(name == "cache")
+    if len(axes) < page_axis + 2:
+        wanted = "layers, " * page_axis + "pages, page_size, ..."
+        raise InputError(f"{name} has shape {list(array.shape)}, but should be [{wanted}]")
+    bind_axes(plan.sizes, f"{name}'s paging", array.shape[page_axis:][:2], "pages page_size")
+    if len(axes) > page_axis + 2:
+        require_rows(name, array, strided=True)
+    merged = [(array.itemsize, 1)]
+    for size, stride in reversed(axes[:page_axis] + axes[page_axis + 2 :]):
+        if stride == math.prod(merged[-1]):
+            merged[-1] = merged[-1][0] * size, merged[-1][1]
+        elif size != 1:
+            merged.append((size, stride))
+    if len(merged) > ROW_AXES + 1:
+        raise InputError(f"{name} has gaps along more than {ROW_AXES} axes besides page and slot")
+    sizes, strides = zip(*merged, *[(1, 0)] * (ROW_AXES + 1 - len(merged)), strict=True)
+    integer(f"the bytes of one position of {name}", math.prod(sizes), 0)
+    return _Layout((*array.strides[page_axis:][:2], *strides[1:]), sizes[1:], sizes[0])
+
+
+def _batches(tensors: list[_Tensor]) -> Iterator[list[_Tensor]]:
+    layouts: set[_Layout] = set()
+    batch: list[_Tensor] = []
+    for tensor in tensors:
+        if len(batch) == MAX_TENSORS or len(layouts | {tensor[1]}) > MAX_LAYOUTS:
+            yield batch
+            layouts, batch = set(), []
+        layouts.add(tensor[1])
+        batch.append(tensor)
+    if batch:
+        yield batch
+
+
+def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> Launch:
+    addresses, layout_of = zip(*tensors, strict=True)
+    layouts = list(dict.fromkeys(layout_of))
+    steps = (step for layout in layouts for step in (*layout.strides, layout.run))
+    unit = math.gcd(VECTOR_BYTES, *addresses, *steps)
+    packed = np.zeros(1, TENSORS)
+    for i, (strides, sizes, run) in enumerate(layouts):
+        packed["layouts"][0, i] = [stride // unit for stride in strides], [*sizes, run // unit]
+    packed["data"][0, : len(tensors)] = addresses
+    packed["layout_of"][0, : len(tensors)] = [layouts.index(layout) for layout in layout_of]
+    columns = max(math.prod(layout.sizes) * layout.run // unit for layout in layouts)
+    grid = (batch, len(tensors), min(-(-columns // BLOCK_COLUMNS), MAX_PARTS))
+    return Launch(KERNELS[unit], grid, THREADS, (packed, *arguments))
+
+
+def add_kv_compact(plan: Plan, names: Sequence[str]) -> None:
+    arrays = {name: plan.view(name) for name in names}
+    tensors = {name: (array.pointer, _layout(plan, name, array)) for name, array in arrays.items()}
+    inputs = (
+        plan.input("page_table", "int32", "B max_pages"),
+        plan.input("prefix_len", "int32", "B"),
+        plan.input("accepted_path", "int32", "B N"),
+        plan.input("commit_len", "int32", "B"),
+    )
+    sizes = plan.sizes
+    integer("the node count N on the GPU", sizes["N"], 1, MAX_GPU_BUDGET + 1)
+    # Layers that share a cache list it twice, and it must move only once.
+    distinct = list(dict.fromkeys(tensors[name] for name in names if arrays[name].nbytes))
+    for some in _batches(distinct):
+        scalars = (integer(axis, sizes[axis]) for axis in ("N", "pages", "page_size", "max_pages"))
+        arguments = (*map(pointer, inputs), *map(np.int32, scalars))
+        plan.launches.append(_launch(some, sizes["B"], arguments))
+
+
+def kv_compact(
+    cache: Any,
+    page_table: Any,
+    prefix_len: Any,
+    accepted_path: Any,
+    commit_len: Any,
+    *,
+    out: object = None,
+    stream: object = None,
+) -> Compacted[Any]:
+    """`kdtr.reference.kv_compact`, in place and in one launch. `out` can only name `cache` itself.
+
+    A row whose position or page is out of range is left alone.
+    """
+    caches = cache_arrays(cache)
+    arrays = {
+        **caches,
+        "page_table": page_table,
+        "prefix_len": prefix_len,
+        "accepted_path": accepted_path,
+        "commit_len": commit_len,
+    }
+    if any(name != "cache" or given is not cache for name, given in out_buffers(out).items()):
+        raise InputError("kv_compact works in place, so out can only give cache itself")
+    plan = Plan(arrays, None, stream)
+    add_kv_compact(plan, list(caches))
+    launch_all(plan.launches, plan.device, plan.stream)
+    return Compacted(cache)

@@ -1,0 +1,1 @@
+"""What every launcher needs: arrays, streams, memory, compiling and launching."""

@@ -1,0 +1,112 @@
+"""One view of CuPy arrays, torch tensors and DLPack arrays: a pointer and a layout."""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (lets numpy and CuPy know bfloat16 by name)
+
+from kdtr.errors import InputError
+from kdtr.gpu.runtime.device import is_torch, load_cupy
+
+REAL_TYPES = ("bfloat16", "float16", "float32")
+
+_DLPACK_CUDA = (2, 13)  # device memory, managed memory
+
+
+class DeviceArray(NamedTuple):
+    owner: Any  # keeps the memory alive
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: str
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return self.shape, self.strides, self.dtype
+
+    def contiguous_from(self, axis: int) -> bool:
+        """Whether the axes from `axis` on are laid out as in a C array."""
+        if 0 in self.shape:
+            return True
+        step = self.itemsize
+        for size, stride in zip(self.shape[axis:][::-1], self.strides[axis:][::-1], strict=True):
+            if size != 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+
+def device_of(name: str, value: Any) -> int:
+    """The index of the GPU that holds `value`."""
+    if is_torch(value, "Tensor"):
+        if value.is_cuda:
+            return int(value.get_device())
+    elif isinstance(value, load_cupy().ndarray):
+        return int(value.device.id)
+    elif hasattr(value, "__dlpack_device__"):
+        kind, index = value.__dlpack_device__()
+        if kind in _DLPACK_CUDA:
+            return int(index)
+    else:
+        raise InputError(
+            f"{name} must be a CuPy array, a torch tensor or a CUDA array with DLPack, "
+            f"not {type(value).__name__}"
+        )
+    raise InputError(f"{name} is in host memory: move it to a CUDA device")
+
+
+@functools.cache
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def view(name: str, value: Any, stream: Any) -> DeviceArray:
+    """Describe a device array without copying it. A DLPack producer is told of `stream`."""
+    if is_torch(value, "Tensor"):
+        # Read directly: an import by DLPack takes longer than most of the kernels.
+        size = value.element_size()
+        strides = tuple(stride * size for stride in value.stride())
+        return DeviceArray(
+            value, value.data_ptr(), tuple(value.shape), strides, _dtype_name(value.dtype), size
+        )
+    cupy = load_cupy()
+    array = value
+    if not isinstance(value, cupy.ndarray):
+        try:
+            with stream:
+                array = cupy.from_dlpack(value)
+        except (BufferError, TypeError, ValueError) as error:
+            raise InputError(f"{name} cannot be read by DLPack: {error}") from error
+    return DeviceArray(
+        array, array.data.ptr, array.shape, array.strides, _dtype_name(array.dtype), array.itemsize
+    )
+
+
+def require_type(name: str, array: DeviceArray, allowed: Collection[str]) -> None:
+    if array.dtype not in allowed:
+        raise InputError(f"{name} has type {array.dtype}, but should be {' or '.join(allowed)}")
+
+
+def require_rows(name: str, array: DeviceArray, *, strided: bool = False) -> None:
+    """`array` must be contiguous, or only its last axis if it may be `strided`."""
+    if not array.contiguous_from(-1 if strided else 0):
+        part = f"the last axis of {name}" if strided else name
+        raise InputError(f"{part} must be contiguous, but the byte strides are {array.strides}")
+    require_alignment(name, array, array.itemsize)
+
+
+def require_alignment(name: str, array: DeviceArray, size: int) -> None:
+    """Every row of `array` must start at a multiple of `size` bytes."""
+    strides = zip(array.shape[:-1], array.strides, strict=False)
+    if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):
+        raise InputError(
+            f"{name} must be aligned to {size} bytes, but starts at {array.pointer:#x} "
+            f"with byte strides {array.strides}"
+        )

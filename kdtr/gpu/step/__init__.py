@@ -1,0 +1,1 @@
+"""`DecodeStep`, and the two small kernels that only it launches."""

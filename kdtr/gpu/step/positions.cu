@@ -1,0 +1,17 @@
+// Ends the first half of a decode step, a thread to a node: each node's position, and no nodes at
+// all for a request that is padding.
+
+#include "runtime/common.cuh"
+
+extern "C" __global__ void step_positions(const int* __restrict__ prefix_len,
+                                          const int* __restrict__ depths,
+                                          const int* __restrict__ max_commit, int slots,
+                                          int* __restrict__ positions,
+                                          int* __restrict__ num_nodes) {
+  const i64 request = blockIdx.x;
+  const bool idle = max_commit && max_commit[request] <= 0;
+  if (idle && threadIdx.x == 0) num_nodes[request] = 0;
+  for (int i = threadIdx.x; i < slots; i += blockDim.x) {
+    positions[request * slots + i] = idle ? 0 : prefix_len[request] + depths[request * slots + i];
+  }
+}

@@ -1,0 +1,1 @@
+"""Building a draft tree, and walking it."""

@@ -1,0 +1,84 @@
+// One block walks one request's tree. Every node finds, in parallel, the child that the target
+// predicts after it, which leaves one thread a single shared-memory load for each step of the path.
+//
+// Links are never trusted: every index is range-checked and every loop bounded by the node count.
+// Defined by the launcher: MAX_NODES.
+
+#include "runtime/common.cuh"
+
+struct alignas(8) Sibling {
+  int token;
+  int next;
+};
+
+// The highest-numbered node with this token in the sibling list that starts at `child`, or -1.
+__device__ inline int find_child(const Sibling* siblings, int count, int child, int token) {
+  int found = -1;
+  for (int visited = 0; visited < count && in_range(child, count); ++visited) {
+    const Sibling sibling = siblings[child];
+    if (sibling.token == token) found = max(found, child);
+    child = sibling.next;
+  }
+  return found;
+}
+
+extern "C" __global__ void tree_accept(
+    const int* __restrict__ tokens, const int* __restrict__ next_token,
+    const int* __restrict__ next_sibling, const int* __restrict__ num_nodes,
+    const int* __restrict__ target_predict, const int* __restrict__ stop_tokens,
+    const int* __restrict__ max_commit, int slots, int num_stop_tokens,
+    int* __restrict__ accepted_path, int* __restrict__ accept_len, int* __restrict__ proposed,
+    int* __restrict__ commit_len) {
+  __shared__ Sibling siblings[MAX_NODES];
+  __shared__ int predicted[MAX_NODES];
+  __shared__ int step[MAX_NODES];  // each node's first child, and then the one that the walk takes
+  __shared__ int path[MAX_NODES];
+  __shared__ int path_length, committed;
+
+  const i64 request = blockIdx.x;
+  const i64 start = request * slots;
+  const int limit = max_commit ? max_commit[request] : slots;
+  const int given_count = num_nodes[request];
+
+  // Padding is staged too, so that these loads need not wait for the count.
+  for (int i = threadIdx.x; i < slots; i += blockDim.x) {
+    siblings[i] = {tokens[start + i], next_sibling[start + i]};
+    predicted[i] = target_predict[start + i];
+    step[i] = next_token[start + i];
+  }
+  const int count = limit > 0 ? clamp(given_count, 0, slots) : 0;
+  __syncthreads();
+
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    step[i] = find_child(siblings, count, step[i], predicted[i]);
+  }
+  __syncthreads();
+
+  if (threadIdx.x == 0) {
+    int length = 0;
+    for (int node = 0; node >= 0 && length < count; node = step[node]) path[length++] = node;
+    path_length = length;
+    committed = clamp(limit, 0, length);
+  }
+  __syncthreads();
+
+  // An accepted draft is the prediction at its parent, so the path's predictions are `proposed`.
+  const int length = path_length;
+  if (num_stop_tokens > 0) {
+    for (int i = threadIdx.x; i < length; i += blockDim.x) {
+      for (int s = 0; s < num_stop_tokens; ++s) {
+        if (predicted[path[i]] == stop_tokens[s]) atomicMin(&committed, i + 1);
+      }
+    }
+    __syncthreads();
+  }
+
+  for (int i = threadIdx.x; i < slots; i += blockDim.x) {
+    accepted_path[start + i] = i < length ? path[i] : -1;
+    proposed[start + i] = i < committed ? predicted[path[i]] : -1;
+  }
+  if (threadIdx.x == 0) {
+    accept_len[request] = length;
+    commit_len[request] = committed;
+  }
+}

@@ -1,0 +1,61 @@
+// One request's table of log-probs, widened to float64.
+#pragma once
+
+#include "runtime/ptx/ptx.cuh"
+
+constexpr int kMaxDepth = 64;
+
+__device__ inline double minus_infinity() { return __longlong_as_double(0xfff0000000000000ull); }
+
+// NaN and +inf become -inf, after which no score can be NaN and the order is total.
+__device__ inline double legal_log_prob(float value) {
+  return widen(value < infinity() ? value : -infinity());
+}
+
+struct Table {
+  // A whole table can outgrow shared memory, and real trees seldom reach past this rank.
+  static constexpr int kStagedRanks = 32;
+  // The spare row and column may be read, though never used, and spread rows over the banks.
+  using Staged = double[kMaxDepth + 1][kStagedRanks + 1];
+
+  const float* log_probs;
+  Staged& staged;
+  int depth;
+  int stride;
+  int width;  // the columns that count
+
+  // Called by the whole block, with a barrier before the table is read.
+  __device__ void stage() {
+    constexpr int kRowsAtOnce = THREADS / kStagedRanks;
+    const int rank = threadIdx.x % kStagedRanks;
+    const int first_row = threadIdx.x / kStagedRanks;
+    // All loads are issued before any is used, so that their latencies overlap.
+    float loaded[kMaxDepth / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kMaxDepth / kRowsAtOnce; ++i) {
+      const int row = first_row + i * kRowsAtOnce;
+      loaded[i] = row < depth && rank < width ? log_probs[row * stride + rank] : 0.0f;
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxDepth / kRowsAtOnce; ++i) {
+      staged[first_row + i * kRowsAtOnce][rank] = legal_log_prob(loaded[i]);
+    }
+  }
+
+  __device__ double first(int row) const { return staged[row][0]; }
+
+  __device__ const float* row(int index) const { return log_probs + index * stride; }
+
+  // The score of the node at `rank` with its own entry exchanged for the one at `next_rank`.
+  template <bool kAllStaged>
+  __device__ double exchanged(double score, int row, int rank, int next_rank) const {
+    if (kAllStaged) return (score - staged[row][rank]) + staged[row][rank + 1];
+    double own = staged[row][rank % kStagedRanks];
+    double next = staged[row][next_rank % kStagedRanks];
+    if (next_rank >= kStagedRanks) {
+      own = legal_log_prob(log_probs[row * stride + rank]);
+      next = legal_log_prob(log_probs[row * stride + next_rank]);
+    }
+    return (score - own) + next;
+  }
+};

@@ -1,0 +1,1 @@
+"""Tree-verify attention over a paged KV cache."""
