@@ -1,0 +1,40 @@
+# The tests draw a few random inputs from fixed seeds. This draws many, from a new seed each night.
+name: Stress
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+    inputs:
+      seed:
+        description: The seed of a sweep to repeat. Leave it empty for a new one.
+
+permissions:
+  contents: read
+
+jobs:
+  stress:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    env:
+      SEED: ${{ inputs.seed || github.run_id }}
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install .
+      - name: Stress the example port with seed ${{ env.SEED }}
+        # Shorter than the job's limit, so that failures found before a hang are still kept.
+        timeout-minutes: 170
+        run: >-
+          kdtr stress --impl examples/python/port.py --require exact --examples 5000
+          --seed "$SEED" --save kdtr-failures --json stress.json
+      - name: Keep the failures as goldens
+        if: failure()
+        uses: actions/upload-artifact@v6
+        with:
+          name: kdtr-failures-${{ env.SEED }}
+          path: |
+            kdtr-failures
+            stress.json
