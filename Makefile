@@ -18,6 +18,9 @@ TEST_STAMP := $(DEMO_STAMP)$(subst $() ,,$(TEST_EXTRAS:%=+%))+dev
 OTHER_CUDA_STAMPS = $(filter-out .venv/installed+$(CUDA_EXTRA)$(if $(CUDA_EXTRA),%),$(wildcard .venv/installed+cuda*))
 COMMA := ,
 
+# The tests start hundreds of processes. Without bytecode, each would compile kdtr again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(DEMO_STAMP)
@@ -39,8 +42,9 @@ lint: $(TEST_STAMP)
 
 $(DEMO_STAMP): EXTRAS := $(CUDA_EXTRA:%=[%])
 $(TEST_STAMP): EXTRAS := [$(subst $() ,$(COMMA),$(strip $(CUDA_EXTRA) $(TEST_EXTRAS) dev))]
-$(TEST_STAMP): REQUIREMENTS := $(PINS:%='%')
-$(DEMO_STAMP) $(TEST_STAMP): pyproject.toml | $(BIN)/pip
+# ml_dtypes 0.7.0 takes two seconds to import under numpy 2.4, in every process that a test starts.
+$(TEST_STAMP): REQUIREMENTS := $(PINS:%='%') 'ml_dtypes!=0.7.0'
+$(DEMO_STAMP) $(TEST_STAMP): pyproject.toml Makefile | $(BIN)/pip
 # Two builds of CuPy would overwrite each other's files.
 	$(if $(OTHER_CUDA_STAMPS),$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x && rm -f .venv/installed*)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)' $(REQUIREMENTS)
