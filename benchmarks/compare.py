@@ -19,12 +19,12 @@ from benchmarks.device import require_gpu
 from benchmarks.peers import attention, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
-from kdtr.bench.workload import Trial
+from kdtr.bench.workload import Benchmark
 from kdtr.cli.destinations import JSON_REPORT, write_report
 from kdtr.cli.judging import op_option
 from kdtr.files import json_bytes
 
-Measure = Callable[[Trial], float]
+Measure = Callable[[Benchmark], float]
 
 
 def contenders(op: str) -> dict[str, Measure]:
@@ -33,22 +33,22 @@ def contenders(op: str) -> dict[str, Measure]:
         from benchmarks.peers import flashinfer_attention, flashinfer_topk
 
         tables += [flashinfer_attention.PEERS, flashinfer_topk.PEERS]
-    ours: dict[str, Measure] = {"kdtr": Trial.kernel_microseconds}
+    ours: dict[str, Measure] = {"kdtr": Benchmark.kernel_microseconds}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel
         ours["kdtr, portable"] = partial(attention.checked_kernel, portable=True)
     return ours | {name: f for table in tables for name, f in table.get(op, {}).items()}
 
 
-def measured(trial: Trial, pattern: str) -> dict[str, float | None]:
+def measured(benchmark: Benchmark, pattern: str) -> dict[str, float | None]:
     """None stands for a contender that failed, which costs the others nothing."""
     times: dict[str, float | None] = {}
-    if trial.workload.bytes_moved:
-        times["floor"] = floor_microseconds(trial.workload)
-    for name, measure in contenders(trial.workload.op).items():
+    if benchmark.workload.bytes_moved:
+        times["floor"] = floor_microseconds(benchmark.workload)
+    for name, measure in contenders(benchmark.workload.op).items():
         if fnmatch(name, pattern):
             try:
-                times[name] = measure(trial)
+                times[name] = measure(benchmark)
             except Exception:
                 traceback.print_exc(limit=-2)
                 times[name] = None
@@ -68,7 +68,7 @@ def main(op_names: tuple[str, ...], shape: str, peer: str, json_path: Path | Non
     for workload in WORKLOADS:
         if (op_names and workload.op not in op_names) or not fnmatch(workload.label, shape):
             continue
-        times = measured(Trial(workload), peer)
+        times = measured(Benchmark(workload), peer)
         print(f"{workload.op}: {workload.label}")
         for name, time in times.items():
             print(f"  {name:<28}{'FAILED' if time is None else f'{time:.1f} us':>12}", flush=True)

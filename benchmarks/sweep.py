@@ -37,13 +37,16 @@ SERIES = [
 
 
 def measured(workload: Workload) -> dict[str, float]:
-    function, rounds = getattr(gpu, workload.op), workload.make()
-    results = {portable: function(**rounds[0], portable=portable) for portable in (False, True)}
+    function, argument_sets = getattr(gpu, workload.op), workload.make()
+    results = {
+        portable: function(**argument_sets[0], portable=portable) for portable in (False, True)
+    }
     check("kdtr", *(tensors(vars(each))["output"].float() for each in results.values()))
     times = {"floor": floor_microseconds(workload)}
     for name, portable in (("kdtr", False), ("kdtr, portable", True)):
         calls = [
-            partial(function, **each, out=results[portable], portable=portable) for each in rounds
+            partial(function, **each, out=results[portable], portable=portable)
+            for each in argument_sets
         ]
         times[name] = graph_microseconds(calls)
     return times

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kdtr.bench.timing import filled, replay_microseconds
+from kdtr.bench.timing import repeated, replay_microseconds
 from kdtr.bench.workload import Arguments, Workload
 from kdtr.gpu.runtime.device import load_cupy
 
@@ -29,7 +29,7 @@ def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """The time of one call in a torch graph, measured as kdtr's own kernels are."""
     for call in calls:
         call()
-    calls = filled(calls)
+    calls = repeated(calls)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:

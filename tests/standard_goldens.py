@@ -15,6 +15,10 @@ def goldens(op, seed=0):
     return {case.name: OPS[op].generate(case, seed) for case in OPS[op].cases()}
 
 
+def mutant(op, name):
+    return next(each for each in OPS[op].mutants() if each.name == name)
+
+
 def quick_strategies(op):
     """One op's strategies, less the one whose examples take seconds."""
     return {name: each for name, each in OPS[op].strategies().items() if name != "large"}

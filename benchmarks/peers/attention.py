@@ -14,13 +14,13 @@ from torch import Tensor
 
 from benchmarks.torch_timing import tensors, torch_microseconds
 from kdtr import gpu
-from kdtr.bench.workload import Trial
+from kdtr.bench.workload import Benchmark
 
 MOST_ROW_ERROR = 0.03  # a row's, relative to its norm; a wrong mask gives about 1
 
 
 @dataclass
-class Problem:
+class PeerInputs:
     """One set of arguments. All requests have the same prefix length and a full tree."""
 
     arguments: dict[str, Any]
@@ -84,19 +84,19 @@ def check(name: str, output: Tensor, expected: Tensor) -> None:
         raise AssertionError(f"{name} is wrong: its worst row is off by {error:.3g}")
 
 
-def checked_kernel(trial: Trial, **options: bool) -> float:
+def checked_kernel(benchmark: Benchmark, **options: bool) -> float:
     """kdtr's own kernel, whose whole output gets the peers' check too."""
-    problem = Problem(tensors(trial.rounds[0]))
-    result = getattr(gpu, trial.workload.op)(**trial.rounds[0], **options)
-    check("kdtr", tensors(vars(result))["output"], problem.expected())
-    return trial.kernel_microseconds(**options)
+    inputs = PeerInputs(tensors(benchmark.argument_sets[0]))
+    result = getattr(gpu, benchmark.workload.op)(**benchmark.argument_sets[0], **options)
+    check("kdtr", tensors(vars(result))["output"], inputs.expected())
+    return benchmark.kernel_microseconds(**options)
 
 
-def peer(prepare: Callable[[Problem], Prepared]) -> Callable[[Trial], float]:
-    def measure(trial: Trial) -> float:
-        problems = [Problem(tensors(each)) for each in trial.rounds]
-        prepared = [prepare(problem) for problem in problems]
-        check(prepare.__name__, prepared[0].output(prepared[0].call()), problems[0].expected())
+def peer(prepare: Callable[[PeerInputs], Prepared]) -> Callable[[Benchmark], float]:
+    def measure(benchmark: Benchmark) -> float:
+        input_sets = [PeerInputs(tensors(each)) for each in benchmark.argument_sets]
+        prepared = [prepare(inputs) for inputs in input_sets]
+        check(prepare.__name__, prepared[0].output(prepared[0].call()), input_sets[0].expected())
         return torch_microseconds([each.call for each in prepared])
 
     return measure

@@ -6,7 +6,7 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from benchmarks.peers.attention import Prepared, Problem, peer
+from benchmarks.peers.attention import PeerInputs, Prepared, peer
 
 WORKSPACE_BYTES = 512 << 20
 
@@ -19,34 +19,34 @@ def _workspace() -> Tensor:
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
-def _layout(problem: Problem, length: int, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+def _layout(inputs: PeerInputs, length: int, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Query offsets, page offsets and page numbers for each request's first `length` keys."""
     pages = -(-length // page_size)
-    requests = torch.arange(problem.batch + 1, dtype=torch.int32, device="cuda")
-    page_numbers = problem.arguments["page_table"][:, :pages].flatten()
-    return requests * problem.nodes, requests * pages, page_numbers
+    requests = torch.arange(inputs.batch + 1, dtype=torch.int32, device="cuda")
+    page_numbers = inputs.arguments["page_table"][:, :pages].flatten()
+    return requests * inputs.nodes, requests * pages, page_numbers
 
 
-def _for_each_request(problem: Problem, value: int) -> Tensor:
-    return torch.full((problem.batch,), value, dtype=torch.int32, device="cuda")
+def _for_each_request(inputs: PeerInputs, value: int) -> Tensor:
+    return torch.full((inputs.batch,), value, dtype=torch.int32, device="cuda")
 
 
-def _planned_prefix(problem: Problem) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
-    _, page_size, key_size = problem.arguments["kv_cache"].shape
-    v_dim = problem.arguments["v_dim"]
+def _planned_prefix(inputs: PeerInputs) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
+    _, page_size, key_size = inputs.arguments["kv_cache"].shape
+    v_dim = inputs.arguments["v_dim"]
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
     wrapper.plan(
         metadata=flashinfer.mla.MLAPlanMetadata.csr(
-            *_layout(problem, problem.prefix, page_size), _for_each_request(problem, problem.prefix)
+            *_layout(inputs, inputs.prefix, page_size), _for_each_request(inputs, inputs.prefix)
         ),
-        num_heads=problem.heads,
+        num_heads=inputs.heads,
         head_dim_ckv=v_dim,
         head_dim_kpe=key_size - v_dim,
         page_size=page_size,
         causal=False,
-        sm_scale=problem.scale,
-        q_data_type=problem.q.dtype,
-        kv_data_type=problem.q.dtype,
+        sm_scale=inputs.scale,
+        q_data_type=inputs.q.dtype,
+        kv_data_type=inputs.q.dtype,
         lse_mode="basee",  # the merge needs natural logarithms, and FlashInfer's own are base 2
     )
     return wrapper
@@ -62,43 +62,43 @@ def _with_tree(prefix: Tensor, prefix_lse: Tensor, q: Tensor, keys: Tensor, bias
     return torch.lerp(tree.float(), prefix.view_as(tree).float(), share).to(q.dtype)
 
 
-def cascade(problem: Problem) -> Prepared:
+def cascade(inputs: PeerInputs) -> Prepared:
     """FlashInfer's MLA kernel takes no mask, so the tree is left to compiled torch."""
-    wrapper = _planned_prefix(problem)
-    q, cache = problem.q.flatten(0, 1), problem.arguments["kv_cache"]
-    end = problem.prefix + -(-problem.nodes // 8) * 8  # cuBLAS is slow on unaligned rows
-    scaled_q = problem.folded_q()[:, 0] * problem.scale
-    tree_keys = problem.gathered()[0][:, 0, problem.prefix : end].clone()
-    bias = problem.bias(problem.prefix, end)[:, 0]
+    wrapper = _planned_prefix(inputs)
+    q, cache = inputs.q.flatten(0, 1), inputs.arguments["kv_cache"]
+    end = inputs.prefix + -(-inputs.nodes // 8) * 8  # cuBLAS is slow on unaligned rows
+    scaled_q = inputs.folded_q()[:, 0] * inputs.scale
+    tree_keys = inputs.gathered()[0][:, 0, inputs.prefix : end].clone()
+    bias = inputs.bias(inputs.prefix, end)[:, 0]
 
     def call() -> Tensor:
         prefix = wrapper.run(query=q, kv_cache=cache, return_lse=True, return_lse_base_on_e=True)
         return _with_tree(*prefix, scaled_q, tree_keys, bias)
 
-    return Prepared(call, problem.unfolded)
+    return Prepared(call, inputs.unfolded)
 
 
-def custom_mask(problem: Problem) -> Prepared:
+def custom_mask(inputs: PeerInputs) -> Prepared:
     """One call with a mask over all keys, which only the FlashAttention-2 backend takes."""
-    q = problem.q.flatten(0, 1)
-    caches = problem.arguments["k_cache"], problem.arguments["v_cache"]
-    length, page_size = problem.prefix + problem.nodes, caches[0].shape[1]
-    mask = torch.nn.functional.pad(problem.visible, (problem.prefix, 0), value=True)
+    q = inputs.q.flatten(0, 1)
+    caches = inputs.arguments["k_cache"], inputs.arguments["v_cache"]
+    length, page_size = inputs.prefix + inputs.nodes, caches[0].shape[1]
+    mask = torch.nn.functional.pad(inputs.visible, (inputs.prefix, 0), value=True)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD", backend="fa2")
     wrapper.plan(
-        *_layout(problem, length, page_size),
-        paged_kv_last_page_len=_for_each_request(problem, (length - 1) % page_size + 1),
-        num_qo_heads=problem.heads,
-        num_kv_heads=problem.kv_heads,
+        *_layout(inputs, length, page_size),
+        paged_kv_last_page_len=_for_each_request(inputs, (length - 1) % page_size + 1),
+        num_qo_heads=inputs.heads,
+        num_kv_heads=inputs.kv_heads,
         head_dim_qk=q.shape[-1],
         page_size=page_size,
         custom_mask=mask.flatten(),
-        sm_scale=problem.scale,
+        sm_scale=inputs.scale,
         q_data_type=q.dtype,
     )
     # Without `out`, every call would first fill a new output with zeros.
     call = functools.partial(wrapper.run, q, caches, out=torch.empty_like(q))
-    return Prepared(call, lambda output: output.view_as(problem.q))
+    return Prepared(call, lambda output: output.view_as(inputs.q))
 
 
 PEERS = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.peers.attention import Prepared, Problem, peer
+from benchmarks.peers.attention import PeerInputs, Prepared, peer
 
 aten = torch.ops.aten
 torch._dynamo.config.recompile_limit = 64  # every shape gets code of its own
@@ -22,32 +22,32 @@ def _two_products(q: Tensor, keys: Tensor, tree_bias: Tensor, v_dim: int) -> Ten
 _compiled_products = torch.compile(_two_products, dynamic=False)
 
 
-def _products(problem: Problem, function: Callable[..., Tensor]) -> Prepared:
-    keys, values = problem.gathered()
-    q = problem.folded_q()[:, 0] * problem.scale
-    bias = problem.bias(problem.prefix, keys.shape[2])[:, 0]
-    return Prepared(partial(function, q, keys[:, 0], bias, values.shape[-1]), problem.unfolded)
+def _products(inputs: PeerInputs, function: Callable[..., Tensor]) -> Prepared:
+    keys, values = inputs.gathered()
+    q = inputs.folded_q()[:, 0] * inputs.scale
+    bias = inputs.bias(inputs.prefix, keys.shape[2])[:, 0]
+    return Prepared(partial(function, q, keys[:, 0], bias, values.shape[-1]), inputs.unfolded)
 
 
-def products(problem: Problem) -> Prepared:
-    return _products(problem, _two_products)
+def products(inputs: PeerInputs) -> Prepared:
+    return _products(inputs, _two_products)
 
 
-def compiled_products(problem: Problem) -> Prepared:
-    return _products(problem, _compiled_products)
+def compiled_products(inputs: PeerInputs) -> Prepared:
+    return _products(inputs, _compiled_products)
 
 
-def masked_sdpa(problem: Problem) -> Prepared:
-    q, (keys, values) = problem.folded_q(), problem.gathered()
-    bias = problem.bias(0, keys.shape[2])
+def masked_sdpa(inputs: PeerInputs) -> Prepared:
+    q, (keys, values) = inputs.folded_q(), inputs.gathered()
+    bias = inputs.bias(0, keys.shape[2])
 
     def call() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, keys, values, bias, scale=problem.scale
+                q, keys, values, bias, scale=inputs.scale
             )
 
-    return Prepared(call, problem.unfolded)
+    return Prepared(call, inputs.unfolded)
 
 
 @torch.compile(dynamic=False)
@@ -56,33 +56,33 @@ def _merge(prefix: Tensor, prefix_lse: Tensor, tree: Tensor, tree_lse: Tensor) -
     return torch.lerp(tree.float(), prefix.float(), share).to(prefix.dtype)
 
 
-def _cascade(problem: Problem, unmasked: Callable[..., tuple[Tensor, ...]]) -> Prepared:
+def _cascade(inputs: PeerInputs, unmasked: Callable[..., tuple[Tensor, ...]]) -> Prepared:
     """Unmasked attention over the prefix, masked attention over the tree, and a merge."""
-    q, caches = problem.folded_q(), problem.gathered()
-    prefix = [cache[:, :, : problem.prefix].contiguous() for cache in caches]
-    tree = [cache[:, :, problem.prefix :].contiguous() for cache in caches]
-    bias = problem.bias(problem.prefix, caches[0].shape[2]).expand(-1, problem.kv_heads, -1, -1)
+    q, caches = inputs.folded_q(), inputs.gathered()
+    prefix = [cache[:, :, : inputs.prefix].contiguous() for cache in caches]
+    tree = [cache[:, :, inputs.prefix :].contiguous() for cache in caches]
+    bias = inputs.bias(inputs.prefix, caches[0].shape[2]).expand(-1, inputs.kv_heads, -1, -1)
 
     def call() -> Tensor:
-        over_prefix, prefix_lse, *_ = unmasked(q, *prefix, scale=problem.scale)
+        over_prefix, prefix_lse, *_ = unmasked(q, *prefix, scale=inputs.scale)
         over_tree, tree_lse, *_ = aten._scaled_dot_product_efficient_attention(
-            q, *tree, bias, True, scale=problem.scale
+            q, *tree, bias, True, scale=inputs.scale
         )
         rows = q.shape[:3]
         return _merge(over_prefix, prefix_lse.view(rows), over_tree, tree_lse[..., : rows[2]])
 
-    return Prepared(call, problem.unfolded)
+    return Prepared(call, inputs.unfolded)
 
 
-def flash_cascade(problem: Problem) -> Prepared:
-    return _cascade(problem, aten._scaled_dot_product_flash_attention)
+def flash_cascade(inputs: PeerInputs) -> Prepared:
+    return _cascade(inputs, aten._scaled_dot_product_flash_attention)
 
 
-def cudnn_cascade(problem: Problem) -> Prepared:
+def cudnn_cascade(inputs: PeerInputs) -> Prepared:
     def unmasked(*q_k_v: Tensor, scale: float) -> tuple[Tensor, ...]:
         return aten._scaled_dot_product_cudnn_attention(*q_k_v, None, True, scale=scale)
 
-    return _cascade(problem, unmasked)
+    return _cascade(inputs, unmasked)
 
 
 PEERS = {

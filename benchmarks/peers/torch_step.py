@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.torch_timing import tensors, torch_microseconds
 from kdtr import gpu
-from kdtr.bench.workload import Trial
+from kdtr.bench.workload import Benchmark
 
 
 def _topk(logits: Tensor, k: int) -> Tensor:
@@ -28,17 +28,19 @@ def _narrow_topk(logits: Tensor, k: int) -> Tensor:
     return log_probs(logits, logits.topk(k).values)
 
 
-def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Trial], float]:
-    def measure(trial: Trial) -> float:
-        rounds = [tensors(each) for each in trial.rounds]
-        got = trial.workload.sample({output: function(**rounds[0]).cpu().numpy()})[output]
-        np.testing.assert_allclose(got, trial.golden.outputs[output], rtol=0, atol=1e-4)
-        return torch_microseconds([partial(function, **each) for each in rounds])
+def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Benchmark], float]:
+    def measure(benchmark: Benchmark) -> float:
+        argument_sets = [tensors(each) for each in benchmark.argument_sets]
+        got = benchmark.workload.sample({output: function(**argument_sets[0]).cpu().numpy()})[
+            output
+        ]
+        np.testing.assert_allclose(got, benchmark.golden.outputs[output], rtol=0, atol=1e-4)
+        return torch_microseconds([partial(function, **each) for each in argument_sets])
 
     return measure
 
 
-def indexed_copies(trial: Trial) -> float:
+def indexed_copies(benchmark: Benchmark) -> float:
     """A gather and a scatter for each tensor, with the slots worked out beforehand."""
 
     def prepared(arguments: dict[str, Any]) -> Callable[[], None]:
@@ -56,13 +58,16 @@ def indexed_copies(trial: Trial) -> float:
 
         return call
 
-    rounds = [tensors(each) for each in trial.rounds]
-    ours = rounds[0] | {"cache": [each.clone() for each in rounds[0]["cache"]]}
-    for each in (*ours["cache"], *rounds[0]["cache"]):  # rows that an earlier run has not levelled
+    argument_sets = [tensors(each) for each in benchmark.argument_sets]
+    ours = argument_sets[0] | {"cache": [each.clone() for each in argument_sets[0]["cache"]]}
+    for each in (
+        *ours["cache"],
+        *argument_sets[0]["cache"],
+    ):  # rows that an earlier run has not levelled
         each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0)))
-    calls = [prepared(each) for each in rounds]
+    calls = [prepared(each) for each in argument_sets]
     calls[0]()
-    if not all(map(torch.equal, gpu.kv_compact(**ours).cache, rounds[0]["cache"])):
+    if not all(map(torch.equal, gpu.kv_compact(**ours).cache, argument_sets[0]["cache"])):
         raise AssertionError("torch's compaction differs from kdtr's")
     return torch_microseconds(calls)
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from kdtr import reference
 from kdtr.bench.timing import graph_microseconds
-from kdtr.bench.workload import Arguments, Trial, download
+from kdtr.bench.workload import Arguments, Benchmark, download
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.masks import unpack_mask
 from kdtr.reference.tree.accept import children_from_links
 
-HOST_ROUNDS = 7
+HOST_SAMPLES = 7
 
 
 def _host_microseconds(calls: list[Callable[[], object]]) -> float:
     """The median wall time of a call, up to the end of its last copy."""
     seconds = []
-    for call in calls[:: max(1, len(calls) // HOST_ROUNDS)]:
+    for call in calls[:: max(1, len(calls) // HOST_SAMPLES)]:
         start = time.perf_counter()
         call()
         load_cupy().cuda.Device().synchronize()
@@ -39,21 +39,21 @@ def _host_build(arguments: Arguments) -> list[Any]:
     ]
 
 
-def cpu_heap(trial: Trial) -> float:
+def cpu_heap(benchmark: Benchmark) -> float:
     """The table comes to the host; tokens, depths and a boolean mask go back."""
-    tokens, _, mask = _host_build(trial.rounds[0])
-    expected = trial.golden.outputs
+    tokens, _, mask = _host_build(benchmark.argument_sets[0])
+    expected = benchmark.golden.outputs
     np.testing.assert_array_equal(tokens.get(), expected["tokens"][:, 1:])
     np.testing.assert_array_equal(mask.get(), unpack_mask(expected["visibility"], mask.shape[-1]))
-    return _host_microseconds([partial(_host_build, each) for each in trial.rounds])
+    return _host_microseconds([partial(_host_build, each) for each in benchmark.argument_sets])
 
 
-def serial_kernel(trial: Trial) -> float:
+def serial_kernel(benchmark: Benchmark) -> float:
     """Thread 0 runs a binary heap in shared memory."""
     cupy = load_cupy()
     source = (Path(__file__).parent / "serial_heap.cu").read_text()
     kernel = cupy.RawKernel(source, "serial_heap")
-    expected = trial.golden.outputs
+    expected = benchmark.golden.outputs
     out = {name: cupy.empty_like(cupy.asarray(expected[name])) for name in SERIAL_OUTPUTS}
 
     def launch(arguments: Arguments) -> None:
@@ -62,13 +62,13 @@ def serial_kernel(trial: Trial) -> float:
         sizes = map(np.int32, (depth, width, arguments["budget"]))
         kernel((batch,), (256,), (*arrays, *sizes, *out.values()))
 
-    launch(trial.rounds[0])
+    launch(benchmark.argument_sets[0])
     for name, value in download(out).items():
         np.testing.assert_array_equal(value, expected[name], name)
-    return graph_microseconds([partial(launch, each) for each in trial.rounds])
+    return graph_microseconds([partial(launch, each) for each in benchmark.argument_sets])
 
 
-def cpu_walk(trial: Trial) -> float:
+def cpu_walk(benchmark: Benchmark) -> float:
     """Predictions come to the host, where a CPU builder has already left its dictionaries."""
 
     def prepared(arguments: Arguments) -> Callable[[], list[tuple[list[int], int]]]:
@@ -83,9 +83,9 @@ def cpu_walk(trial: Trial) -> float:
             map(reference.follow_verified_tree, maps, arguments["target_predict"].get())
         )
 
-    calls = [prepared(each) for each in trial.rounds]
+    calls = [prepared(each) for each in benchmark.argument_sets]
     lengths = [len(path) for path, _ in calls[0]()]
-    np.testing.assert_array_equal(lengths, trial.golden.outputs["accept_len"])
+    np.testing.assert_array_equal(lengths, benchmark.golden.outputs["accept_len"])
     return _host_microseconds(calls)
 
 

@@ -8,18 +8,18 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.bench.data import normal, rotation
+from kdtr.bench.data import cold_copies, normal
 from kdtr.bench.tree import real_batch
 from kdtr.bench.workload import Arguments, Workload
 from kdtr.fixtures.op import Arrays
-from kdtr.fixtures.tree.rounds import build
+from kdtr.fixtures.tree.inputs.steps import build
 
 MLA_KEY, MLA_VALUE = 576, 512
 GQA_HEADS, GQA_KV_HEADS, GQA_SIZE = 32, 8, 128
 PAGE_SIZE = 64
 
 # A few hidden nodes among thousands of keys would not move the output, were they not this loud.
-TREE_LOUDNESS = 64
+TREE_VALUE_SCALE = 64
 
 
 def mla(batch: int, nodes: int, heads: int, prefix: int, **layout: Any) -> Workload:
@@ -28,7 +28,7 @@ def mla(batch: int, nodes: int, heads: int, prefix: int, **layout: Any) -> Workl
     return Workload(
         "verify_attn_mla",
         {"batch": batch, "nodes": nodes, "heads": heads, "prefix": prefix, **layout},
-        partial(_mla_rounds, batch, nodes, heads, prefix, **layout),
+        partial(_mla_argument_sets, batch, nodes, heads, prefix, **layout),
         operations=2 * keys * nodes * heads * (MLA_KEY + MLA_VALUE),
         bytes_moved=2 * (keys * MLA_KEY + rows * (MLA_KEY + MLA_VALUE)),
         sample=_sample,
@@ -40,7 +40,7 @@ def gqa(batch: int, nodes: int, prefix: int, **layout: Any) -> Workload:
     return Workload(
         "verify_attn_gqa",
         {"batch": batch, "nodes": nodes, "prefix": prefix, **layout},
-        partial(_gqa_rounds, batch, nodes, prefix, **layout),
+        partial(_gqa_argument_sets, batch, nodes, prefix, **layout),
         operations=4 * keys * nodes * GQA_HEADS * GQA_SIZE,
         bytes_moved=4 * GQA_SIZE * (keys * GQA_KV_HEADS + batch * nodes * GQA_HEADS),
         sample=_sample,
@@ -71,23 +71,25 @@ def _paging(
     return inputs, (counts.sum(), page_size), (np.take_along_axis(page_table, pages, 1), slots)
 
 
-def _mla_rounds(batch: int, nodes: int, heads: int, prefix: int, **layout: Any) -> list[Arguments]:
+def _mla_argument_sets(
+    batch: int, nodes: int, heads: int, prefix: int, **layout: Any
+) -> list[Arguments]:
     inputs, pages, tree = _paging(batch, nodes, prefix, **layout)
     q, cache = normal((batch, nodes, heads, MLA_KEY), 1), normal((*pages, MLA_KEY), 2)
     # These rows are keys too, so they are only loud in channels that the queries ignore.
     q[..., :8] = 0
-    cache[(*tree, slice(8))] *= ml_dtypes.bfloat16(8 * TREE_LOUDNESS)
+    cache[(*tree, slice(8))] *= ml_dtypes.bfloat16(8 * TREE_VALUE_SCALE)
     scalars = {"scale": np.array(MLA_KEY**-0.5, np.float32), "v_dim": np.array(MLA_VALUE, np.int32)}
-    return rotation({"q": q, "kv_cache": cache, **inputs, **scalars})
+    return cold_copies({"q": q, "kv_cache": cache, **inputs, **scalars})
 
 
-def _gqa_rounds(batch: int, nodes: int, prefix: int, **layout: Any) -> list[Arguments]:
+def _gqa_argument_sets(batch: int, nodes: int, prefix: int, **layout: Any) -> list[Arguments]:
     inputs, pages, tree = _paging(batch, nodes, prefix, **layout)
     q = normal((batch, nodes, GQA_HEADS, GQA_SIZE), 1)
     keys, values = (normal((*pages, GQA_KV_HEADS, GQA_SIZE), seed) for seed in (2, 3))
-    values[tree] *= ml_dtypes.bfloat16(TREE_LOUDNESS)
+    values[tree] *= ml_dtypes.bfloat16(TREE_VALUE_SCALE)
     scale = np.array(GQA_SIZE**-0.5, np.float32)
-    return rotation({"q": q, "k_cache": keys, "v_cache": values, **inputs, "scale": scale})
+    return cold_copies({"q": q, "k_cache": keys, "v_cache": values, **inputs, "scale": scale})
 
 
 def _sample(arrays: Arrays) -> Arrays:

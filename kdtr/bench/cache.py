@@ -9,10 +9,10 @@ from kdtr.gpu.runtime.device import load_cupy
 TENSORS, HEADS, HEAD_SIZE = 72, 8, 128
 NODES, KEPT = 65, 8
 PAGES, PAGE_SIZE = 2, 64
-ROUNDS = 48  # whose moved rows together are more than an L2 cache holds
+ARGUMENT_SETS = 48  # whose moved rows together are more than an L2 cache holds
 
 
-def _rounds() -> list[Arguments]:
+def _argument_sets() -> list[Arguments]:
     cache = normal((TENSORS, PAGES, PAGE_SIZE, HEADS, HEAD_SIZE), 0)
     path = np.full((1, NODES), -1, np.int32)
     path[0, :KEPT] = 9 * np.arange(KEPT)
@@ -23,14 +23,16 @@ def _rounds() -> list[Arguments]:
         "commit_len": np.array([KEPT], np.int32),
     }
     tensors = list(map(load_cupy().asarray, cache))
-    return [{"cache": [each.copy() for each in tensors], **upload(rest)} for _ in range(ROUNDS)]
+    return [
+        {"cache": [each.copy() for each in tensors], **upload(rest)} for _ in range(ARGUMENT_SETS)
+    ]
 
 
 WORKLOADS = [
     Workload(
         "kv_compact",
         {"tensors": TENSORS, "heads": HEADS, "head size": HEAD_SIZE, "nodes": NODES, "kept": KEPT},
-        _rounds,
+        _argument_sets,
         bytes_moved=2 * 2 * TENSORS * (KEPT - 1) * HEADS * HEAD_SIZE,
     )
 ]

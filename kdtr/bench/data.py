@@ -25,7 +25,7 @@ def normal(shape: Sequence[int], seed: int) -> NDArray[Any]:
     return np.resize(_pool(seed), shape)
 
 
-def rotation(inputs: Arrays) -> list[Arguments]:
+def cold_copies(inputs: Arrays) -> list[Arguments]:
     """Enough copies on the device that no call finds its inputs in the L2 cache."""
     size = sum(value.nbytes for value in inputs.values())
     first = upload(inputs)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from kdtr.bench.data import normal, rotation
+from kdtr.bench.data import cold_copies, normal
 from kdtr.bench.workload import Arguments, Workload
 from kdtr.fixtures.op import Arrays
 
@@ -14,13 +14,13 @@ DEPTH, WIDTH, NODES = 15, 64, 65
 SAMPLED_ROWS = 4
 
 
-def _topk_rounds(batch: int) -> list[Arguments]:
+def _topk_argument_sets(batch: int) -> list[Arguments]:
     logits = normal((batch, DEPTH, VOCABULARY), 0)
-    return rotation({"logits": logits, "k": np.array(WIDTH, np.int32)})
+    return cold_copies({"logits": logits, "k": np.array(WIDTH, np.int32)})
 
 
-def _pick_rounds(batch: int) -> list[Arguments]:
-    return rotation({"logits": normal((batch, NODES, VOCABULARY), 0)})
+def _pick_argument_sets(batch: int) -> list[Arguments]:
+    return cold_copies({"logits": normal((batch, NODES, VOCABULARY), 0)})
 
 
 def _sample(arrays: Arrays) -> Arrays:
@@ -31,13 +31,13 @@ WORKLOADS = [
     Workload(
         op,
         {"batch": batch, "rows": rows, "vocabulary": VOCABULARY, **more},
-        partial(rounds, batch),
+        partial(argument_sets, batch),
         bytes_moved=2 * batch * rows * VOCABULARY,
         sample=_sample,
     )
-    for op, rows, rounds, more in (
-        ("draft_topk", DEPTH, _topk_rounds, {"k": WIDTH}),
-        ("target_pick", NODES, _pick_rounds, {}),
+    for op, rows, argument_sets, more in (
+        ("draft_topk", DEPTH, _topk_argument_sets, {"k": WIDTH}),
+        ("target_pick", NODES, _pick_argument_sets, {}),
     )
     for batch in BATCHES
 ]

@@ -10,8 +10,8 @@ WARM_UPS = 3
 REPLAYS = 15
 
 
-def filled(calls: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
-    """Whole rounds of `calls`, enough for one graph."""
+def repeated(calls: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
+    """`calls`, repeated until there are enough for one graph."""
     return list(calls) * -(-MIN_CALLS_IN_A_GRAPH // len(calls))
 
 
@@ -31,7 +31,7 @@ def replay_microseconds(replay: Callable[[], object]) -> float:
 
 def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """The time of one call, in a graph that runs them in turn on CuPy's current stream."""
-    calls = filled(calls)
+    calls = repeated(calls)
     with load_cupy().cuda.Stream() as stream:
         stream.begin_capture()
         for call in calls:

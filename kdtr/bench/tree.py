@@ -8,8 +8,8 @@ import numpy as np
 from kdtr.bench.workload import Arguments, Workload, upload
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.rng import Rng
-from kdtr.fixtures.tree.recorded import real_draft, real_drafts
-from kdtr.fixtures.tree.rounds import build, steered
+from kdtr.fixtures.tree.inputs.recorded import real_draft, real_drafts
+from kdtr.fixtures.tree.inputs.steps import build, steered
 
 BATCHES = (1, 64)
 BUDGETS = (16, 64, 256, 1024)
@@ -44,11 +44,14 @@ def _uniform(batch: int, budget: int) -> list[Arguments]:
 
 def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
     """Each walk goes to its tree's deepest node, which is the slowest."""
-    rounds = []
+    argument_sets = []
     for draft in _drafts(batch, budget):
         trees = build(draft)
-        rounds.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
-    return [upload(each.step_inputs() if from_tables else each.accept_inputs()) for each in rounds]
+        argument_sets.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
+    return [
+        upload(each.step_inputs() if from_tables else each.accept_inputs())
+        for each in argument_sets
+    ]
 
 
 def _workloads(

@@ -52,24 +52,24 @@ class Workload:
         return ", ".join(f"{name} {value}" for name, value in self.shape.items())
 
 
-class Trial:
+class Benchmark:
     """A workload's arguments on the device."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.rounds = workload.make()
+        self.argument_sets = workload.make()
 
     @cached_property
     def golden(self) -> Golden:
         """The reference's answer to the sample of the first set of arguments."""
-        inputs = self.workload.sample(download(self.rounds[0]))
+        inputs = self.workload.sample(download(self.argument_sets[0]))
         return OPS[self.workload.op].golden("bench", "", inputs)
 
     def kernel_microseconds(self, **options: bool) -> float:
         """Time the built-in kernel, once it has given the right answer."""
         function = partial(getattr(gpu, self.workload.op), **options)
         golden = self.golden  # before an op that works in place has changed its inputs
-        results = [function(**arguments) for arguments in self.rounds]
+        results = [function(**arguments) for arguments in self.argument_sets]
         outputs = self.workload.sample(download(vars(results[0])))
         verdict = golden.op.judge(golden, outputs, True)
         if verdict.grade is not Grade.EXACT:
@@ -77,7 +77,7 @@ class Trial:
         return graph_microseconds(
             [
                 partial(function, **arguments, out=result)
-                for arguments, result in zip(self.rounds, results, strict=True)
+                for arguments, result in zip(self.argument_sets, results, strict=True)
             ]
         )
 

@@ -23,7 +23,7 @@ def bench(op_names: tuple[str, ...], json_path: Path | None) -> None:
     """Time the built-in kernels by CUDA-graph replay, checking each result first."""
     # Imported here, so that the other commands load nothing of the kernels.
     from kdtr.bench.registry import WORKLOADS
-    from kdtr.bench.workload import Trial, device_name
+    from kdtr.bench.workload import Benchmark, device_name
 
     device = device_name()
     say(device)
@@ -31,7 +31,7 @@ def bench(op_names: tuple[str, ...], json_path: Path | None) -> None:
     timings = []
     for workload in WORKLOADS:
         if workload.op in names:
-            microseconds = Trial(workload).kernel_microseconds()
+            microseconds = Benchmark(workload).kernel_microseconds()
             say(f"{workload.op:<16}{microseconds:>9.1f} us   {workload.label}")
             timings.append(
                 {"op": workload.op, "shape": workload.shape, "microseconds": microseconds}

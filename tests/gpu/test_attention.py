@@ -8,8 +8,8 @@ from device import assert_exact, fetch, run
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
-from kdtr.fixtures.attention.fills import planted
-from kdtr.fixtures.attention.scene import Scene, gqa, mla
+from kdtr.fixtures.attention.inputs import AttentionParams, gqa, mla
+from kdtr.fixtures.attention.inputs.fills import planted
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.gpu.attention.tensor_maps import tensor_maps
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 TENSOR_CORES = {"mla": mla(3), "gqa": gqa(4, 2, 128)}
 KINDS = TENSOR_CORES | {"general-mla": mla(2, 24, 16), "general-gqa": gqa(4, 2, 8)}
-SCENE = Scene((330, 5), (5, 3), planted)
+PARAMS = AttentionParams((330, 5), (5, 3), planted)
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +31,9 @@ def each(kinds):
     return pytest.mark.parametrize("heads", kinds.values(), ids=kinds)
 
 
-def case(heads, scene=SCENE):
+def case(heads, params=PARAMS):
     op = OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"]
-    return op.golden("", "", scene.inputs(heads, Rng(0)))
+    return op.golden("", "", params.inputs(heads, Rng(0)))
 
 
 def call(golden, arguments, **more):
@@ -63,7 +63,9 @@ def test_strided_views(cupy, heads):
 @each(TENSOR_CORES)
 @pytest.mark.parametrize("page_size", [4, 8, 24, 48, 96])
 def test_pages_that_hold_parts_of_a_tile(heads, page_size):
-    golden = case(heads, Scene((200, 31), (5, 3), planted, page_size=page_size, junk=True))
+    golden = case(
+        heads, AttentionParams((200, 31), (5, 3), planted, page_size=page_size, junk=True)
+    )
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 
@@ -74,7 +76,7 @@ def test_the_copy_engine_takes_the_pages_that_it_can(cupy, heads, page_size, box
     """Copying row by row gives the same bits, so no golden can tell."""
     if cupy.cuda.Device().compute_capability != "90":
         pytest.skip("only the Hopper path uses it")
-    golden = case(heads, dataclasses.replace(SCENE, page_size=page_size))
+    golden = case(heads, dataclasses.replace(PARAMS, page_size=page_size))
     cache = arrays.view("cache", cupy.asarray(golden.inputs[row_names(golden)[-1]]), None)
     assert tensor_maps(cache, cache, 32)["box_rows"] == box_rows
 
@@ -141,7 +143,7 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
 @each(TENSOR_CORES)
 def test_more_requests_than_a_warp_has_lanes(heads):
     prefixes = tuple(200 if b in (31, 32, 69) else b % 7 for b in range(70))
-    golden = case(heads, Scene(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
+    golden = case(heads, AttentionParams(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 
@@ -149,7 +151,7 @@ def test_more_requests_than_a_warp_has_lanes(heads):
 @pytest.mark.parametrize("value", [-(2**31), -1, 2**31 - 1])
 @pytest.mark.parametrize("name", ["page_table", "prefix_len", "num_nodes"])
 def test_an_illegal_request_stays_in_bounds_and_spares_the_others(heads, name, value):
-    golden = case(heads, Scene((40, 5), (5, 3)))
+    golden = case(heads, AttentionParams((40, 5), (5, 3)))
     spoiled = golden.inputs[name].copy()
     spoiled[0] = value
     outputs = run(golden.op.name, golden.inputs | {name: spoiled})
@@ -167,12 +169,12 @@ def test_an_empty_batch(heads):
 
 @each(KINDS)
 def test_a_cache_without_pages_gives_zeros(heads):
-    golden = case(heads, Scene((40, 5), (5, 3)))
+    golden = case(heads, AttentionParams((40, 5), (5, 3)))
     empty = {name: golden.inputs[name][:0] for name in row_names(golden)[1:]}
     assert not run(golden.op.name, golden.inputs | empty)["output"].astype("f4").any()
 
 
-BUSY = Scene((9000, 700, 0), (65, 33, 9), page_size=64)
+BUSY = AttentionParams((9000, 700, 0), (65, 33, 9), page_size=64)
 
 
 @pytest.mark.hardware
@@ -188,7 +190,7 @@ def test_every_run_gives_the_same_bits(heads):
 @pytest.mark.hardware
 @each(KINDS)
 def test_one_graph_serves_a_growing_sequence_and_a_shrinking_tree(cupy, heads):
-    full = case(heads, Scene((3000, 3000), 9))
+    full = case(heads, AttentionParams((3000, 3000), 9))
     arguments = upload(full.inputs)
     with cupy.cuda.Stream() as stream:
         stream.begin_capture()
@@ -242,7 +244,7 @@ def test_torch_tensors_in_a_torch_graph(cupy, torch, heads):
 @each(KINDS)
 @pytest.mark.parametrize("page_size", [1, 64])
 def test_a_cache_past_two_to_the_31_elements(cupy, heads, page_size):
-    golden = case(heads, dataclasses.replace(SCENE, page_size=page_size))
+    golden = case(heads, dataclasses.replace(PARAMS, page_size=page_size))
     arguments = upload(golden.inputs)
     for name in row_names(golden)[1:]:
         small = arguments[name]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
-from kdtr.fixtures.tree import tables
+from kdtr.fixtures.tree.inputs import tables
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ from device import assert_exact, run
 
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
-from kdtr.fixtures.tree import tables
-from kdtr.fixtures.tree.recorded import real_draft
+from kdtr.fixtures.tree.inputs import tables
+from kdtr.fixtures.tree.inputs.recorded import real_draft
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.tree.build import SERIAL_BUDGET, VARIANTS
 

@@ -10,7 +10,7 @@ from sampling import assert_samples_softmax
 from standard_goldens import goldens
 
 from kdtr.errors import InputError
-from kdtr.fixtures.logits.rows import TYPES
+from kdtr.fixtures.logits.inputs.rows import TYPES
 from kdtr.reference import draft_topk, target_pick
 
 

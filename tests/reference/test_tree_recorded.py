@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kdtr.fixtures.tree.recorded import crafted_drafts, real_drafts
+from kdtr.fixtures.tree.inputs.recorded import crafted_drafts, real_drafts
 from kdtr.reference import build_ddtree_tree_from_topk, tree_build
 
 
