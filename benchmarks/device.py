@@ -14,7 +14,7 @@ except ImportError as error:
 
 
 def require_gpu() -> str:
-    """The card's name."""
+    """The GPU's name, or an error if there is none."""
     try:
         name = device_name()
     except GpuUnavailableError as error:

@@ -1,4 +1,4 @@
-"""Torch's side of a comparison, and the card's two ceilings."""
+"""Torch's side of a comparison, and the GPU's peak bandwidth and FLOP rate."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:
 
 @functools.cache
 def ceilings() -> dict[str, float]:
-    """The rates of a large copy and of a large bfloat16 product, for each microsecond."""
+    """Bytes per microsecond of a large copy, and FLOPs per microsecond of a bfloat16 GEMM."""
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
     size = 8192

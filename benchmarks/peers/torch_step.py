@@ -60,10 +60,8 @@ def indexed_copies(benchmark: Benchmark) -> float:
 
     argument_sets = [tensors(each) for each in benchmark.argument_sets]
     ours = argument_sets[0] | {"cache": [each.clone() for each in argument_sets[0]["cache"]]}
-    for each in (
-        *ours["cache"],
-        *argument_sets[0]["cache"],
-    ):  # rows that an earlier run has not levelled
+    # Refill the caches: an earlier run has made each source row equal to its target.
+    for each in (*ours["cache"], *argument_sets[0]["cache"]):
         each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0)))
     calls = [prepared(each) for each in argument_sets]
     calls[0]()

@@ -18,7 +18,7 @@ MLA_KEY, MLA_VALUE = 576, 512
 GQA_HEADS, GQA_KV_HEADS, GQA_SIZE = 32, 8, 128
 PAGE_SIZE = 64
 
-# A few hidden nodes among thousands of keys would not move the output, were they not this loud.
+# The nodes' values are scaled up, or a wrong mask would not show among thousands of keys.
 TREE_VALUE_SCALE = 64
 
 
@@ -76,7 +76,7 @@ def _mla_argument_sets(
 ) -> list[Arguments]:
     inputs, pages, tree = _paging(batch, nodes, prefix, **layout)
     q, cache = normal((batch, nodes, heads, MLA_KEY), 1), normal((*pages, MLA_KEY), 2)
-    # These rows are keys too, so they are only loud in channels that the queries ignore.
+    # These rows are keys too, so they are scaled up only in channels that the queries ignore.
     q[..., :8] = 0
     cache[(*tree, slice(8))] *= ml_dtypes.bfloat16(8 * TREE_VALUE_SCALE)
     scalars = {"scale": np.array(MLA_KEY**-0.5, np.float32), "v_dim": np.array(MLA_VALUE, np.int32)}
@@ -93,7 +93,7 @@ def _gqa_argument_sets(batch: int, nodes: int, prefix: int, **layout: Any) -> li
 
 
 def _sample(arrays: Arrays) -> Arrays:
-    """The last head of the last request, since the whole would keep the reference for minutes."""
+    """The last head of the last request. The reference would take minutes over all of them."""
     last = slice(-1, None)
     cuts: dict[str, tuple[slice, ...]] = {
         **dict.fromkeys(("q", "output", "lse"), (last, slice(None), last)),

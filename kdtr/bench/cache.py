@@ -9,7 +9,7 @@ from kdtr.gpu.runtime.device import load_cupy
 TENSORS, HEADS, HEAD_SIZE = 72, 8, 128
 NODES, KEPT = 65, 8
 PAGES, PAGE_SIZE = 2, 64
-ARGUMENT_SETS = 48  # whose moved rows together are more than an L2 cache holds
+ARGUMENT_SETS = 48  # enough that the rows they move do not fit in the L2 cache
 
 
 def _argument_sets() -> list[Arguments]:

@@ -1,4 +1,4 @@
-"""Workloads of the tree ops: the real tables, which have D 15, cut to the columns that count."""
+"""Workloads of the tree ops: the real tables, with D = 15, cut to `budget` columns."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ def _table_count() -> int:
 
 
 def real_batch(first: int, batch: int, budget: int) -> Arrays:
-    """`tree_build`'s inputs from the real tables, in a circle that starts at table `first`."""
+    """`tree_build`'s inputs from the real tables, starting at `first` and wrapping around."""
     tables = (first + np.arange(batch)) % _table_count()
     real = real_draft(slice(None), budget, budget)
     return {name: value[tables] if value.ndim else value for name, value in real.items()}
@@ -44,14 +44,11 @@ def _uniform(batch: int, budget: int) -> list[Arguments]:
 
 def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
     """Each walk goes to its tree's deepest node, which is the slowest."""
-    argument_sets = []
+    steps = []
     for draft in _drafts(batch, budget):
         trees = build(draft)
-        argument_sets.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
-    return [
-        upload(each.step_inputs() if from_tables else each.accept_inputs())
-        for each in argument_sets
-    ]
+        steps.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
+    return [upload(each.step_inputs() if from_tables else each.accept_inputs()) for each in steps]
 
 
 def _workloads(

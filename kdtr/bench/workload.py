@@ -20,7 +20,7 @@ Arguments = dict[str, Any]
 
 
 def upload(inputs: Arrays) -> Arguments:
-    """Each array gets an allocation of its own."""
+    """Copy to the device. Each array gets an allocation of its own."""
     return {
         name: load_cupy().asarray(value) if isinstance(value, np.ndarray) else value
         for name, value in keywords(inputs).items()
@@ -28,7 +28,7 @@ def upload(inputs: Arrays) -> Arguments:
 
 
 def download(values: Mapping[str, Any]) -> Arrays:
-    """A list of arrays is stacked."""
+    """Copy to the host. A list of arrays is stacked."""
 
     def on_host(value: Any) -> Any:
         if isinstance(value, list):

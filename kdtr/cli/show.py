@@ -22,7 +22,7 @@ from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.differences import Comparison, compare, conformed
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
 from kdtr.show.text import describe_entries, listed
-from kdtr.show.tree import Tree, has_tree, tree_of
+from kdtr.show.tree import Forest, has_tree, tree_of
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _PICTURES = (".png", ".svg")
@@ -75,7 +75,7 @@ def show(
         raise InputError(f"--request {request}: {file} has {counted(_batch(golden), 'request')}")
 
     look = _look(nodes, is_ascii)
-    subject: Tree | Comparison
+    subject: Forest | Comparison
     if actual:
         request, subject, notes = _compared(golden, actual, request)
         lines = draw_comparison(subject, look)
@@ -144,12 +144,12 @@ def _look(nodes: int, is_ascii: bool) -> Look:
     )
 
 
-def _plot(path: Path, title: str, subject: Tree | Comparison) -> None:
+def _plot(path: Path, title: str, subject: Forest | Comparison) -> None:
     try:
         from kdtr.show.plot import plot_comparison, plot_tree
     except ImportError as error:
         raise InputError(f"--plot needs matplotlib: pip install matplotlib ({error})") from None
-    if isinstance(subject, Tree):
+    if isinstance(subject, Forest):
         plot_tree(path, title, subject)
     else:
         plot_comparison(path, title, subject)

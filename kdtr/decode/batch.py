@@ -28,7 +28,7 @@ class State:
 
 
 class Batch:
-    """A request's first root is its prompt's last token."""
+    """The requests and their outputs so far. A prompt's last token is its first tree's root."""
 
     def __init__(
         self, model: Any, prompts: Any, max_new_tokens: Any, stop_tokens: Any, temperature: Any
@@ -63,15 +63,15 @@ class Batch:
         def integers(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
-        heats = torch.tensor(self._temperatures, dtype=torch.float32, device=device)
+        temperatures = torch.tensor(self._temperatures, dtype=torch.float32, device=device)
         sampled = any(self._temperatures)
         return State(
             prefix_len=integers([len(prompt) - 1 for prompt in self.prompts]),
             root_token=integers([prompt[-1] for prompt in self.prompts]),
             stop_tokens=integers(self._stops) if self._stops else None,
             max_commit=integers(self.remaining),
-            temperature=heats if sampled else None,
-            uniform=heats.new_zeros((len(heats), budget + 1)) if sampled else None,
+            temperature=temperatures if sampled else None,
+            uniform=temperatures.new_zeros((len(temperatures), budget + 1)) if sampled else None,
         )
 
     def _each(self, name: str, value: Any, check: Callable[[str, Any], Number]) -> list[Number]:
@@ -105,6 +105,6 @@ def _count(name: str, value: Any) -> int:
 
 
 def _temperature(name: str, value: Any) -> float:
-    if not 0 <= (heat := real(name, value)) < math.inf:
-        raise InputError(f"{name} must be finite and not negative, not {heat}")
-    return heat
+    if not 0 <= (temperature := real(name, value)) < math.inf:
+        raise InputError(f"{name} must be finite and not negative, not {temperature}")
+    return temperature

@@ -16,7 +16,7 @@ class Slots(NamedTuple):
 
 
 class PagedCache:
-    """Pages are shuffled and start as NaN, so that an op that reads a wrong slot shows."""
+    """Pages are shuffled and start as NaN, so that a read of a wrong slot is noticed."""
 
     def __init__(self, capacities: Sequence[int], page_size: int, device: torch.device) -> None:
         counts = -(-np.array(capacities) // page_size)
@@ -38,7 +38,7 @@ class PagedCache:
         return Slots((requests, nodes), (pages, positions % self.page_size))
 
     def write(self, layer: int, slots: Slots, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Store [B, N, ...] rows, and return the layer's tensors. Its first rows shape them."""
+        """Store [B, N, ...] rows, and return the layer's tensors. The first call allocates them."""
         if layer not in self.layers:
             self.layers[layer] = {
                 name: each.new_full((self._pages, self.page_size, *each.shape[2:]), torch.nan)

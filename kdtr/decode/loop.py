@@ -92,28 +92,28 @@ class _Loop:
         if state.uniform is not None:
             state.uniform.copy_(torch.from_numpy(self._rng.random(state.uniform.shape, np.float32)))
         draft_logits = self._draft_logits(drafted)
-        draft = self._halves.draft(draft_logits)
+        draft = self._decode_step.draft(draft_logits)
         recorder = None
         if record and self._steps_done in record.steps:
             recorder = StepRecorder(record, self._steps_done, state, self._cache, draft)
         target_logits = self._target.logits(
             tokens=draft.tokens,
-            # Nodes past every limit are never kept, and a model's positions may end there.
+            # Deeper nodes are never committed, and the model may have no position for them.
             positions=draft.positions.clamp(max=max(self._batch.full_lengths) - 2),
             prefix_len=state.prefix_len,
             visibility=draft.visibility,
             num_nodes=draft.num_nodes,
             observer=recorder.attention if recorder else None,
         )
-        commit = self._halves.commit(target_logits)
+        commit = self._decode_step.commit(target_logits)
         if recorder:
             recorder.finish(draft_logits, target_logits, commit)
         self._steps_done += 1
         return draft, commit
 
     @cached_property
-    def _halves(self) -> DecodeStep | ReferenceStep:
-        """Made late, since the drafter's first answer gives the depth."""
+    def _decode_step(self) -> DecodeStep | ReferenceStep:
+        """Made on first use, because the depth is known only once the drafter has answered."""
         return self._backend.step(
             self._cache.tensors(),
             self._cache.page_table,

@@ -20,7 +20,7 @@ from kdtr.results import Commit, Draft
 
 @dataclass(frozen=True)
 class Recording:
-    """Which steps to save under `folder`, and which layers' attention and cache. Both from 0."""
+    """Which steps to save under `folder`, and which layers' attention and cache, counted from 0."""
 
     folder: str | Path
     steps: Collection[int] = (0,)
@@ -37,7 +37,7 @@ class Recording:
 
 
 class StepRecorder:
-    """Made between a step's halves, since the second changes the state and the cache in place."""
+    """Made after `draft` and before `commit`, which changes the state and the cache in place."""
 
     def __init__(
         self, recording: Recording, step: int, state: State, cache: PagedCache, draft: Draft[Tensor]

@@ -7,9 +7,9 @@ from transformers import PreTrainedModel
 
 from kdtr.errors import InputError
 
-# A list, because what would change the output unnoticed cannot be seen from outside a model: a
-# layer that mixes tokens besides attention, a window that only its mask knows, a position taken
-# from a token's slot. The tests hold each of these families to its own `generate`.
+# An allowlist, because some features would silently change the output and cannot be detected: a
+# layer other than attention that mixes tokens, a window that is set only through the mask, or a
+# position taken from a token's slot. The tests compare each of these with its own `generate`.
 MLA_FAMILIES = ("deepseek_v2", "deepseek_v3")
 GQA_FAMILIES = (
     *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
@@ -55,7 +55,7 @@ def _check_config(name: str, config: Any) -> None:
 
 
 def check_length(model: Any, length: int) -> None:
-    """Learned position embeddings end, whereas rotary ones go on. The last token needs none."""
+    """Learned position embeddings have a maximum length. The last token is never embedded."""
     if _family(model) == "gpt2" and length > (most := model.config.n_positions + 1):
         raise InputError(f"a request may reach {length} tokens, but the model ends at {most}")
 

@@ -22,7 +22,7 @@ PREFILL_CHUNK = 64
 IMPLEMENTATION = "kdtr"
 
 Observer = Callable[[int, str, Mapping[str, Any]], None]
-"""Is told each attention call's layer, op and arguments."""
+"""Called with the layer, the op and the arguments of each attention call."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Pass:
         return self._attend("verify_attn_gqa", q, rows, scalars)
 
     def mla(self, module: Any, q: Tensor, latent: Tensor, rotary: Tensor, scale: float) -> Tensor:
-        """The latent's projection to keys moves to `q`, and that to values to the output."""
+        """Absorbed MLA: the key up-projection is applied to `q`, and the value's to the output."""
         plain, rank = module.qk_nope_head_dim, latent.shape[-1]
         weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
         absorbed = torch.einsum("bhnc,hcr->bhnr", q[..., :plain], weight[:, :plain])
@@ -68,7 +68,7 @@ _current: ContextVar[_Pass] = ContextVar("kdtr_pass")
 def _attention(
     module: Any, q: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **more: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. It builds no mask for an implementation like this."""
+    """transformers' attention interface. It passes no mask to a custom implementation."""
     current = _current.get()
     if current.latent:
         return current.mla(module, q, key, value, scaling), None
@@ -142,7 +142,7 @@ class Target:
 
     @contextmanager
     def _plugged_in(self, current: _Pass) -> Iterator[None]:
-        """For one pass only, so that a drafter may use the same model."""
+        """Switch the model to kdtr's attention for one pass only: a drafter may use it too."""
         config = self._model.config
         with ExitStack() as undo:
             undo.callback(_current.reset, _current.set(current))

@@ -12,7 +12,7 @@ from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.files import StrPath, atomic_write
 from kdtr.formats import hdf5, json_text, npz, safetensors
-from kdtr.formats.entries import Entry, blaming, ready
+from kdtr.formats.entries import Entry, format_errors, ready
 
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
@@ -96,7 +96,7 @@ def _listed(path: StrPath) -> Iterator[list[Entry]]:
         raise FormatError(f"{path}: not a regular file")
     _check_size(f"{path}: the file takes", status.st_size)
     with open(path, "rb") as file, ExitStack() as stack:
-        with blaming(f"{path}: unreadable as {title}"):
+        with format_errors(f"{path}: unreadable as {title}"):
             listed = stack.enter_context(entries(file))
         yield listed
 
@@ -110,7 +110,7 @@ def _load(
         _check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
     bundle: dict[str, Loaded] = {}
     for entry in entries:
-        with blaming(f"{path}: entry {entry.name!r}"):
+        with format_errors(f"{path}: entry {entry.name!r}"):
             if entry.name in bundle:
                 raise FormatError("the name is used twice")
             bundle[entry.name] = load(entry)

@@ -21,7 +21,7 @@ def ready(name: str, value: Value) -> Entry:
 
 
 def defective(name: str, cause: str) -> Entry:
-    """An entry that is an error only for those who need it."""
+    """An entry that raises `FormatError` only if it is loaded."""
     return Entry(name, partial(_refuse, cause))
 
 
@@ -30,7 +30,7 @@ def _refuse(cause: str) -> NoReturn:
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def format_errors(subject: str) -> Iterator[None]:
     """Turn any failure into a `FormatError` that starts with `subject`.
 
     On damaged input the libraries raise anything from `KeyError` to `MemoryError`.

@@ -96,7 +96,7 @@ def _load_dataset(dataset: Any) -> Value:
 
 
 def _check_layout(stored: Any) -> None:
-    """Refuse what is no array, and so has no size that is known before reading."""
+    """Refuse anything but a plain array, since its size is unknown until it has been read."""
     import h5py
 
     if stored.shape is None:

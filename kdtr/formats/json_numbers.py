@@ -1,4 +1,4 @@
-"""Arrays <-> JSON's nested lists, with words for the values that JSON has no number for."""
+"""Arrays <-> JSON's nested lists, with strings for the values that JSON has no number for."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _NAN_BITS = re.compile(r"NaN\((0x[0-9a-fA-F]+)\)")
 _EXACT_INTEGERS = 2**53  # float64 holds every integer up to this
 
 
-def spelled(array: Array) -> object:
+def to_lists(array: Array) -> object:
     """Nested lists that `typed` turns back into the same bits."""
     if array.size == 0:
         return []

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 from kdtr.formats import json_numbers
-from kdtr.formats.entries import Entry, blaming, ready
+from kdtr.formats.entries import Entry, format_errors, ready
 from kdtr.formats.values import DTYPES
 
 _TYPED_KEYS = ["data", "dtype", "shape"]
@@ -53,7 +53,7 @@ def encode(bundle: Bundle) -> bytes:
 def _typed(value: Value) -> object:
     if isinstance(value, str):
         return value
-    return {"dtype": value.dtype.name, "shape": value.shape, "data": json_numbers.spelled(value)}
+    return {"dtype": value.dtype.name, "shape": value.shape, "data": json_numbers.to_lists(value)}
 
 
 def _integer(text: str) -> int | float | Decimal:
@@ -88,7 +88,7 @@ def _load_ragged(data: object) -> Value | list[Value]:
         return json_numbers.bare(data)
     rows: list[Value] = []
     for index, row in enumerate(data):
-        with blaming(f"row {index}"):
+        with format_errors(f"row {index}"):
             rows.append(json_numbers.bare(row))
     return rows
 

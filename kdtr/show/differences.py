@@ -13,7 +13,7 @@ from kdtr.fixtures.compare import differing_bits, excess
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.reference.masks import unpack_mask
 from kdtr.show.text import listed, number
-from kdtr.show.tree import Tree, tree_of
+from kdtr.show.tree import Forest, tree_of
 
 Array = NDArray[Any]
 
@@ -25,8 +25,8 @@ LISTS = {"accepted_path": "accept_len", "proposed": "commit_len"}
 class Comparison:
     """One request's two trees, compared by node index. Padding slots are left out."""
 
-    expected: Tree
-    actual: Tree
+    expected: Forest
+    actual: Forest
     overall: list[str]
     by_node: dict[int, list[str]]
 
@@ -71,7 +71,7 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
 
 
 def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
-    """`outputs` come from `conformed`."""
+    """Compare one request. `outputs` must have gone through `conformed`."""
     expected, actual = (tree_of(golden, each, request) for each in (golden.outputs, outputs))
     shared, most = sorted((len(expected), len(actual)))
     only = "missing" if len(actual) < len(expected) else "not expected"
@@ -92,7 +92,7 @@ def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
     return Comparison(expected, actual, overall, dict(sorted(by_node.items())))
 
 
-def counted_part(tree: Tree, name: str) -> Array:
+def counted_part(tree: Forest, name: str) -> Array:
     """A request's output, without the padding if it is one of `LISTS`."""
     if name not in LISTS:
         return tree.arrays[name]
@@ -106,7 +106,7 @@ def _overall(name: str, got: Array, want: Array) -> Iterator[str]:
     if got.ndim == 0:
         yield f"{name} is {got}, expected {want}"
         return
-    # A long list is elided, so it is shown from where the two part.
+    # A long list is elided, so it is shown from the first difference.
     shared = min(len(got), len(want))
     start = int(np.append(got[:shared] != want[:shared], True).argmax())
     yield f"{name}[{start}:] is {listed(got[start:])}, expected {listed(want[start:])}"

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kdtr.files import atomic_write
 from kdtr.show.differences import Comparison
-from kdtr.show.tree import NO_PARENT, Tree
+from kdtr.show.tree import NO_PARENT, Forest
 
 # Blue against vermilion and amber stays apart for the colour-blind.
 _PLAIN, _ACCEPTED, _DIFFERS, _LACKING, _INK = "#aab4c0", "#1769aa", "#d5400b", "#f2b632", "#1f2933"
@@ -26,14 +26,14 @@ _FILLS = {_PLAIN: "#f3f5f7", _ACCEPTED: "#dcecf9", _DIFFERS: "#fde4d9"}
 _CELLS = ("white", _PLAIN, _ACCEPTED, _LACKING, _DIFFERS)  # a later one hides an earlier one
 _STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "kdtr", "text.parse_math": False}
 
-_MOST_LEAVES, _MOST_LEVELS = 48, 18  # a larger tree has dots for labels
+_MOST_LEAVES, _MOST_LEVELS = 48, 18  # a larger tree is drawn with dots instead of labels
 _FEWEST_ROWS = 6
 _LEAF_INCHES, _LEVEL_INCHES, _MASK_INCHES = 0.4, 0.95, 3.6
 _MOST_CELLS = 200  # on a side; a larger mask is pooled, so that no cell falls between pixels
 _MOST_RULED = 40
 
 
-def plot_tree(path: Path, title: str, tree: Tree) -> None:
+def plot_tree(path: Path, title: str, tree: Forest) -> None:
     width, height = _inches([tree])
     side = min(height, 2 * _MASK_INCHES)
     with _figure(path, title, width + side, height) as figure:
@@ -78,19 +78,19 @@ def _legend(figure: Figure, colours: dict[str, str]) -> None:
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
 
 
-def _extent(trees: list[Tree]) -> tuple[int, int]:
+def _extent(trees: list[Forest]) -> tuple[int, int]:
     """The levels and the leaves that there must be room for."""
     levels = max(max(tree.depths.values(), default=0) for tree in trees) + 1
     leaves = max(sum(not tree.children[node] for node in tree.depths) for tree in trees)
     return levels, max(leaves, _FEWEST_ROWS)
 
 
-def _has_labels(trees: list[Tree]) -> bool:
+def _has_labels(trees: list[Forest]) -> bool:
     levels, leaves = _extent(trees)
     return levels <= _MOST_LEVELS and leaves <= _MOST_LEAVES
 
 
-def _inches(trees: list[Tree]) -> tuple[float, float]:
+def _inches(trees: list[Forest]) -> tuple[float, float]:
     if not _has_labels(trees):
         return 2 * _MASK_INCHES, 2 * _MASK_INCHES
     levels, leaves = _extent(trees)
@@ -98,8 +98,8 @@ def _inches(trees: list[Tree]) -> tuple[float, float]:
     return max(width, _MASK_INCHES + 0.8), max(height, _MASK_INCHES)
 
 
-def _places(tree: Tree) -> dict[int, tuple[int, int]]:
-    """Depth across. A first child is level with its parent, so the likeliest chain is straight."""
+def _places(tree: Forest) -> dict[int, tuple[int, int]]:
+    """Each node's (depth, row). A first child shares its parent's row, so chains are straight."""
     places, row = {}, 0
     for node, depth in tree.depths.items():
         places[node] = depth, row
@@ -108,7 +108,7 @@ def _places(tree: Tree) -> dict[int, tuple[int, int]]:
 
 
 def _draw_tree(
-    axes: Axes, title: str, tree: Tree, differing: Collection[int], scale: list[Tree]
+    axes: Axes, title: str, tree: Forest, differing: Collection[int], scale: list[Forest]
 ) -> None:
     places, accepted = _places(tree), set(tree.path)
     for colour, width in (_PLAIN, 1 if _has_labels(scale) else 0.5), (_ACCEPTED, 2.4):
@@ -144,7 +144,7 @@ def _draw_tree(
     axes.spines[:].set_visible(False)
 
 
-def _label(tree: Tree, node: int) -> str:
+def _label(tree: Forest, node: int) -> str:
     lines = [f"{node}: {tree.arrays['tokens'][node]}" if "tokens" in tree.arrays else str(node)]
     if node in tree.defects:
         lines.append("bad parent" if "parents" in tree.arrays else "irregular")
@@ -153,14 +153,14 @@ def _label(tree: Tree, node: int) -> str:
     return "\n".join(lines)
 
 
-def _cells(tree: Tree, size: int) -> NDArray[Any]:
+def _cells(tree: Forest, size: int) -> NDArray[Any]:
     """Indices into `_CELLS`."""
     cells = tree.mask(size).astype(np.uint8)
     cells[tree.path] *= _CELLS.index(_ACCEPTED)
     return cells
 
 
-def _draw_mask(axes: Axes, title: str, tree: Tree, cells: NDArray[Any]) -> None:
+def _draw_mask(axes: Axes, title: str, tree: Forest, cells: NDArray[Any]) -> None:
     size = len(cells)
     axes.set_title(title if "visibility" in tree.arrays else f"{title}, as the tree implies")
     if not size:

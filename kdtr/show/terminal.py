@@ -1,4 +1,4 @@
-"""A tree, or two side by side, as lines for a terminal. They hold numbers, but no file's text."""
+"""A tree, or two side by side, as lines for a terminal. No text from a file is in them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 
 from kdtr.show.differences import LISTS, Comparison, counted_part
 from kdtr.show.text import listed
-from kdtr.show.tree import NO_PARENT, Tree
+from kdtr.show.tree import NO_PARENT, Forest
 
 _COLUMNS = {"tokens": "token", "scores": "score", "target_predict": "target"}
 _MOST_LEVELS = 16  # of indentation; a deeper node gives its depth as a number
@@ -31,10 +31,10 @@ class Look:
 class _Row(NamedTuple):
     text: str
     colour: str | None = None
-    stays: bool = False  # when a drawing that is still too long is cut
+    stays: bool = False  # kept when the middle of a long drawing is cut
 
 
-def draw_tree(tree: Tree, look: Look) -> Iterator[str]:
+def draw_tree(tree: Forest, look: Look) -> Iterator[str]:
     yield from _printed([_rows(tree, {}, look)], look)
     for name in LISTS:
         if name in tree.arrays:
@@ -60,7 +60,7 @@ def draw_comparison(comparison: Comparison, look: Look) -> Iterator[str]:
         yield "no differences in the outputs that were compared"
 
 
-def _rows(tree: Tree, differing: Collection[int], look: Look) -> list[_Row]:
+def _rows(tree: Forest, differing: Collection[int], look: Look) -> list[_Row]:
     if not len(tree):
         return [_Row("no nodes")]
     marked = list(islice(differing, look.nodes or None))
@@ -94,7 +94,7 @@ def _cell(value: np.generic) -> str:
     return format(value, ".4f" if value == 0 or 1e-4 <= abs(value.item()) < 1e6 else ".3e")
 
 
-def _with_ancestors(tree: Tree, nodes: list[int]) -> set[int]:
+def _with_ancestors(tree: Forest, nodes: list[int]) -> set[int]:
     shown: set[int] = set()
     for node in nodes:
         while NO_PARENT < node < len(tree) and node not in shown:
@@ -103,7 +103,7 @@ def _with_ancestors(tree: Tree, nodes: list[int]) -> set[int]:
     return shown
 
 
-def _hidden_below(tree: Tree, shown: set[int]) -> Counter[int]:
+def _hidden_below(tree: Forest, shown: set[int]) -> Counter[int]:
     """For each node, how many of the nodes that are not shown hang from it."""
     hidden: Counter[int] = Counter()
     for node in reversed(tree.depths):
@@ -112,7 +112,7 @@ def _hidden_below(tree: Tree, shown: set[int]) -> Counter[int]:
     return hidden
 
 
-def _branches(tree: Tree, shown: set[int]) -> Iterator[tuple[int, str]]:
+def _branches(tree: Forest, shown: set[int]) -> Iterator[tuple[int, str]]:
     """The shown nodes in depth-first order, each with the lines that lead to it."""
     last_child = {tree.parents[node]: node for node in sorted(shown)}
     trunks: list[str] = []

@@ -17,8 +17,8 @@ _LINKS = {"next_token", "next_sibling"}
 
 
 @dataclass(frozen=True)
-class Tree:
-    """A forest: a node with no usable parent is a root of its own, and `defects` says why."""
+class Forest:
+    """A node with no usable parent becomes a root of its own, and `defects` says why."""
 
     arrays: Arrays  # the request's inputs and outputs, without the batch axis
     parents: list[int]
@@ -65,7 +65,7 @@ def has_tree(golden: Golden) -> bool:
     return "num_nodes" in names and bool(names & {"parents", "visibility", *_LINKS})
 
 
-def tree_of(golden: Golden, outputs: Arrays, request: int) -> Tree:
+def tree_of(golden: Golden, outputs: Arrays, request: int) -> Forest:
     """The tree in the golden's inputs and `outputs`, which have the op's shapes."""
     given = golden.inputs | outputs
     arrays = {
@@ -74,12 +74,12 @@ def tree_of(golden: Golden, outputs: Arrays, request: int) -> Tree:
         if field.name in given and field.axes.startswith("B")
     }
     parents = _parents(arrays)
-    defects = _cut_loose(parents)
+    defects = _detach_bad_parents(parents)
     if "visibility" in golden.inputs:
         defects = _not_a_path(arrays["visibility"], parents)
     length = max(int(arrays.get("accept_len", len(parents))), 0)
     path = arrays["accepted_path"][:length].tolist() if "accepted_path" in arrays else []
-    return Tree(arrays, parents, defects, [node for node in path if 0 <= node < len(parents)])
+    return Forest(arrays, parents, defects, [node for node in path if 0 <= node < len(parents)])
 
 
 def _parents(arrays: Arrays) -> list[int]:
@@ -111,16 +111,16 @@ def _parents_by_mask(words: NDArray[Any]) -> list[int]:
 
 
 def _not_a_path(words: NDArray[Any], parents: list[int]) -> dict[int, str]:
-    """Attention takes any mask. These are the rows that the tree drawn from it does not explain."""
+    """Attention takes any mask, so find the rows that are not just a node and its ancestors."""
     mask = unpack_mask(words[: len(parents)], len(parents))
-    implied = Tree({}, parents, {}, []).mask(len(parents))
+    implied = Forest({}, parents, {}, []).mask(len(parents))
     return {
         node: f"sees {listed(np.flatnonzero(mask[node]))}"
         for node in np.flatnonzero((mask != implied).any(axis=1)).tolist()
     }
 
 
-def _cut_loose(parents: list[int]) -> dict[int, str]:
+def _detach_bad_parents(parents: list[int]) -> dict[int, str]:
     """Make `parents` a forest, in place, and say what was wrong with each node that is cut."""
     defects = {}
     for node, parent in enumerate(parents):

@@ -8,7 +8,7 @@ from small_suite import build_golden, step_golden
 from kdtr.show.differences import compare
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
 from kdtr.show.text import describe_golden, number
-from kdtr.show.tree import Tree, tree_of
+from kdtr.show.tree import Forest, tree_of
 
 
 def test_a_tiny_golden_is_spelled_out_exactly():
@@ -42,7 +42,7 @@ def test_every_node_is_drawn_once_whatever_leads_to_it(values, by_links):
 
 
 def test_a_long_chain_fits_a_screen_or_two():
-    chain = Tree({}, list(range(-1, 1024)), {}, list(range(1025)))
+    chain = Forest({}, list(range(-1, 1024)), {}, list(range(1025)))
     lines = list(draw_tree(chain, Look()))
     assert len(lines) < 50
     assert max(map(len, lines)) < 80
