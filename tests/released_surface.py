@@ -15,8 +15,10 @@ from contextlib import chdir
 from pathlib import Path
 
 import click
+import numpy as np
 from click.testing import CliRunner
 
+import kdtr
 from kdtr.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +63,7 @@ RUNS = [
     "stress --op tree_accept --examples 1 --impl right.py --json report.json",
     "stress --op tree_accept --examples 1 --impl wrong.py --json report.json",
     "stress --op tree_accept --examples 1 --impl missing.py --json report.json",
-    "mutants --op tree_accept --quick --json report.json",
+    "mutants --op kv_compact --quick --json report.json",
     "convert golden/tree_accept/default.kdtr default.npz",
     "convert missing.kdtr missing.npz",
     "show golden/tree_accept/default.kdtr",
@@ -179,6 +181,29 @@ def describe_suite():
     }
 
 
+def describe_approximate(op):
+    """A checksum of each output that has a tolerance, and of that tolerance, by case.
+
+    The manifest leaves these out, because their last bits depend on the CPU.
+    """
+    described = {}
+    with tempfile.TemporaryDirectory() as folder:
+        CliRunner().invoke(main, ["gen", folder, "--op", op], catch_exceptions=False)
+        for path in sorted(Path(folder, op).glob("*.kdtr")):
+            bundle = kdtr.load(path)
+            names = sorted(name.removeprefix("tol/") for name in bundle if name.startswith("tol/"))
+            sums = [checksum(bundle[f"{part}/{name}"]) for name in names for part in ("out", "tol")]
+            described[path.stem] = " ".join(f"{each:.6g}" for each in sums)
+    return described
+
+
+def checksum(array):
+    """A sum that last bits barely change. The logarithm keeps huge values from hiding the rest,
+    and the weights make it depend on order and sign."""
+    values = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0)
+    return np.log1p(np.abs(values)) @ (1 + np.arange(values.size) % 7 + (values < 0))
+
+
 if __name__ == "__main__":
     surface = {
         "modules": {
@@ -189,5 +214,9 @@ if __name__ == "__main__":
         "runs": describe_runs(),
         "project": describe_project(),
         "suite 1": describe_suite(),
+        "suite 1, approximate": {
+            op: describe_approximate(op)
+            for op in ("draft_topk", "verify_attn_gqa", "verify_attn_mla")
+        },
     }
     print(json.dumps(surface, indent=1))

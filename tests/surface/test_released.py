@@ -64,6 +64,14 @@ def test_the_manifest_keeps_suite_1(op):
     assert surface.digest_of_cases(op, old["cases"].split()) == old["sha256"]
 
 
+@pytest.mark.parametrize("op", RELEASED["suite 1, approximate"])
+def test_suite_1_keeps_its_approximate_outputs_and_tolerances(op):
+    made = surface.describe_approximate(op)
+    for case, old in RELEASED["suite 1, approximate"][op].items():
+        now, then = ([float(each) for each in sums.split()] for sums in (made[case], old))
+        assert now == pytest.approx(then, rel=1e-3, abs=0), case
+
+
 @pytest.mark.parametrize(
     ("function", "is_allowed"),
     [
