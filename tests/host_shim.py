@@ -20,5 +20,7 @@ def shim_environment():
         # The sanitizer looks up C++'s exception hook as it starts, which Python alone lacks.
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+        # No GPU test needs a plug-in, and they are slow to load under the sanitizer.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "KDTR_SHIM_BUILD": str(cached("kernels", key, Path.mkdir)),
     }

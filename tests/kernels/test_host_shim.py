@@ -5,8 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from families import FAMILIES, FAMILY_OF
 from host_shim import ROOT, shim_environment
 
+from kdtr.fixtures.registry import OPS
+
+MARKED_FAMILIES = [pytest.param(each, marks=getattr(pytest.mark, each)) for each in FAMILIES]
 FILES = sorted(
     path.name
     for path in (ROOT / "tests" / "gpu").glob("test_*.py")
@@ -24,17 +28,25 @@ def python(environment, *arguments):
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
 
 
-def assert_pass(environment, name, *more):
-    options = ["-qs", "-p", "no:cacheprovider", "-m", "not hardware", *more]
+def assert_pass(environment, name, *more, family="gpu"):
+    options = ["-qs", "-p", "no:cacheprovider", "-m", f"{family} and not hardware", *more]
     done = python(environment, "-m", "pytest", *options, f"tests/gpu/{name}")
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     assert re.search(r"\d+ passed", done.stdout)
     assert "skipped" not in done.stdout
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [name for name in FILES if name != "test_goldens.py"])
 def test_gpu_tests_pass_on_the_shim(environment, name):
     assert_pass(environment, name)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=getattr(pytest.mark, f)) for f in FAMILIES]
+)
+def test_the_goldens_pass_on_the_shim(environment, family):
+    """A process for each family, so that workers can share them."""
+    assert_pass(environment, "test_goldens.py", family=family)
 
 
 @pytest.mark.parametrize("op", ["verify_attn_mla", "verify_attn_gqa"])
@@ -45,6 +57,7 @@ def test_the_hopper_path_passes_on_the_shim(environment, op):
     assert_pass(hopper, "test_goldens.py", "-k", f"{op} and ({cases})")
 
 
+@pytest.mark.attention
 def test_hoppers_tensor_maps_pass_on_the_shim(environment):
     hopper = environment | {"KDTR_SHIM_HOPPER": "1"}
     assert_pass(hopper, "test_attention.py", "-k", "parts_of_a_tile or misaligned or without_pages")
@@ -52,6 +65,7 @@ def test_hoppers_tensor_maps_pass_on_the_shim(environment):
 
 def test_the_goldens_are_among_them():
     assert "test_goldens.py" in FILES
+    assert set(OPS) <= set(FAMILY_OF)
 
 
 def test_the_shim_catches_an_overrun(environment):
