@@ -186,14 +186,14 @@ def worst_shortfall(model, prompts, outputs, expected):
 @contextmanager
 def causal_mask():
     """Every node sees all earlier slots, as in an engine that drops the tree's mask."""
-    logits = target.Target.logits
+    logits = target.TargetModel.logits
 
     def broken(self, *, visibility, **others):
         batch, nodes, _ = visibility.shape
         chain = pack_mask(np.tile(np.tri(nodes, dtype=bool), (batch, 1, 1))).view(np.int32)
         return logits(self, visibility=torch.from_numpy(chain).to(visibility.device), **others)
 
-    with patch.object(target.Target, "logits", broken):
+    with patch.object(target.TargetModel, "logits", broken):
         yield
 
 

@@ -15,7 +15,7 @@ from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.recording import Recording, StepRecorder
 from kdtr.decode.support import REAL_TYPES, check_length, check_model
-from kdtr.decode.target import Target
+from kdtr.decode.target import TargetModel
 from kdtr.errors import InputError
 from kdtr.gpu import DecodeStep
 from kdtr.results import Commit, Draft
@@ -81,7 +81,7 @@ class _Loop:
         self._backend = backend_for(self._device)
         self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
         self._cache = PagedCache([n + budget for n in batch.full_lengths], page_size, self._device)
-        self._target = Target(model, self._backend, self._cache)
+        self._target = TargetModel(model, self._backend, self._cache)
         self._target.prefill(batch.prompts)
         self._state = batch.state(budget, self._device)
         self._steps_done = 0

@@ -78,7 +78,7 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-class Target:
+class TargetModel:
     def __init__(self, model: Any, backend: Backend, cache: PagedCache) -> None:
         self._model, self._backend, self._cache = model, backend, cache
         self._latent_layers = latent_layers(model)
