@@ -1,7 +1,7 @@
 // Just enough of CUDA to run the real kernels on a CPU, where the address sanitizer can watch.
 //
-// Blocks run one after another. A block's threads are fibers, each of which runs until it waits at
-// a barrier or a warp collective, so a missing barrier shows as a wrong result or a deadlock.
+// CTAs run one after another. A CTA's threads are fibers, each of which runs until it waits at a
+// barrier or a warp collective, so a missing barrier shows as a wrong result or a deadlock.
 #pragma once
 
 #include <ucontext.h>
@@ -56,7 +56,7 @@ struct Fiber {
 static Fiber scheduler, fibers[kMaxThreads];
 static std::deque<unsigned> ready;
 static std::function<void()> thread_body;
-static std::vector<char> shared;  // the dynamic kind
+static std::vector<char> shared;  // dynamic shared memory
 
 [[gnu::noinline, gnu::no_sanitize_address]] static void jump(Fiber& to) {
   __builtin_longjmp(to.resume, 1);
@@ -94,7 +94,7 @@ static Barrier block, warps[kMaxThreads / kLanes];
 
 [[gnu::no_sanitize_address]] static void thread_main() {
   thread_body();
-  --block.expected;  // as on a GPU, a finished thread holds no block barrier up
+  --block.expected;  // as on a GPU, __syncthreads does not wait for threads that have exited
   block.release_if_full();
   jump(scheduler);
 }

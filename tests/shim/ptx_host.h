@@ -1,12 +1,12 @@
-// What ptx.cuh holds for the GPU, written from the PTX manual's description of each instruction.
+// Host versions of the wrappers that ptx.cuh includes, written from the PTX manual.
 
-inline double widen(float value) {
+inline double to_double(float value) {
   const u32 bits = __float_as_uint(value);
   return bits << 1 < 1u << 24 ? (bits & 0x7fffff) * (bits >> 31 ? -0x1p-149 : 0x1p-149) : value;
 }
 
-inline bool exactly_at_least(float a, float b) { return widen(a) >= widen(b); }
-inline float exact_max(float a, float b) { return b != b || exactly_at_least(a, b) ? a : b; }
+inline bool ge_no_ftz(float a, float b) { return to_double(a) >= to_double(b); }
+inline float max_no_ftz(float a, float b) { return b != b || ge_no_ftz(a, b) ? a : b; }
 inline float to_float(float16 value) { return host::bit_cast<_Float16>(value.bits); }
 inline float to_float(bfloat16 value);
 inline float fast_exp2(float value) { return value < -126 ? 0.0f : std::exp2(value); }
@@ -23,43 +23,43 @@ inline u32 pack(bfloat16, float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
-inline void wait_for_earlier_kernels() {}
+inline void pdl_wait() {}
 
 inline char* dynamic_shared() { return host::shared.data(); }
 inline u32 shared_address(const void* at) {
   return static_cast<const char*>(at) - dynamic_shared();
 }
 
-// A copy spoils its destination at once and lands as late as it may, so that both an early start
-// and a missing wait show.
+// A cp.async fills its destination with NaN at once and completes as late as it may. That exposes
+// both a copy issued while its destination is in use and a missing wait.
 using Copies = std::vector<std::pair<u32, Vector<char>>>;
 static Copies copies_in_flight[host::kMaxThreads];
 
-inline void copy_async(u32 to, const void* from, bool wanted) {
-  const Vector<char> bytes = wanted ? *static_cast<const Vector<char>*>(from) : Vector<char>{};
+inline void cp_async(u32 to, const void* from, bool valid) {
+  const Vector<char> bytes = valid ? *static_cast<const Vector<char>*>(from) : Vector<char>{};
   copies_in_flight[threadIdx.x].push_back({to, bytes});
   std::memset(dynamic_shared() + to, 0xff, sizeof bytes);
 }
 
-inline void land(Copies& copies) {
+inline void complete_copies(Copies& copies) {
   for (const auto& [to, bytes] : std::exchange(copies, {})) {
     *reinterpret_cast<Vector<char>*>(dynamic_shared() + to) = bytes;
   }
 }
 
-inline void wait_for_copies() { land(copies_in_flight[threadIdx.x]); }
+inline void cp_async_wait_all() { complete_copies(copies_in_flight[threadIdx.x]); }
 
 inline const Vector<u16>* gather_rows(u32 row) {
   return host::gather(*reinterpret_cast<const Vector<u16>*>(dynamic_shared() + row));
 }
 
-inline void load_matrices(u32 (&to)[4], u32 row) {
+inline void ldmatrix(u32 (&to)[4], u32 row) {
   const Vector<u16>* rows = gather_rows(row);
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) std::memcpy(&to[i], &rows[8 * i + lane / 4].at[lane % 4 * 2], 4);
 }
 
-inline void load_transposed_matrices(u32 (&to)[4], u32 row) {
+inline void ldmatrix_trans(u32 (&to)[4], u32 row) {
   const int lane = threadIdx.x % 32;
   const Vector<u16>* rows = gather_rows(row) + lane % 4 * 2;
   for (int i = 0; i < 4; ++i)
@@ -67,7 +67,7 @@ inline void load_transposed_matrices(u32 (&to)[4], u32 row) {
 }
 
 template <typename T>
-[[gnu::noinline, gnu::no_sanitize("address", "undefined")]] void mma(T, float (&sum)[4],
+[[gnu::noinline, gnu::no_sanitize("address", "undefined")]] void mma(T, float (&acc)[4],
                                                                      const u32 (&a)[4], u32 b0,
                                                                      u32 b1) {
   struct Operands {
@@ -82,7 +82,7 @@ template <typename T>
     const Operands* column = lanes + (lane % 4 * 2 + i % 2) * 4;
     for (int k = 0; k < 4; ++k) {
       const float *left = row[k].a + i / 2 * 2, *right = column[k].b;
-      sum[i] += left[0] * right[0] + left[1] * right[1] + left[4] * right[2] + left[5] * right[3];
+      acc[i] += left[0] * right[0] + left[1] * right[1] + left[4] * right[2] + left[5] * right[3];
     }
   }
 }

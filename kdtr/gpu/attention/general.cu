@@ -1,10 +1,11 @@
 // Tree attention for any head size and type, without tensor cores. It is simple rather than fast.
 //
-// A block is one warp, and takes one row and up to CHANNELS of its value channels. It goes through
-// the keys 32 at a time: first each lane scores one key, and then each sums some channels.
+// A CTA is one warp, and takes one row and up to CHANNELS of its value channels, so that a fixed
+// number of registers serves any head size. It runs an online softmax over 32 keys at a time: each
+// lane first scores one key, and then accumulates its own channels over all 32.
 // Defined by the launcher: CHANNELS.
 
-#include "attention/problem.cuh"
+#include "attention/params.cuh"
 
 constexpr int kLaneChannels = CHANNELS / kWarpSize;
 
@@ -14,9 +15,9 @@ __device__ inline float dot(const Element* left, const Element* right, int size)
   return sum;
 }
 
-extern "C" __global__ void attention_general(const Problem p) {
-  __shared__ float weights[kWarpSize];
-  __shared__ const Element* values[kWarpSize];  // null for a hidden key
+extern "C" __global__ void attention_general(const AttentionParams p) {
+  __shared__ float probs[kWarpSize];
+  __shared__ const Element* values[kWarpSize];  // null for a masked key
 
   const int lane = threadIdx.x, row = blockIdx.x % p.rows();
   const int kv_head = blockIdx.x / p.rows() % p.kv_heads;
@@ -24,21 +25,21 @@ extern "C" __global__ void attention_general(const Problem p) {
   const int node = row / p.group, first_channel = blockIdx.y * CHANNELS + lane;
   const Element* query = p.query(request.index, kv_head, row);
 
-  float top = -infinity(), weight = 0.0f, sums[kLaneChannels] = {};
+  float row_max = -infinity(), row_sum = 0.0f, acc[kLaneChannels] = {};
   const int end = node < request.nodes ? request.end_key() : 0;
   for (int begin = request.first_key(p); begin < end; begin += kWarpSize) {
     const int page = request.page(p, begin + lane), slot = p.slot(begin + lane);
     const bool seen = request.visible(p, node, begin) >> lane & 1 && in_range(page, p.pages);
     const float score =
         seen ? dot(query, p.keys.row(page, slot, kv_head), p.key_size) * p.scale : -infinity();
-    const float new_top = max(top, warp_max(score)), shift = softmax_shift(new_top);
-    const float kept = exp2f(top - shift);
-    top = new_top;
+    const float new_max = max(row_max, warp_max(score)), shift = softmax_shift(new_max);
+    const float rescale = exp2f(row_max - shift);
+    row_max = new_max;
 
     __syncwarp();
-    weights[lane] = exp2f(score - shift);
+    probs[lane] = exp2f(score - shift);
     values[lane] = seen ? p.values.row(page, slot, kv_head) : nullptr;
-    weight = weight * kept + weights[lane];
+    row_sum = row_sum * rescale + probs[lane];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) {
@@ -46,20 +47,20 @@ extern "C" __global__ void attention_general(const Problem p) {
       if (channel >= p.value_size) break;
       float sum = 0.0f;
       for (int key = 0; key < kWarpSize; ++key) {
-        if (values[key]) sum += weights[key] * to_float(values[key][channel]);
+        if (values[key]) sum += probs[key] * to_float(values[key][channel]);
       }
-      sums[i] = sums[i] * kept + sum;
+      acc[i] = acc[i] * rescale + sum;
     }
   }
 
-  weight = warp_sum(weight);
+  row_sum = warp_sum(row_sum);
   const i64 output_row = p.output_row(request.index, kv_head, row);
 #pragma unroll
   for (int i = 0; i < kLaneChannels; ++i) {
     const int channel = first_channel + i * kWarpSize;
     if (channel >= p.value_size) break;
     p.output[output_row * p.value_size + channel] =
-        from_float<Element>(sums[i] * reciprocal_or_zero(weight));
+        from_float<Element>(acc[i] * reciprocal_or_zero(row_sum));
   }
-  if (first_channel == 0) p.lse[output_row] = (top + log2f(weight)) * kLn2;
+  if (first_channel == 0) p.lse[output_row] = (row_max + log2f(row_sum)) * kLn2;
 }

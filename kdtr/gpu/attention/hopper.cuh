@@ -1,35 +1,37 @@
-// What the two Hopper kernels share: tiles in the tensor cores' layout, and a ring of them.
+// What the two Hopper kernels share: swizzled tiles, their wgmma descriptors, and a pipeline of
+// STAGES tiles in shared memory that mbarriers synchronise.
 // Defined by the launcher: KEY_SIZE and STAGES.
 #pragma once
 
 #include "attention/softmax.cuh"
 #include "runtime/ptx/hopper_ptx.cuh"
 
-constexpr int kGroupWarps = 4;  // that run a product together
-constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+constexpr int kWarpgroupWarps = 4;  // the warps that issue a wgmma together
+constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 
-// A tile is cut into panels of 64 channels. Within a panel, a row is 128 bytes, whose eight vectors
-// are permuted by the row's number so that they spread over the banks.
+// A tile is cut into panels of 64 channels, so a panel's row is 128 bytes. The 128-byte swizzle
+// XORs the index of each 16-byte vector with its row number, which avoids bank conflicts.
 constexpr int kPanelChannels = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = TILE_KEYS * kPanelRowBytes;
 constexpr int kPanels = KEY_SIZE / kPanelChannels;
 constexpr int kTileBytes = kPanels * kPanelBytes;
-static_assert(TILE_ROWS == TILE_KEYS, "queries pass through the ring as one more tile");
+static_assert(TILE_ROWS == TILE_KEYS, "the query tile takes one stage of the pipeline");
 
 __device__ inline u32 swizzled(int row, int vector) {
   return row * kPanelRowBytes + (vector ^ row % 8) * 16;
 }
 
-// A product's operand in shared memory, by the bytes to its next columns and its next eight rows.
-__device__ inline u64 describe(u32 start, u32 column_step, u32 row_step) {
-  return u64(row_step / 16) << 32 | (column_step / 16 << 16) + start / 16;
+// A wgmma shared-memory descriptor without swizzle. `leading_bytes` is the offset to the next group
+// of columns, and `stride_bytes` to the next eight rows.
+__device__ inline u64 wgmma_descriptor(u32 start, u32 leading_bytes, u32 stride_bytes) {
+  return u64(stride_bytes / 16) << 32 | (leading_bytes / 16 << 16) + start / 16;
 }
 
-// The operand that starts `offset` bytes into a tile.
-__device__ inline u64 operand(u32 tile, int offset) {
-  constexpr u64 kSwizzled = 1ull << 62;
-  return kSwizzled | describe(tile, kPanelBytes, 8 * kPanelRowBytes) + offset / 16;
+// The descriptor of the operand that starts `offset` bytes into a swizzled tile.
+__device__ inline u64 tile_descriptor(u32 tile, int offset) {
+  constexpr u64 kSwizzle128B = 1ull << 62;
+  return kSwizzle128B | wgmma_descriptor(tile, kPanelBytes, 8 * kPanelRowBytes) + offset / 16;
 }
 
 __device__ inline u32 tile_memory() { return shared_address(aligned_shared()); }
@@ -39,75 +41,78 @@ __device__ inline T& shared_at(u32 address) {
   return *reinterpret_cast<T*>(aligned_shared() + (address - tile_memory()));
 }
 
-// A place in the ring of stages.
-struct Cursor {
-  u32 stage = 0, parity = 0;
+// A stage of the circular pipeline, and the mbarrier phase, which flips at each wrap-around.
+struct PipeState {
+  u32 stage = 0, phase = 0;
 
   __device__ u32 tile() const { return tile_memory() + stage * kTileBytes; }
 
-  __device__ Cursor previous() const {
-    return stage ? Cursor{stage - 1, parity} : Cursor{STAGES - 1, parity ^ 1};
+  __device__ PipeState previous() const {
+    return stage ? PipeState{stage - 1, phase} : PipeState{STAGES - 1, phase ^ 1};
   }
 
-  __device__ Cursor next() const {
-    return stage + 1 < STAGES ? Cursor{stage + 1, parity} : Cursor{0, parity ^ 1};
+  __device__ PipeState next() const {
+    return stage + 1 < STAGES ? PipeState{stage + 1, phase} : PipeState{0, phase ^ 1};
   }
 
-  // Returns the place that it leaves.
-  __device__ Cursor advance() {
-    const Cursor old = *this;
+  // Moves to the next stage, and returns the state before the move.
+  __device__ PipeState advance() {
+    const PipeState old = *this;
     *this = next();
     return old;
   }
 };
 
+// One mbarrier for each stage.
 template <int kCount>
-struct Barriers {
-  u64 state[kCount];
+struct Mbarriers {
+  u64 storage[kCount];
 
-  __device__ u32 at(int index) const { return shared_address(state) + index * sizeof(u64); }
+  __device__ u32 at(int index) const { return shared_address(storage) + index * sizeof(u64); }
   __device__ void init(int arrivals) const {
-    if (threadIdx.x < kCount) barrier_init(at(threadIdx.x), arrivals);
+    if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), arrivals);
   }
-  __device__ void wait(Cursor cursor) const { barrier_wait(at(cursor.stage), cursor.parity); }
+  __device__ void wait(PipeState state) const { mbarrier_wait(at(state.stage), state.phase); }
 
-  __device__ void arrive(Cursor cursor) const { barrier_arrive(at(cursor.stage)); }
+  __device__ void arrive(PipeState state) const { mbarrier_arrive(at(state.stage)); }
 };
 
 using Scores = Fragment[TILE_KEYS / 8];
 
-// Takes a warp's 16 rows into registers, which halves what a product reads from shared memory.
+// Loads a warp's 16 query rows into registers, which halves what Q K^T reads from shared memory.
 template <int kSteps>
 __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSteps][4]) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
-    load_matrices(queries[i], tile + i / 4 * kPanelBytes +
-                                  swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
+    ldmatrix(queries[i],
+             tile + i / 4 * kPanelBytes + swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
   }
 }
 
-// Where a tile's `step`-th 16 channels start.
+// The byte offset of a tile's `step`-th 16 channels. One wgmma consumes one such step.
 __device__ inline int step_offset(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
 
-// What a segment's loop needs for every tile, kept in registers: while products run, a read of
-// shared memory is slow.
-struct Bounds {
+// What the main loop needs of its segment for every tile. It is copied to registers, because reads
+// of shared memory are slow while wgmmas run.
+struct KeyBounds {
   int end, unmasked_end;
 
-  __device__ Bounds(const Problem& p, const Segment& segment) : end(segment.end) {
+  __device__ KeyBounds(const AttentionParams& p, const Segment& segment) : end(segment.end) {
     const Request& request = segment.request;
     unmasked_end = request.unmasked(p, segment.begin, request.prefix) ? request.prefix : 0;
   }
 };
 
-// From finished scores to weights. The scale must be positive.
-__device__ inline void weigh_scores(const Problem& p, const Segment& segment, Bounds bounds,
-                                    int tile_row, int key, Softmax& softmax, Scores& scores,
-                                    float (&kept)[2]) {
-  pin(scores);
+// Masks a tile's scores if needed, and applies the online softmax. The wgmma that computes them
+// must have completed, and the scale must be positive.
+__device__ inline void mask_and_softmax(const AttentionParams& p, const Segment& segment,
+                                        KeyBounds bounds, int tile_row, int key,
+                                        OnlineSoftmax& softmax, Scores& scores,
+                                        float (&rescale)[2]) {
+  wgmma_fence_operand(scores);
   if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
-    hide_keys(p, segment.request, segment.first_row + tile_row, key, scores);
+    apply_mask(p, segment.request, segment.first_row + tile_row, key, scores);
   }
-  softmax.weigh(scores, p.scale, kept);
+  softmax.update(scores, p.scale, rescale);
 }

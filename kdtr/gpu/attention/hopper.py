@@ -13,7 +13,7 @@ THREADS = 384
 MLA_SHARED_QUERY_CHANNELS = 80
 
 # By key size: the rows and keys of a tile, the tiles in the ring, and the rows that a warp copies.
-# At size 256, queries and sums do not fit the registers together.
+# At size 256, queries and acc do not fit the registers together.
 _TILES = {64: (128, 9, 32), 128: (128, 7, 32), 576: (64, 3, 8)}
 
 

@@ -1,146 +1,147 @@
-// GQA tree attention for sm_90a. A block takes 128 rows through its share of the keys (see
-// schedule.cuh).
+// GQA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
+// takes 128 rows through its range of the keys (see stream_k.cuh).
 //
-// Four warps only copy: queries, keys and values pass through one ring of tiles, so the next
-// segment's arrive while this one ends. Two groups of four warps take 64 rows each. A group runs
-// one tile's softmax while the tensor cores multiply the previous tile's values. The groups take
-// turns to start products, so that one's softmax also falls within the other's.
+// Warpgroup 0 is the producer. It loads queries, keys and values into one pipeline of tiles, so the
+// next segment's loads overlap the end of this one. Warpgroups 1 and 2 are the consumers, with 64
+// rows each, and take over most of the producer's registers.
+//
+// Two overlaps keep the tensor cores busy during the softmax. A consumer runs one tile's softmax
+// while the previous tile's P V wgmma is in flight. And the consumers take turns to issue wgmmas
+// (ping-pong), so that one's softmax runs during the other's wgmmas.
 
-#include "attention/hopper_copies.cuh"
+#include "attention/tma_loader.cuh"
 
 using Queries = u32[KEY_SIZE / 16][4];
-using Sums = Fragment[VALUE_SIZE / 8];
-using Weights = u32[TILE_KEYS / 16][4];
+using OutputAcc = Fragment[VALUE_SIZE / 8];
+using Probs = u32[TILE_KEYS / 16][4];
 
-struct Ring {
-  Barriers<STAGES> filled, emptied;
-  Barriers<2> turns;  // for each group, its leave to start products
+struct Pipeline {
+  Mbarriers<STAGES> full, empty;
+  Mbarriers<2> ping_pong;  // one for each consumer: lets that warpgroup issue its next wgmmas
 };
 
-__device__ inline void copy_tiles(const Problem& p, const Teams& teams, const TensorMaps& maps,
-                                  const Ring& ring) {
-  static_assert(kGroupWarps * WARP_COPIES == TILE_KEYS);
-  const Copier copier{p, maps, ring.filled, warp_index() * WARP_COPIES};
-  Cursor cursor;
-  const auto emptied = [&] {
-    ring.emptied.wait({cursor.stage, cursor.parity ^ 1});  // passes at once the first time round
-    return cursor.advance();
+__device__ inline void producer(const AttentionParams& p, const StreamK& sk, const TensorMaps& maps,
+                                const Pipeline& pipe) {
+  static_assert(kWarpgroupWarps * WARP_COPIES == TILE_KEYS);
+  const TileLoader loader{p, maps, pipe.full, warp_index() * WARP_COPIES};
+  PipeState state;
+  const auto acquire = [&] {
+    pipe.empty.wait({state.stage, state.phase ^ 1});  // passes at once on a stage's first use
+    return state.advance();
   };
-  for_each_segment(p, teams, [&](const Segment& segment) {
+  for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end, kv_head = segment.kv_head;
-    int next_page = copier.page(request, segment.begin);
-    copier.queries(emptied(), segment);
+    int next_page = loader.page(request, segment.begin);
+    loader.queries(acquire(), segment);
     for (int key = segment.begin; key < end; key += TILE_KEYS) {
       const int page = next_page;
-      next_page = copier.page(request, key + TILE_KEYS);
-      copier.keys(emptied(), key, page, kv_head);
-      copier.values(emptied(), key, page, kv_head);
+      next_page = loader.page(request, key + TILE_KEYS);
+      loader.keys(acquire(), key, page, kv_head);
+      loader.values(acquire(), key, page, kv_head);
     }
   });
-  wait_for_copies();
+  cp_async_wait_all();
 }
 
-__device__ inline void start_scores(const Queries& queries, u32 keys, Scores& scores) {
-  begin_products();
+__device__ inline void issue_qk(const Queries& queries, u32 keys, Scores& scores) {
+  wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < KEY_SIZE / 16; ++i) {
-    product<TILE_KEYS, false>(scores, queries[i], operand(keys, step_offset(i)), i > 0);
-  }
-  end_products();
+  for (int i = 0; i < KEY_SIZE / 16; ++i)
+    wgmma<TILE_KEYS, false>(scores, queries[i], tile_descriptor(keys, step_offset(i)), i > 0);
+  wgmma_commit();
 }
 
-__device__ inline void start_values(const Weights& weights, u32 values, Sums& sums) {
-  pin(sums);
-  begin_products();
+__device__ inline void issue_pv(const Probs& probs, u32 values, OutputAcc& acc) {
+  wgmma_fence_operand(acc);
+  wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < TILE_KEYS / 16; ++k) {
-    product<VALUE_SIZE, true>(sums, weights[k], operand(values, k * 16 * kPanelRowBytes), true);
-  }
-  end_products();
+  for (int k = 0; k < TILE_KEYS / 16; ++k)
+    wgmma<VALUE_SIZE, true>(acc, probs[k], tile_descriptor(values, k * 16 * kPanelRowBytes), true);
+  wgmma_commit();
 }
 
-__device__ inline void attend(const Problem& p, const Teams& teams, const Segment& segment,
-                              const Ring& ring, Cursor& cursor, Cursor& turn) {
-  const int tile_row = (warp_index() - kGroupWarps) * kWarpRows;
+__device__ inline void consumer(const AttentionParams& p, const StreamK& sk, const Segment& segment,
+                                const Pipeline& pipe, PipeState& state, PipeState& turn) {
+  const int tile_row = (warp_index() - kWarpgroupWarps) * kWarpRows;
 
   Queries queries;
-  ring.filled.wait(cursor);
-  load_queries(cursor.tile(), tile_row, queries);
-  fence_for_tensor_cores();
-  ring.emptied.arrive(cursor.advance());
+  pipe.full.wait(state);
+  load_queries(state.tile(), tile_row, queries);
+  fence_proxy_async();
+  pipe.empty.arrive(state.advance());
 
-  const Bounds bounds(p, segment);
-  Softmax softmax;
+  const KeyBounds bounds(p, segment);
+  OnlineSoftmax softmax;
   Scores scores;
-  Weights weights;
-  Sums sums = {};
-  float kept[2];
-  const auto pack_weights = [&] {
+  Probs probs;
+  OutputAcc acc = {};
+  float rescale[2];
+  const auto pack_probs = [&] {
 #pragma unroll
     for (int k = 0; k < TILE_KEYS / 16; ++k)
-      pack_operand(scores[2 * k], scores[2 * k + 1], weights[k]);
+      pack_operand(scores[2 * k], scores[2 * k + 1], probs[k]);
   };
 
-  ring.filled.wait(cursor);
-  fence_for_tensor_cores();
-  start_scores(queries, cursor.tile(), scores);
-  wait_for_products<0>();
-  ring.emptied.arrive(cursor.advance());
-  weigh_scores(p, segment, bounds, tile_row, segment.begin, softmax, scores, kept);
-  pack_weights();
-  ring.filled.wait(cursor);
+  pipe.full.wait(state);
+  fence_proxy_async();
+  issue_qk(queries, state.tile(), scores);
+  wgmma_wait<0>();
+  pipe.empty.arrive(state.advance());
+  mask_and_softmax(p, segment, bounds, tile_row, segment.begin, softmax, scores, rescale);
+  pack_probs();
+  pipe.full.wait(state);
   for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
-    const Cursor values = cursor.advance(), keys = cursor.advance();
-    ring.filled.wait(keys);
-    fence_for_tensor_cores();
-    ring.turns.wait(turn);
-    start_scores(queries, keys.tile(), scores);
-    start_values(weights, values.tile(), sums);
-    ring.turns.arrive({1 - turn.stage, 0});
-    turn.parity ^= 1;
-    wait_for_products<1>();
-    ring.emptied.arrive(keys);
-    weigh_scores(p, segment, bounds, tile_row, key, softmax, scores, kept);
-    // Waiting here for this tile's values also stops the compiler from putting the softmax after
-    // the wait below.
-    ring.filled.wait(cursor);
-    wait_for_products<0>();
-    pin(sums);
-    ring.emptied.arrive(values);
-    shrink_sums(sums, kept);
-    pack_weights();
+    const PipeState values = state.advance(), keys = state.advance();
+    pipe.full.wait(keys);
+    fence_proxy_async();
+    pipe.ping_pong.wait(turn);
+    issue_qk(queries, keys.tile(), scores);
+    issue_pv(probs, values.tile(), acc);
+    pipe.ping_pong.arrive({1 - turn.stage, 0});
+    turn.phase ^= 1;
+    wgmma_wait<1>();
+    pipe.empty.arrive(keys);
+    mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
+    // Waiting for this tile's values here also keeps the compiler from moving the softmax below the
+    // wgmma wait, where it would overlap nothing.
+    pipe.full.wait(state);
+    wgmma_wait<0>();
+    wgmma_fence_operand(acc);
+    pipe.empty.arrive(values);
+    rescale_output(acc, rescale);
+    pack_probs();
   }
-  fence_for_tensor_cores();
-  start_values(weights, cursor.tile(), sums);
+  fence_proxy_async();
+  issue_pv(probs, state.tile(), acc);
   float factor[2];
-  softmax.finish(p, teams, segment, tile_row, true, factor);
-  wait_for_products<0>();
-  pin(sums);
-  ring.emptied.arrive(cursor.advance());
-  store_rows(p, teams, segment, tile_row, 0, sums, factor);
+  softmax.finish(p, sk, segment, tile_row, true, factor);
+  wgmma_wait<0>();
+  wgmma_fence_operand(acc);
+  pipe.empty.arrive(state.advance());
+  store_rows(p, sk, segment, tile_row, 0, acc, factor);
 }
 
-extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attention_hopper_gqa(const Problem p, const Teams teams,
+extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+    attention_hopper_gqa(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
-  __shared__ Ring ring;
-  ring.filled.init(kGroupThreads);
-  ring.emptied.init(2 * kGroupThreads);
-  ring.turns.init(kGroupThreads);
-  fence_for_tensor_cores();
+  __shared__ Pipeline pipe;
+  pipe.full.init(kWarpgroupThreads);
+  pipe.empty.init(2 * kWarpgroupThreads);
+  pipe.ping_pong.init(kWarpgroupThreads);
+  fence_proxy_async();
   __syncthreads();
   maps.prefetch();
-  wait_for_earlier_kernels();
+  pdl_wait();
 
-  if (warp_index() < kGroupWarps) {
-    give_up_registers<56>();
-    copy_tiles(p, teams, maps, ring);
+  if (warp_index() < kWarpgroupWarps) {
+    setmaxnreg_dec<56>();
+    producer(p, sk, maps, pipe);
   } else {
-    claim_registers<224>();
-    const u32 group = warp_index() / kGroupWarps - 1;
-    Cursor cursor, turn{group, group == 0};  // the first group's first wait passes at once
-    for_each_segment(
-        p, teams, [&](const Segment& segment) { attend(p, teams, segment, ring, cursor, turn); });
+    setmaxnreg_inc<224>();
+    const u32 warpgroup = warp_index() / kWarpgroupWarps - 1;
+    PipeState state, turn{warpgroup, warpgroup == 0};  // consumer 0 has the first turn
+    for_each_segment(p, sk,
+                     [&](const Segment& segment) { consumer(p, sk, segment, pipe, state, turn); });
   }
 }

@@ -1,211 +1,216 @@
-// MLA tree attention for sm_90a. A block takes 64 rows through its share of the keys (see
-// schedule.cuh).
+// MLA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
+// takes 64 rows through its range of the keys (see stream_k.cuh).
 //
-// The queries fill the registers of four warps, which leaves shared memory three whole tiles of
-// keys. Those warps score a tile and hand its weights to eight others, which hold the sums, half
-// the channels to each four. They multiply one tile's values during the next tile's softmax, and
-// then copy a new tile into its place.
+// Warpgroup 0 computes Q K^T and the softmax. It holds most of Q in registers, which leaves room in
+// shared memory for three whole tiles of keys. It passes the probabilities P through shared memory
+// to warpgroups 1 and 2, which each accumulate P V for half of the output channels, during the next
+// tile's softmax.
+//
+// There is no separate producer: the P V warpgroups are a tile's last consumers, so they load the
+// next tile into its stage.
 
-#include "attention/hopper_copies.cuh"
+#include "attention/tma_loader.cuh"
 
-constexpr int kSummingWarps = 2 * kGroupWarps;
-constexpr int kGroupChannels = VALUE_SIZE / 2;
-static_assert(kSummingWarps * WARP_COPIES == TILE_KEYS);
+constexpr int kPvWarps = 2 * kWarpgroupWarps;
+constexpr int kWarpgroupChannels = VALUE_SIZE / 2;
+static_assert(kPvWarps * WARP_COPIES == TILE_KEYS);
 
-using Sums = Fragment[kGroupChannels / 8];
+using OutputAcc = Fragment[kWarpgroupChannels / 8];
 
-// The last panel of a tile is not part of the values. Once scored, it is reused for the weights.
+// A tile's last panel holds key channels that are not values. After Q K^T, it is reused for P.
 constexpr int kLastPanel = kTileBytes - kPanelBytes;
 
-// Each tile of the ring, that of the queries too, passes these barriers in turn.
-struct Shared {
-  Barriers<STAGES> filled, scored, weighed, shrunk, summed;
-  float kept[TILE_ROWS];
+// Every stage, the query tile's too, passes these mbarriers in order: the tile is loaded; Q K^T has
+// read it; P and `rescale` are written; `rescale` has been read; P V has read the tile.
+struct SharedStorage {
+  Mbarriers<STAGES> full, qk_done, probs_ready, rescale_done, pv_done;
+  float rescale[TILE_ROWS];
 };
 
-// Beside the scores, the registers that products can use hold 31 steps of 16 channels. The queries'
-// last panel stays in shared memory, and so does the step before it, as two columns of vectors.
+// Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. Q's
+// last panel stays in shared memory, and so does the step before it, unswizzled, as two columns of
+// 16-byte vectors.
 constexpr int kRegisterSteps = VALUE_SIZE / 16 - 1;
 using Queries = u32[kRegisterSteps][4];
 
 __device__ inline u32 query_panel() { return tile_memory() + STAGES * kTileBytes; }
 __device__ inline u32 query_step() { return query_panel() + kPanelBytes; }
 
-// What normalises each row's sums. By then the queries are done with.
-__device__ inline float* factors() { return &shared_at<float>(query_panel()); }
+// 1 / row sum, for the epilogue. It overwrites Q's last panel after the segment's last Q K^T.
+__device__ inline float* inverse_row_sums() { return &shared_at<float>(query_panel()); }
 
-__device__ inline void keep_last_queries(u32 tile) {
+__device__ inline void stash_last_queries(u32 tile) {
   const int mine = threadIdx.x * 16;
 #pragma unroll
-  for (int at = 0; at < kPanelBytes; at += kGroupThreads * 16) {
+  for (int at = 0; at < kPanelBytes; at += kWarpgroupThreads * 16)
     shared_at<uint4>(query_panel() + at + mine) = shared_at<uint4>(tile + kLastPanel + at + mine);
-  }
   const u32 vector = swizzled(threadIdx.x % TILE_ROWS, 6 + threadIdx.x / TILE_ROWS);
   shared_at<uint4>(query_step() + mine) =
       shared_at<uint4>(tile + kLastPanel - kPanelBytes + vector);
 }
 
-__device__ inline void compute_scores(const Queries& queries, u32 tile, Scores& scores) {
+__device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& scores) {
   const auto multiply = [&](const auto& left, int step) {
-    product<TILE_KEYS, false>(scores, left, operand(tile, step_offset(step)), step > 0);
+    wgmma<TILE_KEYS, false>(scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
   };
-  fence_for_tensor_cores();
-  begin_products();
+  fence_proxy_async();
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRegisterSteps; ++step) multiply(queries[step], step);
-  multiply(describe(query_step(), TILE_ROWS * 16, 8 * 16), kRegisterSteps);
+  multiply(wgmma_descriptor(query_step(), TILE_ROWS * 16, 8 * 16), kRegisterSteps);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    multiply(operand(query_panel(), step_offset(i)), kRegisterSteps + 1 + i);
-  end_products();
-  wait_for_products<0>();
+    multiply(tile_descriptor(query_panel(), step_offset(i)), kRegisterSteps + 1 + i);
+  wgmma_commit();
+  wgmma_wait<0>();
 }
 
-__device__ inline void write_weights(const Scores& weights, u32 tile, int tile_row) {
+__device__ inline void write_probs(const Scores& probs, u32 tile, int tile_row) {
   const u32 first = tile + kLastPanel + swizzled(tile_row + fragment_row(0), 0) +
                     fragment_column() * sizeof(Element);
 #pragma unroll
   for (int i = 0; i < 2 * TILE_KEYS / 8; ++i) {
     const int half = i % 2, vector = i / 2;
     shared_at<u32>((first ^ vector * 16) + half * 8 * kPanelRowBytes) =
-        pack(Element{}, weights[vector][2 * half], weights[vector][2 * half + 1]);
+        pack(Element{}, probs[vector][2 * half], probs[vector][2 * half + 1]);
   }
-  fence_for_tensor_cores();
+  fence_proxy_async();
 }
 
 __device__ inline void write_rows(const float (&values)[2], float* rows) {
   if (fragment_column() == 0) rows[fragment_row(0)] = values[0], rows[fragment_row(1)] = values[1];
 }
 
-__device__ inline void score(const Problem& p, const Teams& teams, Shared& shared) {
+__device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
+                                    SharedStorage& shared) {
   const int tile_row = warp_index() * kWarpRows;
-  Cursor cursor;
-  for_each_segment(p, teams, [&](const Segment& segment) {
+  PipeState state;
+  for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
-    shared.filled.wait(cursor);
-    keep_last_queries(cursor.tile());
-    load_queries(cursor.tile(), tile_row, queries);
-    fence_for_tensor_cores();
-    shared.scored.arrive(cursor);
-    shared.scored.wait(cursor);
-    shared.weighed.arrive(cursor.advance());
+    shared.full.wait(state);
+    stash_last_queries(state.tile());
+    load_queries(state.tile(), tile_row, queries);
+    fence_proxy_async();
+    shared.qk_done.arrive(state);
+    shared.qk_done.wait(state);
+    shared.probs_ready.arrive(state.advance());
 
-    Softmax softmax;
-    const Bounds bounds(p, segment);
+    OnlineSoftmax softmax;
+    const KeyBounds bounds(p, segment);
     for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
       Scores scores;
-      float kept[2];
-      shared.filled.wait(cursor);
-      compute_scores(queries, cursor.tile(), scores);
-      shared.scored.arrive(cursor);
-      weigh_scores(p, segment, bounds, tile_row, key, softmax, scores, kept);
-      shared.scored.wait(cursor);
-      write_weights(scores, cursor.tile(), tile_row);
-      shared.shrunk.wait(cursor.previous());
-      write_rows(kept, shared.kept + tile_row);
+      float rescale[2];
+      shared.full.wait(state);
+      multiply_qk(queries, state.tile(), scores);
+      shared.qk_done.arrive(state);
+      mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
+      shared.qk_done.wait(state);
+      write_probs(scores, state.tile(), tile_row);
+      shared.rescale_done.wait(state.previous());
+      write_rows(rescale, shared.rescale + tile_row);
       if (key + TILE_KEYS >= bounds.end) {
         float factor[2];
-        softmax.finish(p, teams, segment, tile_row, true, factor);
-        write_rows(factor, factors() + tile_row);
+        softmax.finish(p, sk, segment, tile_row, true, factor);
+        write_rows(factor, inverse_row_sums() + tile_row);
       }
-      shared.weighed.arrive(cursor.advance());
+      shared.probs_ready.arrive(state.advance());
     }
   });
 }
 
-__device__ inline void add_values(u32 tile, int channel, Sums& sums) {
+__device__ inline void multiply_pv(u32 tile, int channel, OutputAcc& acc) {
   const u32 values = tile + channel / kPanelChannels * kPanelBytes;
   constexpr int kColumns = 128;
-  pin(sums);
-  begin_products();
+  wgmma_fence_operand(acc);
+  wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_KEYS / 16; ++k) {
 #pragma unroll
-    for (int c = 0; c < kGroupChannels; c += kColumns) {
+    for (int c = 0; c < kWarpgroupChannels; c += kColumns) {
       const int offset = c / kPanelChannels * kPanelBytes + k * 16 * kPanelRowBytes;
-      product<kColumns, true>(sums + c / 8, operand(tile, kLastPanel + k * 32),
-                              operand(values, offset), true);
+      wgmma<kColumns, true>(acc + c / 8, tile_descriptor(tile, kLastPanel + k * 32),
+                            tile_descriptor(values, offset), true);
     }
   }
-  end_products();
-  wait_for_products<0>();
-  pin(sums);
+  wgmma_commit();
+  wgmma_wait<0>();
+  wgmma_fence_operand(acc);
 }
 
-__device__ inline void sum(const Problem& p, const Teams& teams, const TensorMaps& maps,
-                           const Shared& shared) {
-  const int warp = warp_index() - kGroupWarps;
-  const int tile_row = warp % kGroupWarps * kWarpRows,
-            channel = warp / kGroupWarps * kGroupChannels;
-  const Copier copier{p, maps, shared.filled, warp * WARP_COPIES};
-  Cursor cursor;
+__device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk,
+                                     const TensorMaps& maps, const SharedStorage& shared) {
+  const int warp = warp_index() - kWarpgroupWarps;
+  const int tile_row = warp % kWarpgroupWarps * kWarpRows;
+  const int channel = warp / kWarpgroupWarps * kWarpgroupChannels;
+  const TileLoader loader{p, maps, shared.full, warp * WARP_COPIES};
+  PipeState state;
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
     for (int half = 0; half < 2; ++half) values[half] = rows[tile_row + fragment_row(half)];
   };
 
-  for_each_segment(p, teams, [&](const Segment& segment) {
+  for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end;
-    const auto fill_keys = [&](Cursor place, int page, int key) {
-      if (key < end) copier.keys(place, key, page, 0);
+    const auto load_keys = [&](PipeState into, int page, int key) {
+      if (key < end) loader.keys(into, key, page, 0);
     };
-    // Uses the tile at `key`, and refills its stage once all warps are through.
-    const auto take = [&](int key, auto use) {
-      const int next_key = key + STAGES * TILE_KEYS, page = copier.page(request, next_key);
-      shared.weighed.wait(cursor);
+    // Consumes the tile at `key`, and refills its stage once all P V warps have finished with it.
+    const auto consume = [&](int key, auto use) {
+      const int next_key = key + STAGES * TILE_KEYS, page = loader.page(request, next_key);
+      shared.probs_ready.wait(state);
       use();
-      shared.summed.arrive(cursor);
-      shared.summed.wait(cursor);
-      fill_keys(cursor.advance(), page, next_key);
+      shared.pv_done.arrive(state);
+      shared.pv_done.wait(state);
+      load_keys(state.advance(), page, next_key);
     };
 
     int pages[STAGES - 1];
     for (int i = 0; i < STAGES - 1; ++i)
-      pages[i] = copier.page(request, segment.begin + i * TILE_KEYS);
-    Cursor ahead = cursor;
-    copier.queries(ahead.advance(), segment);
+      pages[i] = loader.page(request, segment.begin + i * TILE_KEYS);
+    PipeState ahead = state;
+    loader.queries(ahead.advance(), segment);
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i)
-      fill_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
-    take(segment.begin - TILE_KEYS, [&] { shared.shrunk.arrive(cursor); });
+      load_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
+    consume(segment.begin - TILE_KEYS, [&] { shared.rescale_done.arrive(state); });
 
-    Sums sums = {};
+    OutputAcc acc = {};
     float factor[2];
     for (int key = segment.begin; key < end; key += TILE_KEYS) {
-      take(key, [&] {
-        read_rows(shared.kept, factor);
-        shrink_sums(sums, factor);
-        shared.shrunk.arrive(cursor);
-        // Started any earlier, these products would slow the next scores down, and then leave the
-        // tensor cores idle during their softmax.
-        if (key + TILE_KEYS < end) shared.scored.wait(cursor.next());
-        add_values(cursor.tile(), channel, sums);
-        if (key + TILE_KEYS >= end) read_rows(factors(), factor);
+      consume(key, [&] {
+        read_rows(shared.rescale, factor);
+        rescale_output(acc, factor);
+        shared.rescale_done.arrive(state);
+        // Issued any earlier, P V would compete with the next tile's Q K^T, and then leave the
+        // tensor cores idle during that tile's softmax.
+        if (key + TILE_KEYS < end) shared.qk_done.wait(state.next());
+        multiply_pv(state.tile(), channel, acc);
+        if (key + TILE_KEYS >= end) read_rows(inverse_row_sums(), factor);
       });
     }
-    store_rows(p, teams, segment, tile_row, channel, sums, factor);
+    store_rows(p, sk, segment, tile_row, channel, acc, factor);
   });
 }
 
-extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attention_hopper_mla(const Problem p, const Teams teams,
+extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+    attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
-  __shared__ Shared shared;
-  shared.filled.init(2 * kGroupThreads);
-  shared.scored.init(kGroupThreads);
-  shared.weighed.init(kGroupThreads);
-  shared.shrunk.init(2 * kGroupThreads);
-  shared.summed.init(2 * kGroupThreads);
-  fence_for_tensor_cores();
+  __shared__ SharedStorage shared;
+  shared.full.init(2 * kWarpgroupThreads);
+  shared.qk_done.init(kWarpgroupThreads);
+  shared.probs_ready.init(kWarpgroupThreads);
+  shared.rescale_done.init(2 * kWarpgroupThreads);
+  shared.pv_done.init(2 * kWarpgroupThreads);
+  fence_proxy_async();
   __syncthreads();
   maps.prefetch();
-  wait_for_earlier_kernels();
+  pdl_wait();
 
-  if (warp_index() < kGroupWarps) {
-    claim_registers<184>();
-    score(p, teams, shared);
+  if (warp_index() < kWarpgroupWarps) {
+    setmaxnreg_inc<184>();
+    qk_warpgroup(p, sk, shared);
   } else {
-    give_up_registers<160>();
-    sum(p, teams, maps, shared);
+    setmaxnreg_dec<160>();
+    pv_warpgroups(p, sk, maps, shared);
   }
 }

@@ -1,10 +1,11 @@
-// Online softmax on tensor-core accumulators, 16 rows to a warp.
+// Online softmax and the epilogue, on tensor-core accumulators. Each warp holds 16 rows.
 //
-// An accumulator is an array of fragments, each 8 columns wide. Of every fragment, a lane holds
-// columns 2 * (lane % 4) and the next, in row lane / 4 ([0] and [1]) and 8 rows on ([2] and [3]).
+// An accumulator is an array of fragments, each 8 columns wide. In every fragment, a lane holds
+// columns 2 * (lane % 4) and the next, of row lane / 4 ([0] and [1]) and of the row 8 below ([2]
+// and [3]). `half` selects one of those two rows.
 #pragma once
 
-#include "attention/schedule.cuh"
+#include "attention/stream_k.cuh"
 
 using Fragment = float[4];
 
@@ -14,21 +15,22 @@ constexpr int kRowLanes = 4;
 __device__ inline int fragment_row(int half) { return lane_index() / kRowLanes + 8 * half; }
 __device__ inline int fragment_column() { return 2 * (lane_index() % kRowLanes); }
 
-// Sets the scores of hidden keys to -inf. The warp's rows start at `first_row`, its keys at `key`.
+// Sets masked scores to -inf. The warp's rows start at `first_row`, and its keys at `key`.
 template <int kFragments>
-__device__ inline void hide_keys(const Problem& p, Request request, int first_row, int key,
-                                 Fragment (&scores)[kFragments]) {
-  // Four lanes hold the same two rows, so each looks up 32 keys of one, and they share.
+__device__ inline void apply_mask(const AttentionParams& p, Request request, int first_row, int key,
+                                  Fragment (&scores)[kFragments]) {
+  // Four lanes hold the same two rows, so each looks up one 32-key mask word of one row, and they
+  // exchange the words by shuffles.
   constexpr int kWords = kFragments / 4;
   const int lane = lane_index(), node = (first_row + fragment_row(lane % 2)) / p.group;
-  u32 found = 0;
+  u32 mask_word = 0;
 #pragma unroll
   for (int word = 0; word < kWords; ++word) {
-    if (word % 2 == 0) found = request.visible(p, node, key + 32 * (word + lane / 2 % 2));
+    if (word % 2 == 0) mask_word = request.visible(p, node, key + 32 * (word + lane / 2 % 2));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int finder = lane - lane % kRowLanes + word % 2 * 2 + half;
-      const u32 visible = __shfl_sync(kAllLanes, found, finder) >> fragment_column();
+      const int source_lane = lane - lane % kRowLanes + word % 2 * 2 + half;
+      const u32 visible = __shfl_sync(kAllLanes, mask_word, source_lane) >> fragment_column();
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const bool seen = visible >> (i / 2 * 8 + i % 2) & 1;
@@ -38,7 +40,7 @@ __device__ inline void hide_keys(const Problem& p, Request request, int first_ro
   }
 }
 
-// Two fragments as the left operand of a product.
+// Converts two accumulator fragments to the A operand of an mma or wgmma.
 __device__ inline void pack_operand(const Fragment& left, const Fragment& right,
                                     u32 (&operand)[4]) {
   operand[0] = pack(Element{}, left[0], left[1]);
@@ -54,59 +56,61 @@ __device__ inline void scale_rows(Fragment (&fragments)[kFragments], const float
   for (int i = 0; i < kFragments * 4; ++i) fragments[i / 4][i % 4] *= factor[i % 4 / 2];
 }
 
-// After the first few tiles a row's maximum seldom moves, and then there is nothing to do.
+// After the first few tiles the row max seldom changes, so the warp usually skips the multiplies.
 template <int kFragments>
-__device__ inline void shrink_sums(Fragment (&sums)[kFragments], const float (&kept)[2]) {
-  if (__ballot_sync(kAllLanes, kept[0] != 1.0f || kept[1] != 1.0f)) scale_rows(sums, kept);
+__device__ inline void rescale_output(Fragment (&acc)[kFragments], const float (&rescale)[2]) {
+  if (__ballot_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f)) scale_rows(acc, rescale);
 }
 
-struct Softmax {
-  float top[2] = {-infinity(), -infinity()};
-  float weight[2] = {};  // over this lane's columns alone
+struct OnlineSoftmax {
+  float row_max[2] = {-infinity(), -infinity()};
+  float row_sum[2] = {};  // over this lane's columns only, until `finish`
 
-  // Turns scores into weights, and gives the factor that earlier sums must shrink by. `scale` must
-  // be positive.
+  // Replaces a tile's scores with unnormalised probabilities, and updates the row max and row sum.
+  // `rescale` gets the factor for the output accumulated so far. `scale` must be positive, because
+  // it is applied after the max is taken.
   template <int kFragments>
-  __device__ void weigh(Fragment (&scores)[kFragments], float scale, float (&kept)[2]) {
+  __device__ void update(Fragment (&scores)[kFragments], float scale, float (&rescale)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float tops[2] = {-infinity(), -infinity()}, sums[2] = {};  // two chains hide the latency
+      float maxes[2] = {-infinity(), -infinity()}, sums[2] = {};  // two chains, for ILP
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i)
-        tops[i % 2] = max(tops[i % 2], scores[i / 2][2 * half + i % 2]);
-      const float new_top = max(top[half], warp_max<kRowLanes>(max(tops[0], tops[1])) * scale);
-      const float shift = softmax_shift(new_top);
-      kept[half] = new_top == top[half] ? 1.0f : fast_exp2(top[half] - shift);
-      top[half] = new_top;
+        maxes[i % 2] = max(maxes[i % 2], scores[i / 2][2 * half + i % 2]);
+      const float new_max =
+          max(row_max[half], warp_max<kRowLanes>(max(maxes[0], maxes[1])) * scale);
+      const float shift = softmax_shift(new_max);
+      rescale[half] = new_max == row_max[half] ? 1.0f : fast_exp2(row_max[half] - shift);
+      row_max[half] = new_max;
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
         score = fast_exp2(fmaf(score, scale, -shift));
         sums[i % 2] += score;
       }
-      weight[half] = weight[half] * kept[half] + (sums[0] + sums[1]);
+      row_sum[half] = row_sum[half] * rescale[half] + (sums[0] + sums[1]);
     }
   }
 
-  // Gives the factors that normalise the sums of the warp's rows, which start at `tile_row`, and
-  // writes their lse if asked to.
-  __device__ void finish(const Problem& p, const Teams& teams, const Segment& segment, int tile_row,
-                         bool write_lse, float (&factor)[2]) const {
+  // Sets `factor` to 1 / row sum, or 0 in a padding row, and writes the lse if `write_lse`. The
+  // warp's rows start at `tile_row`.
+  __device__ void finish(const AttentionParams& p, const StreamK& sk, const Segment& segment,
+                         int tile_row, bool write_lse, float (&factor)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float row_weight = warp_sum<kRowLanes>(weight[half]);
+      const float total = warp_sum<kRowLanes>(row_sum[half]);
       const int row = tile_row + fragment_row(half);
       const bool real = segment.first_row + row < segment.request.nodes * p.group;
-      factor[half] = real ? reciprocal_or_zero(row_weight) : 0.0f;
+      factor[half] = real ? reciprocal_or_zero(total) : 0.0f;
       if (write_lse && fragment_column() == 0 && segment.first_row + row < p.rows()) {
-        const Segment::Destination to = segment.destination(p, teams, row);
-        *to.lse = real ? (top[half] + log2f(row_weight)) * to.lse_factor : -infinity();
+        const Segment::Destination to = segment.destination(p, sk, row);
+        *to.lse = real ? (row_max[half] + log2f(total)) * to.lse_factor : -infinity();
       }
     }
   }
 };
 
-// Among the four lanes of a row, lane i ends with every lane's i-th word.
+// A 4 x 4 transpose among the four lanes of a row: lane i ends with every lane's i-th word.
 __device__ inline void transpose(u32 (&words)[kRowLanes]) {
 #pragma unroll
   for (int bit = 1; bit < kRowLanes; bit *= 2) {
@@ -121,23 +125,24 @@ __device__ inline void transpose(u32 (&words)[kRowLanes]) {
   }
 }
 
-// Writes the warp's rows in the columns from `column` on, a whole fragment's width to each lane.
+// The epilogue: normalises the warp's rows and stores them from `column` on. The transpose gives
+// each lane a fragment's 8 columns, so that every store is 16 bytes.
 template <int kFragments>
-__device__ inline void store_rows(const Problem& p, const Teams& teams, const Segment& segment,
-                                  int tile_row, int column, const Fragment (&sums)[kFragments],
-                                  const float (&factor)[2]) {
+__device__ inline void store_rows(const AttentionParams& p, const StreamK& sk,
+                                  const Segment& segment, int tile_row, int column,
+                                  const Fragment (&acc)[kFragments], const float (&factor)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = tile_row + fragment_row(half);
     const bool exists = segment.first_row + row < p.rows();
-    Element* output = segment.destination(p, teams, exists ? row : 0).output + column;
+    Element* output = segment.destination(p, sk, exists ? row : 0).output + column;
     const auto scaled = [&](float sum) { return fmaf(sum, factor[half], 0.0f); };  // never -0.0
 #pragma unroll
     for (int first = 0; first < kFragments; first += kRowLanes) {
       u32 words[kRowLanes];
 #pragma unroll
       for (int i = 0; i < kRowLanes; ++i) {
-        const Fragment& sum = sums[first + i];
+        const Fragment& sum = acc[first + i];
         words[i] = pack(Element{}, scaled(sum[2 * half]), scaled(sum[2 * half + 1]));
       }
       transpose(words);

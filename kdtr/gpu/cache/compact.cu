@@ -1,9 +1,10 @@
 // Moves the accepted path's cache rows to the front of the tree's slots, in place.
 //
-// The grid is [request, tensor, part of a row]. A block reads its columns of every row of the path
-// into shared memory before it writes any, so paths may overlap their destinations in any order.
-// The tensors' addresses arrive as a kernel argument, so a call needs no copy to the device.
-// Defined by the launcher: UNIT, the bytes that move at once; and the sizes below.
+// The grid is [request, tensor, range of columns]. A CTA reads its columns of every row of the path
+// into shared memory before it writes any, so sources and destinations may overlap in any order.
+// The tensors' addresses are a kernel parameter, so a call needs no host-to-device copy.
+// Defined by the launcher: UNIT, the bytes of one load or store; ROW_AXES, MAX_LAYOUTS, MAX_TENSORS
+// and MAX_NODES.
 
 #include "runtime/common.cuh"
 
@@ -11,8 +12,9 @@ struct alignas(UNIT) Unit {
   char bytes[UNIT];
 };
 
-// The rest of a tensor, past its page and slot axes, is a row: contiguous runs along further axes.
-// Mirrors LAYOUT in kv_compact.py. All in units.
+// A row is what a tensor holds for one page and slot: contiguous runs of `run` units, repeated
+// along up to ROW_AXES strided axes. Sizes and strides are in units. The launcher fills this and
+// `Tensors`, so their layouts must match its declarations in Python.
 struct Layout {
   i64 page_stride, slot_stride, strides[ROW_AXES];
   int sizes[ROW_AXES], run;
@@ -43,11 +45,11 @@ struct Move {
 };
 
 extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
-                                      const int* __restrict__ page_table,
-                                      const int* __restrict__ prefix_len,
-                                      const int* __restrict__ accepted_path,
-                                      const int* __restrict__ commit_len, int slots, int pages,
-                                      int page_size, int max_pages) {
+                                         const int* __restrict__ page_table,
+                                         const int* __restrict__ prefix_len,
+                                         const int* __restrict__ accepted_path,
+                                         const int* __restrict__ commit_len, int slots, int pages,
+                                         int page_size, int max_pages) {
   constexpr int kStaged = 1536;
   static_assert(kStaged >= MAX_NODES);
   __shared__ Move moves[MAX_NODES];
@@ -57,11 +59,12 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   const Layout& layout = tensors.layouts[tensors.layout_of[blockIdx.y]];
   Unit* const data = tensors.data[blockIdx.y];
   const int* path = accepted_path + request * slots;
-  // Loaded before the length is known, to save a trip to memory.
+  // Loaded before the length is known, so that the two loads' latencies overlap.
   const int first_node = path[min(int(threadIdx.x), slots - 1)];
   const int prefix = prefix_len[request], length = clamp(commit_len[request], 0, slots);
 
-  // Fails for a position or page that is out of range.
+  // Sets `row` to a node's offset in the tensor. Returns false if its position or page is out of
+  // range.
   const auto locate = [&](int node, i64& row) {
     const i64 position = i64(prefix) + node;
     if (node < 0 || prefix < 0 || position >= i64(max_pages) * page_size) return false;
@@ -77,7 +80,7 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   }
   if (length == 0) return;
 
-  const int columns = layout.columns(), share = divide_up(columns, gridDim.z);
+  const int columns = layout.columns(), share = ceil_div(columns, gridDim.z);
   const int end = min(int(blockIdx.z + 1) * share, columns);
   for (int begin = blockIdx.z * share; begin < end; begin += kStaged / length) {
     const int width = min(kStaged / length, end - begin);

@@ -1,6 +1,6 @@
-// A mask whose rows are all max_prefix + N long. A block writes one node's row, so no index needs
-// a division. `prefix_len` is null for a mask over the tree alone, and so are `depths` and
-// `positions`.
+// Writes a dense mask, whose rows are all max_prefix + N long. The grid is [request, node]: one CTA
+// writes one row, so that no index needs a division. For a mask over the tree alone, `prefix_len`,
+// `depths` and `positions` are null.
 // Defined by the launcher: ENTRY, an unsigned type of an entry's size.
 
 #include "layouts/trees.cuh"
@@ -11,18 +11,17 @@ extern "C" __global__ void layouts_dense(const int* __restrict__ num_nodes, int 
                                          const int* __restrict__ prefix_len, int max_prefix,
                                          int left_padded, u32 hidden, u32 seen,
                                          ENTRY* __restrict__ mask, i64* __restrict__ positions) {
-  const Request request(num_nodes, slots);
+  const TreeView tree(num_nodes, slots);
   const int node = blockIdx.y;
   const i64 prefix = prefix_len ? clamp(prefix_len[blockIdx.x], 0, max_prefix) : 0;
   const i64 root_column = left_padded ? max_prefix : prefix;
   const i64 columns = i64(max_prefix) + slots;
-  ENTRY* row = mask + (request.first + node) * columns;
+  ENTRY* row = mask + (tree.first + node) * columns;
   for (i64 column = threadIdx.x; column < columns; column += blockDim.x) {
     const i64 key = column - root_column;
-    row[column] =
-        key >= -prefix && key < slots && request.sees(visibility, node, key) ? seen : hidden;
+    row[column] = key >= -prefix && key < slots && tree.sees(visibility, node, key) ? seen : hidden;
   }
   if (positions && threadIdx.x == 0) {
-    positions[request.first + node] = prefix + request.value(depths, node);
+    positions[tree.first + node] = prefix + tree.value(depths, node);
   }
 }

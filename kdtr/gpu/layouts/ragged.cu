@@ -1,7 +1,9 @@
-// A flat mask of one [N, prefix + N] block a request. A thread block writes the bytes that start in
-// one node's row. Each request also fills as much of the buffer's unused end as it is shorter than
-// the longest allowed, counting from the back, so it needs to know only of the requests before it
-// and one launch is enough.
+// Writes a ragged mask: each request's [N, prefix + N] matrix, flattened and concatenated. The grid
+// is [request, node], and a CTA writes the bytes that start in its node's row.
+//
+// The buffer is sized for the longest prefix allowed, and its unused tail is set to FILLER. Each
+// request fills as many bytes as it falls short of that longest size, working back from the end. It
+// then needs only the sizes of earlier requests, so one launch is enough.
 // Defined by the launcher: BITS (entries in a byte), INDEX (the offsets' type), FILLER.
 
 #include "layouts/trees.cuh"
@@ -13,21 +15,20 @@ __device__ inline i64 bytes_for(int rows, i64 columns) {
 // The size of all earlier requests, which each warp adds up for itself.
 __device__ inline i64 bytes_before(const int* prefix_len, int max_prefix, int slots) {
   i64 sum = 0;
-  for (u32 request = threadIdx.x % kWarpSize; request < blockIdx.x; request += kWarpSize) {
+  for (u32 request = threadIdx.x % kWarpSize; request < blockIdx.x; request += kWarpSize)
     sum += bytes_for(slots, i64(clamp(prefix_len[request], 0, max_prefix)) + slots);
-  }
   for (int lanes = 1; lanes < kWarpSize; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
   return sum;
 }
 
 // The byte that starts at this node and key. It may run on into later rows.
-__device__ inline u32 pack(const Request& request, const u32* visibility, i64 prefix, int node,
-                           i64 key) {
+__device__ inline u32 mask_byte(const TreeView& tree, const u32* visibility, i64 prefix, int node,
+                                i64 key) {
   if (key + BITS <= 0) return (1u << BITS) - 1;
   u32 byte = 0;
-  for (int bit = 0; bit < BITS && node < request.slots; ++bit) {
-    byte |= u32(request.sees(visibility, node, key)) << bit;
-    if (++key == request.slots) {
+  for (int bit = 0; bit < BITS && node < tree.slots; ++bit) {
+    byte |= u32(tree.sees(visibility, node, key)) << bit;
+    if (++key == tree.slots) {
       key = -prefix;
       ++node;
     }
@@ -44,7 +45,7 @@ extern "C" __global__ void layouts_ragged(const int* __restrict__ num_nodes, int
   if (blockIdx.x == 0 && node == 0 && threadIdx.x == 0) indptr[0] = 0;
   if (batch == 0) return;
 
-  const Request request(num_nodes, slots);
+  const TreeView tree(num_nodes, slots);
   const i64 prefix = clamp(prefix_len[blockIdx.x], 0, max_prefix);
   const i64 columns = prefix + slots;
   const i64 start = bytes_before(prefix_len, max_prefix, slots);
@@ -53,13 +54,11 @@ extern "C" __global__ void layouts_ragged(const int* __restrict__ num_nodes, int
 
   const i64 root_entry = node * columns + prefix;
   const i64 row_end = bytes_for(node + 1, columns);
-  for (i64 i = bytes_for(node, columns) + threadIdx.x; i < row_end; i += blockDim.x) {
-    mask[start + i] = pack(request, visibility, prefix, node, i * BITS - root_entry);
-  }
+  for (i64 i = bytes_for(node, columns) + threadIdx.x; i < row_end; i += blockDim.x)
+    mask[start + i] = mask_byte(tree, visibility, prefix, node, i * BITS - root_entry);
 
   const i64 longest = bytes_for(slots, i64(max_prefix) + slots);
   const i64 unused = start + size + (batch - 1 - i64(blockIdx.x)) * longest;
-  for (i64 i = node * blockDim.x + threadIdx.x; i < longest - size; i += slots * blockDim.x) {
+  for (i64 i = node * blockDim.x + threadIdx.x; i < longest - size; i += slots * blockDim.x)
     mask[unused + i] = FILLER;
-  }
 }

@@ -1,4 +1,5 @@
-// A block to a request: its threads clear the predictions, then take a step of the path each.
+// Writes an accepted path in SGLang's layout. One CTA takes a request, so that a __syncthreads can
+// order its two passes: the threads clear `predicts`, and then each writes one step of the path.
 
 #include "runtime/common.cuh"
 

@@ -1,21 +1,22 @@
-// One request's tree, in which only the node count decides what is padding.
+// A view of the tree of request blockIdx.x. Only `num_nodes` decides which slots are padding, so
+// those slots may hold anything.
 #pragma once
 
 #include "runtime/common.cuh"
 
 constexpr int kWordBits = 32;
 
-struct Request {
+struct TreeView {
   i64 first;  // the root's index among the slots of the whole batch
   int slots;
   int count;
 
-  __device__ Request(const int* num_nodes, int slots)
+  __device__ TreeView(const int* num_nodes, int slots)
       : first(i64(blockIdx.x) * slots),
         slots(slots),
         count(clamp(num_nodes[blockIdx.x], 0, slots)) {}
 
-  __device__ int words() const { return divide_up(slots, kWordBits); }
+  __device__ int words() const { return ceil_div(slots, kWordBits); }
 
   __device__ int value(const int* values, int node) const {
     return node < count ? values[first + node] : 0;
@@ -25,7 +26,8 @@ struct Request {
     return node < count && in_range(links[first + node], count) ? links[first + node] : -1;
   }
 
-  // A word of a node's mask row. No row is empty, since a softmax over nothing is NaN.
+  // A word of a node's mask row. The node's own bit is always set, even in padding, because an
+  // engine's softmax over an empty row would be NaN.
   __device__ u32 word(const u32* visibility, int node, int index) const {
     const int real = node < count ? clamp(count - index * kWordBits, 0, kWordBits) : 0;
     const u32 own = u32(node / kWordBits == index) << (node % kWordBits);

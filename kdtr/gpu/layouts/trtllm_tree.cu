@@ -1,4 +1,5 @@
-// A block to a request and a thread to a word of its mask.
+// Writes a tree's packed mask and position offsets in TensorRT-LLM's layout. One CTA takes a
+// request and its threads take the mask's words, so that loads and stores coalesce.
 
 #include "layouts/trees.cuh"
 
@@ -7,11 +8,11 @@ extern "C" __global__ void layouts_trtllm_tree(const int* __restrict__ num_nodes
                                                const int* __restrict__ depths,
                                                u32* __restrict__ packed_mask,
                                                int* __restrict__ position_offsets) {
-  const Request request(num_nodes, slots);
-  const int words = request.words();
+  const TreeView tree(num_nodes, slots);
+  const int words = tree.words();
   for (int i = threadIdx.x; i < slots * words; i += blockDim.x) {
     const int node = i / words, index = i % words;
-    packed_mask[request.first * words + i] = request.word(visibility, node, index);
-    if (index == 0) position_offsets[request.first + node] = request.value(depths, node);
+    packed_mask[tree.first * words + i] = tree.word(visibility, node, index);
+    if (index == 0) position_offsets[tree.first + node] = tree.value(depths, node);
   }
 }

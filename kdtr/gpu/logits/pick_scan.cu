@@ -1,13 +1,15 @@
-// The first half of a pick: one pass over the logits, a warp to a span, at the speed of memory.
+// The first kernel of `target_pick`: one memory-bound pass over the logits. Each warp reduces one
+// span to its max, and its argmax or sum of exponentials. Splitting rows into spans keeps every SM
+// busy even when there are few rows.
 
 #include "logits/pick.cuh"
 
-__device__ inline int first_top_token(const Span& span) {
+__device__ inline int span_argmax(const Span& span) {
   int token = kIntMax;
 #pragma unroll
   for (int i = kLaneRuns * kRunSize - 1; i >= 0; --i) {
     const int run = i / kRunSize, offset = i % kRunSize;
-    if (exactly_at_least(span.runs[run][offset], span.top))
+    if (ge_no_ftz(span.runs[run][offset], span.max_logit))
       token = span.first + run * Span::kStep + offset;
   }
   return __reduce_min_sync(kAllLanes, token);
@@ -15,18 +17,18 @@ __device__ inline int first_top_token(const Span& span) {
 
 extern "C" __global__ void logits_pick_scan(const Logits logits, const int* __restrict__ num_nodes,
                                             const float* __restrict__ temperature,
-                                            Summary* __restrict__ summaries) {
+                                            SoftmaxStats* __restrict__ span_stats) {
   const u32 warp = grid_warp(), row = warp / logits.spans;
   if (row >= logits.total_rows) return;
-  const Choice choice(logits, row, num_nodes, temperature);
-  if (!choice.real) return;
+  const PickMode mode(logits, row, num_nodes, temperature);
+  if (!mode.real) return;
 
-  const Span span(Row(logits, row), warp % logits.spans);
-  Summary summary{span.top, {}};
-  if (choice.sampled) {
-    summary.weight = span.weight(choice.sharpness);
+  const Span span(LogitRow(logits, row), warp % logits.spans);
+  SoftmaxStats stats{span.max_logit, {}};
+  if (mode.sampled) {
+    stats.exp_sum = span.exp_sum(mode.scale);
   } else {
-    summary.token = first_top_token(span);
+    stats.argmax = span_argmax(span);
   }
-  if (lane_index() == 0) summaries[warp] = summary;
+  if (lane_index() == 0) span_stats[warp] = stats;
 }

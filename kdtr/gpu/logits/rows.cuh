@@ -1,21 +1,22 @@
 // Rows of logits, as the top-k and pick kernels read them.
 //
-// A row may start at any element, so it is laid on a grid of aligned 16-byte vectors: token t is at
-// place t + shift. A warp reads one span of 1,024 places, with all its loads in flight at once.
+// A row may start at any element, but 16-byte loads must be aligned. So a row is indexed from the
+// aligned address at or before its start, and token t is at offset t + shift. A span is 1,024
+// consecutive offsets. One warp reads it, with all its loads in flight at once.
 // Defined by the launcher: ELEMENT, the logits' type.
 #pragma once
 
-#include "runtime/ptx/ptx.cuh"
 #include "runtime/warp.cuh"
 
 using Element = ELEMENT;
 
-[[maybe_unused]] constexpr int kRunSize = 8;  // neighbouring places that one lane holds
+[[maybe_unused]] constexpr int kRunSize = 8;  // a run is this many consecutive logits in one lane
 [[maybe_unused]] constexpr int kLaneRuns = 4;
 [[maybe_unused]] constexpr int kSpanSize = kLaneRuns * kWarpSize * kRunSize;
-[[maybe_unused]] constexpr int kGroupSize = 64;  // places that share one stored maximum, for top-k
+[[maybe_unused]] constexpr int kGroupSize = 64;  // logits that share one stored maximum, for top-k
 
-// Mirrors LOGITS in rows.py. Strides are in elements.
+// Filled by the launcher, so the layout must match its declaration in Python. Strides are in
+// elements.
 struct Logits {
   const Element* data;
   i64 request_stride, row_stride;
@@ -25,22 +26,22 @@ struct Logits {
   int spans;  // enough for a row at any shift
 };
 
-// What is left of a span once it has been read.
-struct alignas(8) Summary {
-  float top;
+// What the scan kernel stores for each span, and what `combine` reduces them to for a row.
+struct alignas(8) SoftmaxStats {
+  float max_logit;
   union {
-    float weight;  // the sum of exp2((logit - top) * sharpness)
-    int token;     // or, for a greedy pick, the first with that logit
+    float exp_sum;  // the sum of exp2((logit - max_logit) * scale)
+    int argmax;     // or, for a greedy pick, the first token with that logit
   };
 };
 
-struct Row {
+struct LogitRow {
   static constexpr int kVectorSize = Vector<Element>::kSize;
 
   const Element* data;
   int vocabulary, shift;
 
-  __device__ Row(const Logits& logits, int index)
+  __device__ LogitRow(const Logits& logits, int index)
       : data(logits.data + index / logits.rows * logits.request_stride +
              index % logits.rows * logits.row_stride),
         vocabulary(logits.vocabulary),
@@ -51,7 +52,7 @@ struct Row {
     return in_range(token, vocabulary) ? to_float(data[token]) : -infinity();
   }
 
-  // Runs of tokens, `step` apart. `first` must be at the start of a vector.
+  // Loads runs of tokens that start `step` apart. Token `first` must be 16-byte aligned.
   template <int kRuns>
   __device__ void load(int first, int step, float (&runs)[kRuns][kRunSize]) const {
     if (first >= 0 && first + (kRuns - 1) * step + kRunSize <= vocabulary) {
@@ -64,16 +65,16 @@ struct Row {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRuns * kRunSize; ++i) {
+      for (int i = 0; i < kRuns * kRunSize; ++i)
         runs[i / kRunSize][i % kRunSize] = at(first + i / kRunSize * step + i % kRunSize);
-      }
     }
   }
 };
 
-// 0 for -inf and NaN, whatever `top` is.
-__device__ inline float weight_of(float logit, float top, float sharpness) {
-  return fmaxf(fast_exp2((logit - top) * sharpness), 0.0f);
+// A logit's unnormalised probability, with `scale` = log2(e) / temperature.
+// It is 0 for -inf and NaN, whatever `max_logit` is.
+__device__ inline float exp_weight(float logit, float max_logit, float scale) {
+  return fmaxf(fast_exp2((logit - max_logit) * scale), 0.0f);
 }
 
 // A lane's part of a span. NaN never counts as a maximum.
@@ -82,28 +83,27 @@ struct Span {
 
   int first;
   float runs[kLaneRuns][kRunSize];
-  float run_top[kLaneRuns];
-  float top;  // of the whole span
+  float run_max[kLaneRuns];
+  float max_logit;  // of the whole span
 
-  __device__ Span(const Row& row, int index)
-      : first(index * kSpanSize + lane_index() * kRunSize - row.shift), top(-infinity()) {
+  __device__ Span(const LogitRow& row, int index)
+      : first(index * kSpanSize + lane_index() * kRunSize - row.shift), max_logit(-infinity()) {
     row.load(first, kStep, runs);
 #pragma unroll
     for (int run = 0; run < kLaneRuns; ++run) {
-      run_top[run] = -infinity();
+      run_max[run] = -infinity();
 #pragma unroll
-      for (float logit : runs[run]) run_top[run] = exact_max(run_top[run], logit);
-      top = exact_max(top, run_top[run]);
+      for (float logit : runs[run]) run_max[run] = max_no_ftz(run_max[run], logit);
+      max_logit = max_no_ftz(max_logit, run_max[run]);
     }
-    top = warp_max(top);
+    max_logit = warp_max(max_logit);
   }
 
-  __device__ float weight(float sharpness) const {
+  __device__ float exp_sum(float scale) const {
     float sums[kLaneRuns] = {};
 #pragma unroll
-    for (int i = 0; i < kLaneRuns * kRunSize; ++i) {
-      sums[i % kLaneRuns] += weight_of(runs[i / kRunSize][i % kRunSize], top, sharpness);
-    }
+    for (int i = 0; i < kLaneRuns * kRunSize; ++i)
+      sums[i % kLaneRuns] += exp_weight(runs[i / kRunSize][i % kRunSize], max_logit, scale);
     return warp_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 };
@@ -113,15 +113,15 @@ __device__ inline u32 grid_warp() {
   return blockIdx.x * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
 }
 
-// A row's highest logit and its weight relative to that, from its spans'. For a whole warp.
-__device__ inline Summary combine(const Summary* spans, int count, float sharpness) {
-  float top = -infinity(), weight = 0.0f;
+// Reduces the spans' statistics to the row max and row sum. Called by a whole warp.
+__device__ inline SoftmaxStats combine(const SoftmaxStats* spans, int count, float scale) {
+  float max_logit = -infinity(), exp_sum = 0.0f;
 #pragma unroll 8
-  for (int i = lane_index(); i < count; i += kWarpSize) top = fmaxf(top, spans[i].top);
-  top = warp_max(top);
+  for (int i = lane_index(); i < count; i += kWarpSize)
+    max_logit = fmaxf(max_logit, spans[i].max_logit);
+  max_logit = warp_max(max_logit);
 #pragma unroll 8
-  for (int i = lane_index(); i < count; i += kWarpSize) {
-    weight += spans[i].weight * weight_of(spans[i].top, top, sharpness);
-  }
-  return {top, {warp_sum(weight)}};
+  for (int i = lane_index(); i < count; i += kWarpSize)
+    exp_sum += spans[i].exp_sum * exp_weight(spans[i].max_logit, max_logit, scale);
+  return {max_logit, {warp_sum(exp_sum)}};
 }

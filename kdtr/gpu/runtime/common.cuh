@@ -13,7 +13,7 @@ using i64 = long long;
 [[maybe_unused]] constexpr float kLog2E = 1.4426950408889634f;
 [[maybe_unused]] constexpr float kLn2 = 0.6931471805599453f;
 
-// The 16-bit real types, as bits. `ptx.cuh` converts them.
+// The 16-bit floating-point types, stored as raw bits. ptx/ptx.cuh has their conversions.
 struct bfloat16 {
   u16 bits;
 };
@@ -22,14 +22,14 @@ struct float16 {
 };
 using float32 = float;
 
-// Sixteen bytes, which move in one instruction.
+// Sixteen bytes: the widest load or store that one instruction makes.
 template <typename T>
 struct alignas(16) Vector {
   static constexpr int kSize = 16 / sizeof(T);
   T at[kSize];
 };
 
-// Through uint4, because the compiler would split a copy of 16-bit members.
+// Loads as a uint4, because the compiler would split a copy of 16-bit members into several loads.
 template <typename T>
 __device__ inline Vector<T> load_vector(const T* from) {
   const uint4 bits = *reinterpret_cast<const uint4*>(from);
@@ -40,7 +40,7 @@ __device__ inline Vector<T> load_vector(const T* from) {
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 
-__device__ inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+__device__ inline int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 template <typename T>
 __device__ inline T clamp(T value, T low, T high) {

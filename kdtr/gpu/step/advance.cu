@@ -1,5 +1,5 @@
-// Ends the second half of a decode step, a thread to a request: the prefix grows by what was
-// committed, and the last committed token becomes the root.
+// The last kernel of `DecodeStep.commit`. Requests are independent, so each thread takes one: the
+// prefix grows by the committed length, and the last committed token becomes the root.
 
 #include "runtime/common.cuh"
 

@@ -1,5 +1,5 @@
-// Ends the first half of a decode step, a thread to a node: each node's position, and no nodes at
-// all for a request that is padding.
+// The last kernel of `DecodeStep.draft`: writes each node's position, and sets `num_nodes` to 0 for
+// a padding request. One CTA takes a request and its threads take the nodes, so stores coalesce.
 
 #include "runtime/common.cuh"
 
@@ -11,7 +11,6 @@ extern "C" __global__ void step_positions(const int* __restrict__ prefix_len,
   const i64 request = blockIdx.x;
   const bool idle = max_commit && max_commit[request] <= 0;
   if (idle && threadIdx.x == 0) num_nodes[request] = 0;
-  for (int i = threadIdx.x; i < slots; i += blockDim.x) {
+  for (int i = threadIdx.x; i < slots; i += blockDim.x)
     positions[request * slots + i] = idle ? 0 : prefix_len[request] + depths[request * slots + i];
-  }
 }

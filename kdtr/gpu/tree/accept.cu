@@ -1,7 +1,8 @@
-// One block walks one request's tree. Every node finds, in parallel, the child that the target
-// predicts after it, which leaves one thread a single shared-memory load for each step of the path.
+// One CTA walks one request's tree. The walk is serial, so the search is done beforehand: a thread
+// for each node finds the child that matches the target's prediction there. One thread then follows
+// the path, with a single shared-memory load for each step.
 //
-// Links are never trusted: every index is range-checked and every loop bounded by the node count.
+// Links are not trusted: every index is range-checked and every loop is bounded by the node count.
 // Defined by the launcher: MAX_NODES.
 
 #include "runtime/common.cuh"
@@ -49,9 +50,8 @@ extern "C" __global__ void tree_accept(
   const int count = limit > 0 ? clamp(given_count, 0, slots) : 0;
   __syncthreads();
 
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
     step[i] = find_child(siblings, count, step[i], predicted[i]);
-  }
   __syncthreads();
 
   if (threadIdx.x == 0) {

@@ -1,34 +1,35 @@
 // The reference's best-first search, run by one warp.
 //
-// One list in shared memory holds the nodes picked so far and then the frontier, sorted. A pop only
-// advances an index, and the lanes merge the two successors into the rest, 32 entries at a time.
-// Whatever is pushed past the budget could never be popped, so it is dropped.
+// The priority queue is a sorted list in shared memory: first the nodes picked so far, then the
+// frontier. A pop only advances an index, and the lanes insert its two successors (first child and
+// next sibling) by shifting 32 entries at a time. An entry pushed past the budget could never be
+// popped, so it is dropped.
 //
 // Ties go to the smallest rank tuple, but no tuple is stored. In tuple order, a popped candidate's
-// first child and next sibling take exactly its place among the rest of the frontier. So each
-// candidate carries its position in that order, and a pop moves the later ones along by one.
+// two successors take exactly its place among the rest of the frontier. So each candidate carries
+// its position in that order, and a pop adds one to every later position.
 #pragma once
 
 #include "tree/draft_table.cuh"
 
-constexpr int kSpareEntries = 2;  // past the budget, for what a merge pushes out
+constexpr int kSpareEntries = 2;  // room past the budget for entries that an insertion pushes out
 
-// A member of the frontier, and then the record of the node that it became.
+// A frontier entry. Once popped, it stays in the list as the record of its node.
 struct alignas(16) Candidate {
   static constexpr u32 kOneDepth = 1u << 11;
   static constexpr u32 kOnePosition = 1u << 18;
   static constexpr u32 kAbsent = 1u << 31;
-  static constexpr u32 kOneElder = 1u << 16;
+  static constexpr u32 kOnePrevSibling = 1u << 16;
 
-  double score;  // -inf when absent
-  u32 tag;       // from the top: absent, position, depth, parent; the lower tag wins a tie
-  u32 origin;    // from the top: the previous sibling, rank
+  double score;          // -inf when absent
+  u32 tag;               // high to low bits: absent, position, depth, parent; lower wins a tie
+  u32 sibling_and_rank;  // high to low bits: previous sibling, rank
 
   __device__ bool absent() const { return tag & kAbsent; }
   __device__ int parent() const { return tag % kOneDepth; }
   __device__ int depth() const { return tag % kOnePosition / kOneDepth; }
-  __device__ int rank() const { return origin % kOneElder; }
-  __device__ int elder() const { return origin / kOneElder; }
+  __device__ int rank() const { return sibling_and_rank % kOnePrevSibling; }
+  __device__ int prev_sibling() const { return sibling_and_rank / kOnePrevSibling; }
 
   // Bitwise operators, because short-circuit ones compile to branches.
   __device__ bool beats(Candidate other) const {
@@ -36,7 +37,7 @@ struct alignas(16) Candidate {
   }
 
   // `index` is the node that this candidate becomes.
-  __device__ Candidate first_child(const Table& table, int index) const {
+  __device__ Candidate first_child(const DraftTable& table, int index) const {
     const double child = score + table.first(depth());
     const bool exists = depth() < table.depth;
     return {exists ? child : minus_infinity(),
@@ -44,18 +45,20 @@ struct alignas(16) Candidate {
   }
 
   template <bool kAllStaged>
-  __device__ Candidate next_sibling(const Table& table, int index) const {
+  __device__ Candidate next_sibling(const DraftTable& table, int index) const {
     const bool exists = rank() + 1 < table.width;
-    const double sibling = table.exchanged<kAllStaged>(score, depth() - 1, rank(), rank() + exists);
+    const double sibling =
+        table.swap_entry<kAllStaged>(score, depth() - 1, rank(), rank() + exists);
     return {exists & (score != minus_infinity()) ? sibling : minus_infinity(),
-            tag + (exists ? kOnePosition : kAbsent), index * kOneElder + rank() + exists};
+            tag + (exists ? kOnePosition : kAbsent), index * kOnePrevSibling + rank() + exists};
   }
 };
 
-// With `kSmall`, the frontier is known to fit one pass and the table to be wholly staged. A pop is
-// one long chain of dependent instructions, so the branches that this saves are much of its time.
+// With `kSmall`, the frontier fits one 32-entry pass and every rank in use is staged. A pop is one
+// long chain of dependent instructions, so removing those two branches saves much of its time.
 template <bool kSmall>
-__device__ inline int search(const Table& table, int budget, double min_score, Candidate* list) {
+__device__ inline int search(const DraftTable& table, int budget, double min_score,
+                             Candidate* list) {
   const int lane = threadIdx.x;
   if (lane == 0) list[1] = {table.first(0), Candidate::kOneDepth, 0};
 
@@ -86,17 +89,18 @@ __device__ inline int search(const Table& table, int budget, double min_score, C
     if (lane == 0) list[child_at] = child;
     if (lane == 1) list[sibling_at] = sibling;
 
-    // Tested last, where it delays nothing. The merge has only touched entries past this one.
+    // Tested last, to keep it off the critical path. That is safe, because the insertion only
+    // changed entries after `index`.
     const bool stops = best.absent() | (best.score <= min_score);
     if (stops | (index == budget)) return index + !stops;
   }
 }
 
-// Called by the block's first warp. Fills `list` from index 1 on, and returns the node count.
+// Called by the CTA's first warp. Fills `list` from index 1 on, and returns the node count.
 // `min_score` is NaN when there is none.
-__device__ inline int best_first(const Table& table, int budget, double min_score,
+__device__ inline int best_first(const DraftTable& table, int budget, double min_score,
                                  Candidate* list) {
   if (table.depth == 0 || table.width == 0) return 1;
-  return budget <= Table::kStagedRanks ? search<true>(table, budget, min_score, list)
-                                       : search<false>(table, budget, min_score, list);
+  return budget <= DraftTable::kStagedRanks ? search<true>(table, budget, min_score, list)
+                                            : search<false>(table, budget, min_score, list);
 }

@@ -1,14 +1,15 @@
-// One block builds one request's tree. Its threads either find the nodes together (in_parallel.cuh)
-// or stage the table for one warp to search (best_first.cuh), which is also the quicker for a small
-// budget. Last, each thread writes out whole nodes.
+// One CTA builds one request's tree, so that the search stays in shared memory. Either all threads
+// select the nodes together (parallel_select.cuh), or they stage the table for one warp's serial
+// search (best_first.cuh), which is the fallback and is also faster for a small budget. Then each
+// thread writes all outputs of its nodes.
 //
-// Scores need only additions, so there is no multiply-add for the compiler to fuse.
-// Defined by the launcher: MAX_NODES; THREADS; PARALLEL; SHARED_BYTES, the room for `Shared`.
+// Scores need only additions, so the compiler has no multiply-add to fuse and change their bits.
+// Defined by the launcher: MAX_NODES; THREADS; PARALLEL; SHARED_BYTES, the room for SharedStorage.
 
-#include "tree/best_first.cuh"
 #include "runtime/warp.cuh"
+#include "tree/best_first.cuh"
 #if PARALLEL
-#include "tree/in_parallel.cuh"
+#include "tree/parallel_select.cuh"
 #endif
 
 constexpr bool kLongRows = MAX_NODES > 128;
@@ -16,18 +17,19 @@ constexpr bool kLongRows = MAX_NODES > 128;
 struct Links {
   short first_child[MAX_NODES];
   short next_sibling[MAX_NODES];
-  u32 own_word[MAX_NODES];  // of a node's mask row: the one that has the node's own bit
-  short beyond[MAX_NODES];  // its nearest ancestor in an earlier word, or -1
+  u32 own_word[MAX_NODES];            // the word of a node's mask row that holds its own bit
+  short earlier_ancestor[MAX_NODES];  // its nearest ancestor in an earlier word, or -1
 
   __device__ void clear(int index) { first_child[index] = next_sibling[index] = -1; }
 
-  // Called by a whole warp, for the nodes of one word.
+  // Called by a whole warp, for the 32 nodes of one mask word. Pointer jumping collects each node's
+  // ancestors within that word.
   __device__ void add(int index, int count, int slots, const Candidate* nodes) {
     int ancestor = -1;
     if (0 < index && index < count) {
       const Candidate node = nodes[index];
       ancestor = node.parent();
-      (node.rank() == 0 ? first_child[ancestor] : next_sibling[node.elder()]) = index;
+      (node.rank() == 0 ? first_child[ancestor] : next_sibling[node.prev_sibling()]) = index;
     }
     u32 bits = 1u << lane_index();
 #pragma unroll
@@ -36,7 +38,7 @@ struct Links {
       bits |= __shfl_sync(kAllLanes, bits, lane);
       ancestor = __shfl_sync(kAllLanes, ancestor, lane);
     }
-    if (index < slots) own_word[index] = bits, beyond[index] = ancestor;
+    if (index < slots) own_word[index] = bits, earlier_ancestor[index] = ancestor;
   }
 
   // A parent precedes its children, so a walk to the root meets a row's words from last to first.
@@ -47,29 +49,30 @@ struct Links {
     for (int word = kLongRows ? index >> 5 : words - 1; word >= 0;
          word = kLongRows ? ancestor >> 5 : word - 1) {
       u32 bits = 0;
-      if (ancestor >= word * 32) bits = own_word[ancestor], ancestor = beyond[ancestor];
+      if (ancestor >= word * 32) bits = own_word[ancestor], ancestor = earlier_ancestor[ancestor];
       row[word] = bits;
     }
   }
 };
 
-struct Shared {
+struct SharedStorage {
   union {
-    Table::Staged staged;
+    DraftTable::Staged staged;
 #if PARALLEL
-    ParallelSearch search;
+    ParallelSelect select;
 #endif
   };
   Candidate nodes[MAX_NODES + kSpareEntries];
   Links links;
   int count;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
-// Returns the node count, and leaves the nodes for the whole block to read.
-__device__ inline int find_nodes(Table& table, int budget, double min_score, Shared& shared) {
+// Returns the node count, and leaves the nodes for the whole CTA to read.
+__device__ inline int find_nodes(DraftTable& table, int budget, double min_score,
+                                 SharedStorage& shared) {
 #if PARALLEL
-  if (shared.search.run(table, budget, shared.nodes)) {
+  if (shared.select.run(table, budget, shared.nodes)) {
     __syncthreads();
     if (min_score != min_score) return budget + 1;
     int count = 1;  // the scores are sorted
@@ -97,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                int* __restrict__ num_nodes, int* __restrict__ tokens, int* __restrict__ parents,
                int* __restrict__ depths, double* __restrict__ scores, int* __restrict__ next_token,
                int* __restrict__ next_sibling, u32* __restrict__ visibility) {
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(dynamic_shared());
   const Candidate* nodes = shared.nodes;
   Links& links = shared.links;
 
@@ -105,18 +108,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const i64 table_start = request * depth * width;
   const int slots = budget + 1;
   const int words = (slots + 31) / 32;
-  wait_for_earlier_kernels();  // no input is __restrict__, or its loads could move above this
+  pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
   const int root = root_token[request];
 
-  Table table{top_log_probs + table_start, shared.staged, depth, width, min(width, budget)};
+  DraftTable table{top_log_probs + table_start, shared.staged, depth, width, min(width, budget)};
 #if PARALLEL
-  shared.search.inspect(table);
+  shared.select.inspect(table);
 #else
   table.stage();
 #endif
 #pragma unroll 1
   for (int i = threadIdx.x; i < slots; i += THREADS) links.clear(i);
-  // Most of a large mask is 0, and this way those words are written side by side.
+  // Most of a large mask is 0, so it is cleared here with coalesced stores.
   for (int i = threadIdx.x; kLongRows && i < slots * words; i += THREADS)
     visibility[request * slots * words + i] = 0;
   __syncthreads();

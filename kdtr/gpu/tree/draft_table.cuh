@@ -7,24 +7,26 @@ constexpr int kMaxDepth = 64;
 
 __device__ inline double minus_infinity() { return __longlong_as_double(0xfff0000000000000ull); }
 
-// NaN and +inf become -inf, after which no score can be NaN and the order is total.
-__device__ inline double legal_log_prob(float value) {
-  return widen(value < infinity() ? value : -infinity());
+// NaN and +inf become -inf, so that no score is NaN and scores have a total order.
+__device__ inline double sanitize_log_prob(float value) {
+  return to_double(value < infinity() ? value : -infinity());
 }
 
-struct Table {
-  // A whole table can outgrow shared memory, and real trees seldom reach past this rank.
+struct DraftTable {
+  // Only this many ranks are staged in shared memory: a whole table may not fit, and real trees
+  // seldom go further. Later ranks are read from global memory.
   static constexpr int kStagedRanks = 32;
-  // The spare row and column may be read, though never used, and spread rows over the banks.
+  // The extra row and column make reads one past the end safe, and the odd stride avoids bank
+  // conflicts.
   using Staged = double[kMaxDepth + 1][kStagedRanks + 1];
 
   const float* log_probs;
   Staged& staged;
   int depth;
   int stride;
-  int width;  // the columns that count
+  int width;  // the columns in use: no tree reaches a rank of `budget` or more
 
-  // Called by the whole block, with a barrier before the table is read.
+  // Called by the whole CTA. A __syncthreads must follow before the table is read.
   __device__ void stage() {
     constexpr int kRowsAtOnce = THREADS / kStagedRanks;
     const int rank = threadIdx.x % kStagedRanks;
@@ -37,24 +39,23 @@ struct Table {
       loaded[i] = row < depth && rank < width ? log_probs[row * stride + rank] : 0.0f;
     }
 #pragma unroll
-    for (int i = 0; i < kMaxDepth / kRowsAtOnce; ++i) {
-      staged[first_row + i * kRowsAtOnce][rank] = legal_log_prob(loaded[i]);
-    }
+    for (int i = 0; i < kMaxDepth / kRowsAtOnce; ++i)
+      staged[first_row + i * kRowsAtOnce][rank] = sanitize_log_prob(loaded[i]);
   }
 
   __device__ double first(int row) const { return staged[row][0]; }
 
   __device__ const float* row(int index) const { return log_probs + index * stride; }
 
-  // The score of the node at `rank` with its own entry exchanged for the one at `next_rank`.
+  // The score of a node's sibling: its own entry, at `rank`, is replaced by the one at `next_rank`.
   template <bool kAllStaged>
-  __device__ double exchanged(double score, int row, int rank, int next_rank) const {
+  __device__ double swap_entry(double score, int row, int rank, int next_rank) const {
     if (kAllStaged) return (score - staged[row][rank]) + staged[row][rank + 1];
     double own = staged[row][rank % kStagedRanks];
     double next = staged[row][next_rank % kStagedRanks];
     if (next_rank >= kStagedRanks) {
-      own = legal_log_prob(log_probs[row * stride + rank]);
-      next = legal_log_prob(log_probs[row * stride + next_rank]);
+      own = sanitize_log_prob(log_probs[row * stride + rank]);
+      next = sanitize_log_prob(log_probs[row * stride + next_rank]);
     }
     return (score - own) + next;
   }

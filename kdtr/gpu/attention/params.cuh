@@ -1,12 +1,12 @@
-// An attention call, and who sees what in it. MLA is the case of one KV head whose values are the
-// start of its keys.
+// The parameters of an attention call, and its mask. MLA is the case of one KV head whose values
+// are the first channels of its keys.
 //
-// Heads are folded into rows: for one request and KV head, row r is node r / group under the
-// (r % group)-th query head that shares it. Scores are kept in base 2.
+// Query heads are packed into rows: for one request and KV head, row r is node r / group under the
+// (r % group)-th query head that shares that KV head. Scores are scaled by log2(e), so that the
+// softmax can use exp2.
 // Defined by the launcher: ELEMENT, the type of q, the caches and the output.
 #pragma once
 
-#include "runtime/ptx/ptx.cuh"
 #include "runtime/warp.cuh"
 
 using Element = ELEMENT;
@@ -20,8 +20,9 @@ struct Cache {
   }
 };
 
-// Mirrors PROBLEM in problem.py. Strides are in elements.
-struct Problem {
+// Filled by the launcher, so the layout must match its declaration in Python. Strides are in
+// elements.
+struct AttentionParams {
   const Element* q;
   i64 q_request_stride, q_node_stride, q_head_stride;
   Cache keys, values;
@@ -57,17 +58,17 @@ struct Problem {
   __device__ int slot(int position) const { return position - page_index(position) * page_size; }
 };
 
-// The bits of a word below `count`, which may be any integer.
+// A mask of the lowest `count` bits. `count` may be negative or above 32.
 __device__ inline u32 bits_below(int count) {
   return count >= 32 ? ~0u : (1u << max(count, 0)) - 1;
 }
 
-// Lengths are clamped, and page ids checked where they are used, so that nothing on the device can
-// lead out of bounds.
+// One request's lengths. They are clamped here, and page ids are checked where they are used, so
+// that no value in device memory can cause an out-of-bounds access.
 struct Request {
   int index, nodes, prefix;
 
-  __device__ static Request read(const Problem& p, int index) {
+  __device__ static Request read(const AttentionParams& p, int index) {
     const int capacity = p.max_pages * p.page_size;
     const int nodes = clamp(p.num_nodes[index], 0, min(p.slots, capacity));
     const int prefix = clamp(p.prefix_len[index], 0, capacity - nodes);
@@ -75,24 +76,24 @@ struct Request {
   }
 
   // Keys outside [first_key, end_key) must not be read.
-  __device__ int first_key(const Problem& p) const {
+  __device__ int first_key(const AttentionParams& p) const {
     return p.window ? max(prefix - p.window + 1, 0) : 0;
   }
   __device__ int end_key() const { return prefix + nodes; }
 
   // The page that holds a key, or -1 if the key must not be read.
-  __device__ int page(const Problem& p, int key) const {
+  __device__ int page(const AttentionParams& p, int key) const {
     if (key < first_key(p) || key >= end_key()) return -1;
     return p.page_table[i64(index) * p.max_pages + p.page_index(key)];
   }
 
   // Whether every node sees all of the keys in [begin, end).
-  __device__ bool unmasked(const Problem& p, int begin, int end) const {
+  __device__ bool unmasked(const AttentionParams& p, int begin, int end) const {
     return end <= prefix && (!p.window || begin >= end_key() - p.window);
   }
 
   // Bit i says whether `node` sees key `begin + i`.
-  __device__ u32 visible(const Problem& p, int node, int begin) const {
+  __device__ u32 visible(const AttentionParams& p, int node, int begin) const {
     if (node >= nodes) return 0;
     const int offset = begin - prefix, word = offset >> 5;
     u32 in_prefix = bits_below(-offset);
@@ -110,13 +111,13 @@ struct Request {
   }
 
  private:
-  __device__ u32 mask_word(const Problem& p, int node, int word) const {
+  __device__ u32 mask_word(const AttentionParams& p, int node, int word) const {
     if (word < 0 || word * 32 >= nodes) return 0;
     const i64 row = i64(index) * p.slots + node;
-    return p.visibility[row * divide_up(p.slots, 32) + word] & bits_below(nodes - word * 32);
+    return p.visibility[row * ceil_div(p.slots, 32) + word] & bits_below(nodes - word * 32);
   }
 
-  __device__ int depth(const Problem& p, int node) const {
+  __device__ int depth(const AttentionParams& p, int node) const {
     int seen = 0;
 #pragma unroll 1
     for (int word = 0; word * 32 < nodes; ++word) seen += __popc(mask_word(p, node, word));
@@ -124,7 +125,8 @@ struct Request {
   }
 };
 
-// What to subtract from scores whose maximum is `top`: -inf would turn hidden keys into NaN.
-__device__ inline float softmax_shift(float top) { return top == -infinity() ? 0.0f : top; }
+// What to subtract from a row's scores before exp2, given their row max `m`. In a fully masked row
+// that is -inf, and subtracting it would give NaN.
+__device__ inline float softmax_shift(float m) { return m == -infinity() ? 0.0f : m; }
 
 __device__ inline float reciprocal_or_zero(float sum) { return sum == 0.0f ? 0.0f : 1.0f / sum; }

@@ -1,0 +1,21 @@
+// Shared memory, and cp.async: asynchronous copies into it that bypass the registers.
+// Included through ptx.cuh.
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Starts a 16-byte copy from global to shared memory. If not `valid`, it reads nothing and writes
+// zeros.
+__device__ inline void cp_async(u32 to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

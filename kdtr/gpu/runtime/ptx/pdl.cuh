@@ -1,0 +1,10 @@
+// Programmatic dependent launch (PDL). A kernel launched with PDL may start before the stream's
+// previous kernel has ended, so it must call this before it touches global memory. Without PDL,
+// this does nothing.
+// Included through ptx.cuh.
+
+__device__ inline void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
