@@ -18,7 +18,7 @@ from kdtr import decode  # noqa: E402
 from kdtr.decode import loop, target  # noqa: E402
 from kdtr.errors import GpuUnavailableError  # noqa: E402
 from kdtr.gpu.runtime.device import load_cupy  # noqa: E402
-from kdtr.reference.masks import pack_mask  # noqa: E402
+from kdtr.spec.masks import pack_mask  # noqa: E402
 
 __all__ = ["decode", "torch", "transformers"]
 

@@ -5,14 +5,14 @@ from kdtr.gpu.cache.compact import KERNELS as KV_COMPACT
 from kdtr.gpu.layouts import masks, nodes
 from kdtr.gpu.logits import pick, topk
 from kdtr.gpu.runtime.arrays import REAL_TYPES
-from kdtr.gpu.runtime.device import Card
+from kdtr.gpu.runtime.device import DeviceProperties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
 
 
-def kernels(card: Card) -> list[Kernel]:
+def kernels(card: DeviceProperties) -> list[Kernel]:
     return [
         *(variant.kernel for variant in TREE_BUILD),
         TREE_ACCEPT,
@@ -22,5 +22,5 @@ def kernels(card: Card) -> list[Kernel]:
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
         *attention.kernels(card),
         *masks.KERNELS,
-        *nodes.KERNELS,
+        *nodes.KERNELS.values(),
     ]

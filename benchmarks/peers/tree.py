@@ -13,8 +13,8 @@ from kdtr import reference
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Arguments, Benchmark, download
 from kdtr.gpu.runtime.device import load_cupy
-from kdtr.reference.masks import unpack_mask
 from kdtr.reference.tree.accept import children_from_links
+from kdtr.spec.masks import unpack_mask
 
 HOST_SAMPLES = 7
 

@@ -14,6 +14,7 @@ from kdtr.fixtures.op import Arrays, Golden, keywords
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade
 from kdtr.gpu.runtime.device import load_cupy
+from kdtr.spec.values import to_numpy
 
 Arguments = dict[str, Any]
 """An op's keyword arguments, with its arrays on the device."""
@@ -29,13 +30,7 @@ def upload(inputs: Arrays) -> Arguments:
 
 def download(values: Mapping[str, Any]) -> Arrays:
     """Copy to the host. A list of arrays is stacked."""
-
-    def on_host(value: Any) -> Any:
-        if isinstance(value, list):
-            return np.stack([each.get() for each in value])
-        return value.get() if hasattr(value, "get") else np.asarray(value)
-
-    return {name: on_host(value) for name, value in values.items()}
+    return {name: to_numpy(name, value) for name, value in values.items()}
 
 
 @dataclass(frozen=True)

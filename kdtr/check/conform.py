@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
-from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits, to_numpy
+from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits
 from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Verdict
+from kdtr.spec.values import to_numpy
 
 _JUNK = 0x7F  # repeated, no plausible token, index or mask
 

@@ -10,7 +10,7 @@ from kdtr.check.mutation import answer
 from kdtr.fixtures.compare import Array, Marks, differing_bytes
 from kdtr.fixtures.op import Arrays, Field, Golden
 from kdtr.fixtures.verdict import Grade
-from kdtr.reference.inputs import is_real
+from kdtr.spec.values import is_real
 
 # Every mutant answers the case, so past this many elements of inputs and outputs none is tried.
 MOST_ELEMENTS = 2**22

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
-from kdtr.fixtures.coerce import refuse_bits, to_numpy
+from kdtr.fixtures.coerce import refuse_bits
 from kdtr.fixtures.op import Field
 from kdtr.formats.values import Bare
-from kdtr.reference.masks import pack_mask
+from kdtr.spec.masks import pack_mask
+from kdtr.spec.values import to_numpy
 
 
 def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -5,88 +5,52 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kdtr import gpu, reference
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.device import load_cupy
+from kdtr.reference.step import ReferenceStep
 from kdtr.results import Commit, Draft
+from kdtr.spec.values import HostArray, to_numpy
 
 
-def to_numpy(value: Any) -> Any:
-    """A tensor as an array, which shares its memory if that is the host's. Others pass through."""
-    if not isinstance(value, Tensor):
-        return value
-    if value.dtype == torch.bfloat16:
-        return value.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
-    return value.cpu().numpy()
-
-
-def _to_torch(array: NDArray[Any]) -> Tensor:
+def _to_torch(array: HostArray) -> Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array.view("int32") if array.dtype == "uint32" else array)
 
 
-def _reference(op: str, **arguments: Any) -> dict[str, Tensor]:
-    result = getattr(reference, op)(**{name: to_numpy(each) for name, each in arguments.items()})
-    return {name: _to_torch(each) for name, each in vars(result).items()}
+def _shared(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments` with numpy arrays in place of tensors, over the same memory."""
+
+    def share(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [share(name, each) for each in value]
+        return to_numpy(name, value) if isinstance(value, Tensor) else value
+
+    return {name: share(name, value) for name, value in arguments.items()}
 
 
-class ReferenceStep:
-    """What `kdtr.gpu.DecodeStep` does, by the references."""
+def _tensors(result: Any) -> dict[str, Tensor]:
+    return {name: _to_torch(array) for name, array in vars(result).items()}
 
-    def __init__(
-        self,
-        cache: list[Tensor],
-        page_table: Tensor,
-        prefix_len: Tensor,
-        root_token: Tensor,
-        *,
-        depth: int,
-        budget: int,
-        vocabulary: int,
-        stop_tokens: Tensor | None,
-        max_commit: Tensor,
-        temperature: Tensor | None,
-        uniform: Tensor | None,
-    ) -> None:
-        self._cache, self._page_table = [to_numpy(each) for each in cache], page_table
-        self._prefix_len, self._root_token = prefix_len, root_token
-        self._budget, self._width = budget, min(budget, vocabulary)
-        self._limits = {"stop_tokens": stop_tokens, "max_commit": max_commit}
-        self._sampling = {"temperature": temperature, "uniform": uniform}
-        self._max_commit = max_commit
-        self._tree: dict[str, Tensor] = {}
+
+class HostStep:
+    """`ReferenceStep` on CPU tensors."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._step = ReferenceStep(**_shared(arguments))
 
     def draft(self, draft_logits: Tensor) -> Draft[Tensor]:
-        table = _reference("draft_topk", logits=draft_logits, k=self._width)
-        self._tree = tree = _reference(
-            "tree_build", **table, root_token=self._root_token, budget=self._budget, pad_token=0
-        )
-        active = self._max_commit > 0
-        tree["num_nodes"] *= active
-        positions = (self._prefix_len[:, None] + tree["depths"]) * active[:, None]
-        return Draft(**table, **tree, positions=positions)
+        return Draft(**_tensors(self._step.draft(to_numpy("draft_logits", draft_logits))))
 
     def commit(self, target_logits: Tensor) -> Commit[Tensor]:
-        tree = {n: self._tree[n] for n in ("tokens", "next_token", "next_sibling", "num_nodes")}
-        pick = _reference(
-            "target_pick", logits=target_logits, num_nodes=tree["num_nodes"], **self._sampling
-        )
-        walk = _reference("tree_accept", **tree, **pick, **self._limits)
-        lengths = walk["commit_len"]
-        moves = self._page_table, self._prefix_len, walk["accepted_path"], lengths
-        reference.kv_compact(self._cache, *map(to_numpy, moves))
-        self._prefix_len += lengths
-        grown = lengths > 0
-        self._root_token[grown] = walk["proposed"][grown, lengths[grown] - 1]
-        return Commit(**pick, **walk, prefix_len=self._prefix_len, root_token=self._root_token)
+        return Commit(**_tensors(self._step.commit(to_numpy("target_logits", target_logits))))
 
 
 def _reference_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
-    return _reference(op, **arguments)["output"]
+    return _to_torch(getattr(reference, op)(**_shared(arguments)).output)
 
 
 def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
@@ -98,10 +62,10 @@ def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
 
 class Backend(NamedTuple):
     attention: Callable[[str, Mapping[str, Any]], Tensor]  # from an op's name and its arguments
-    step: Callable[..., gpu.DecodeStep | ReferenceStep]
+    step: Callable[..., gpu.DecodeStep | HostStep]
 
 
-REFERENCES = Backend(_reference_attention, ReferenceStep)
+REFERENCES = Backend(_reference_attention, HostStep)
 KERNELS = Backend(_kernel_attention, gpu.DecodeStep)
 
 

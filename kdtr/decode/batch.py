@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.arguments import integer, real
 from kdtr.errors import InputError
+from kdtr.spec.values import integer, real
 
 Number = TypeVar("Number", int, float)
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.arguments import MAX_DEPTH, MAX_GPU_BUDGET, bind_axes, integer
-from kdtr.decode.backends import ReferenceStep, backend_for
+from kdtr.decode.backends import HostStep, backend_for
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.recording import Recording, StepRecorder
@@ -19,6 +18,8 @@ from kdtr.decode.target import TargetModel
 from kdtr.errors import InputError
 from kdtr.gpu import DecodeStep
 from kdtr.results import Commit, Draft
+from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET
+from kdtr.spec.values import bind_axes, integer
 
 Drafter = Callable[[list[list[int]]], Any]
 """From each request's tokens so far to [B, D, V] logits for its next D positions."""
@@ -112,11 +113,11 @@ class _Loop:
         return draft, commit
 
     @cached_property
-    def _decode_step(self) -> DecodeStep | ReferenceStep:
+    def _decode_step(self) -> DecodeStep | HostStep:
         """Made on first use, because the depth is known only once the drafter has answered."""
         return self._backend.step(
-            self._cache.tensors(),
-            self._cache.page_table,
+            cache=self._cache.tensors(),
+            page_table=self._cache.page_table,
             depth=self._sizes["D"],
             budget=self._budget,
             vocabulary=self._sizes["V"],

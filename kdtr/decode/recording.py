@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.arguments import integer
 from kdtr.container import save
-from kdtr.decode.backends import to_numpy
 from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
 from kdtr.errors import InputError
 from kdtr.results import Commit, Draft
+from kdtr.spec.values import integer, to_numpy
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class StepRecorder:
             caches = {n: each[self._pages] for n, each in arguments.items() if n.endswith("_cache")}
             self._uncompacted += caches.values()
             inputs = {**arguments, **caches, "page_table": self._page_table}
-            inputs["visibility"] = to_numpy(inputs["visibility"]).view(np.uint32)
+            inputs["visibility"] = to_numpy("visibility", inputs["visibility"]).view(np.uint32)
             self._save(op, f"-layer-{layer}", **inputs)
 
     def finish(self, draft_logits: Tensor, target_logits: Tensor, commit: Commit[Tensor]) -> None:
@@ -79,7 +78,9 @@ class StepRecorder:
     def _save(self, op: str, suffix: str = "", /, **inputs: Any) -> None:
         path = Path(self._recording.folder, op, f"{self._name}{suffix}.kdtr")
         path.parent.mkdir(parents=True, exist_ok=True)
-        entries = {f"in/{name}": _entry(each) for name, each in inputs.items() if each is not None}
+        entries = {
+            f"in/{name}": _entry(name, each) for name, each in inputs.items() if each is not None
+        }
         save(path, {"meta/op": op, **entries})
 
 
@@ -98,7 +99,7 @@ def _fields(source: object, names: str) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names.split()}
 
 
-def _entry(value: Any) -> Any:
+def _entry(name: str, value: Any) -> Any:
     if isinstance(value, int | float):
         return np.array(value, np.int32 if isinstance(value, int) else np.float32)
-    return to_numpy(value)
+    return to_numpy(name, value)

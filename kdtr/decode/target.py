@@ -16,7 +16,7 @@ from kdtr.decode.backends import Backend
 from kdtr.decode.cache import PagedCache, Slots
 from kdtr.decode.support import latent_layers
 from kdtr.errors import InputError
-from kdtr.reference.masks import pack_mask
+from kdtr.spec.masks import pack_mask
 
 PREFILL_CHUNK = 64
 IMPLEMENTATION = "kdtr"

@@ -12,8 +12,8 @@ import numpy as np
 
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.errors import InputError
-from kdtr.fixtures.coerce import to_numpy
 from kdtr.reference.tree.accept import children_from_links
+from kdtr.spec.values import to_numpy
 
 Function = Callable[..., Any]
 Outputs = dict[str, Any]

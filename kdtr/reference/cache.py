@@ -1,34 +1,18 @@
 """Keeps the accepted path's rows of a paged cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from kdtr.arguments import bind_axes
-from kdtr.errors import InputError
 from kdtr.reference.attention.paged import locate
-from kdtr.reference.inputs import Arguments, refuse
 from kdtr.results import Compacted
+from kdtr.spec import HostCall
+from kdtr.spec.cache import KV_COMPACT
+from kdtr.spec.values import HostArray, refuse
 
-Cache = NDArray[Any] | Sequence[NDArray[Any]]
-
-
-def _layers(arguments: Arguments, cache: Cache) -> list[NDArray[Any]]:
-    """Views of the cache as [layers, pages, page_size, ...]."""
-    stacked = not isinstance(cache, Sequence)
-    named = {"cache": cache} if stacked else {f"cache[{i}]": each for i, each in enumerate(cache)}
-    layers = []
-    for name, array in named.items():
-        if not isinstance(array, np.ndarray) or not array.flags.writeable:
-            raise InputError(f"{name} must be a writable numpy array, as it is changed in place")
-        if array.ndim < 2 + stacked:
-            wanted = "layers, " * stacked + "pages, page_size, ..."
-            raise InputError(f"{name} has shape {list(array.shape)}, but should be [{wanted}]")
-        layers.append(array if stacked else array[None])
-        bind_axes(arguments.sizes, f"{name}'s paging", layers[-1].shape[1:3], "pages page_size")
-    return layers
+Cache = TypeVar("Cache", bound=HostArray | Sequence[HostArray])
 
 
 def kv_compact(
@@ -37,19 +21,25 @@ def kv_compact(
     prefix_len: ArrayLike,
     accepted_path: ArrayLike,
     commit_len: ArrayLike,
-) -> Compacted[Any]:
+) -> Compacted[Cache]:
     """For j < `commit_len`, position `prefix_len + j` gets what the path's j-th node held.
 
-    `cache` is [layers, pages, page_size, ...] or a sequence of [pages, page_size, ...] arrays, of
-    any type. It changes in place, and not at all if the call is refused.
+    `cache` changes in place, and not at all if the call is refused.
+
+    Args:
+        cache: [layers, pages, page_size, ...] of any type, or a sequence of its layers.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32.
+        accepted_path: [B, N] int32, from `tree_accept`.
+        commit_len: [B] int32, the nodes of the path to keep.
+
+    Returns:
+        cache: [layers, pages, page_size, ...], the argument itself.
     """
-    arguments = Arguments()
-    layers = _layers(arguments, cache)
-    table = arguments.integers("page_table", page_table, "B max_pages")
-    prefixes = arguments.integers("prefix_len", prefix_len, "B")
-    paths = arguments.integers("accepted_path", accepted_path, "B N")
-    slots = paths.shape[1]
-    lengths = arguments.counts("commit_len", commit_len, "B", slots)
+    call = HostCall(KV_COMPACT, locals())
+    layers = [each[None] for each in cache] if isinstance(cache, Sequence) else [call["cache"]]
+    table, prefixes = call["page_table"], call["prefix_len"]
+    paths, lengths, slots = call["accepted_path"], call["commit_len"], call.sizes["N"]
     kept = np.arange(slots) < lengths[:, None]
     refuse("prefix_len", prefixes, (prefixes < 0) & (lengths > 0), "it must not be negative")
     refuse("accepted_path", paths, kept & ((paths < 0) | (paths >= slots)), "it must name a node")

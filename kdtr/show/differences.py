@@ -11,9 +11,9 @@ from kdtr.errors import InputError
 from kdtr.fixtures.coerce import cast, describe_misfit
 from kdtr.fixtures.compare import differing_bits, excess
 from kdtr.fixtures.op import Arrays, Golden
-from kdtr.reference.masks import unpack_mask
 from kdtr.show.text import listed, number
 from kdtr.show.tree import Forest, tree_of
+from kdtr.spec.masks import unpack_mask
 
 Array = NDArray[Any]
 

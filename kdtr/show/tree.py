@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.fixtures.op import Arrays, Golden
-from kdtr.reference.masks import unpack_mask
 from kdtr.show.text import listed
+from kdtr.spec.masks import unpack_mask
 
 NO_PARENT = -1
 _LINKS = {"next_token", "next_sibling"}

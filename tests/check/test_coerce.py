@@ -11,7 +11,7 @@ from kdtr.fixtures.coerce import coerce, packed, user_inputs, user_outputs
 from kdtr.fixtures.op import Field
 from kdtr.fixtures.registry import OPS
 from kdtr.formats.values import Bare
-from kdtr.reference.masks import unpack_mask
+from kdtr.spec.masks import unpack_mask
 
 
 class Tensor:

@@ -18,7 +18,7 @@ from kdtr.check.targets.memory import memory_for
 from kdtr.fixtures.op import Field
 from kdtr.porting import wrap_build, wrap_step, wrap_walk
 from kdtr.reference import build_ddtree_tree_from_topk, follow_verified_tree
-from kdtr.reference.masks import unpack_mask
+from kdtr.spec.masks import unpack_mask
 
 # Its two trees differ in size, and its masks have two words a row.
 UNEVEN = build_golden(budget=40, min_score=np.float32(-1.6))

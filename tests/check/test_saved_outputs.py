@@ -13,7 +13,7 @@ from kdtr.check.runner import run_case
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.cli import main
 from kdtr.fixtures.bundles import write_goldens
-from kdtr.reference.masks import unpack_mask
+from kdtr.spec.masks import unpack_mask
 
 RAGGED = build_golden(budget=40, min_score=np.float32(-1))
 

@@ -58,7 +58,7 @@ REFUSALS = {
     "root_token must be aligned to 4": lambda c, a: {"root_token": misaligned(c)},
     "root_token is in host memory": lambda c, a: {"root_token": np.zeros(16, np.int32)},
     "must be a CuPy array.*not list": lambda c, a: {"root_token": [0] * 16},
-    "root_token must be a device array": lambda c, a: {"root_token": None},
+    "root_token must not be None": lambda c, a: {"root_token": None},
     "swapped": lambda c, a: {
         "top_log_probs": a["top_token_ids"],
         "top_token_ids": a["top_log_probs"],

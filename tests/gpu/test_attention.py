@@ -77,8 +77,8 @@ def test_the_copy_engine_takes_the_pages_that_it_can(cupy, heads, page_size, box
     if cupy.cuda.Device().compute_capability != "90":
         pytest.skip("only the Hopper path uses it")
     golden = case(heads, dataclasses.replace(PARAMS, page_size=page_size))
-    cache = arrays.view("cache", cupy.asarray(golden.inputs[row_names(golden)[-1]]), None)
-    assert tensor_maps(cache, cache, 32)["box_rows"] == box_rows
+    cache = arrays.view("cache", cupy.asarray(golden.inputs[row_names(golden)[-1]]), 0, None)
+    assert tensor_maps(cache, cache, 32, 0)["box_rows"] == box_rows
 
 
 @pytest.mark.hardware

@@ -7,13 +7,13 @@ from cuda.bindings import nvrtc
 from kernel_catalogue import kernels
 
 from kdtr import gpu
-from kdtr.gpu.runtime.device import Card
+from kdtr.gpu.runtime.device import DeviceProperties
 
 CARDS = [
-    Card(80, 108, 164 << 10),
-    Card(89, 128, 100 << 10),
-    Card(90, 132, 228 << 10),
-    Card(120, 188, 100 << 10),
+    DeviceProperties(80, 108, 164 << 10),
+    DeviceProperties(89, 128, 100 << 10),
+    DeviceProperties(90, 132, 228 << 10),
+    DeviceProperties(120, 188, 100 << 10),
 ]
 BUILDS = [
     pytest.param(kernel, card, id=f"sm_{card.capability}-{kernel.name}-{i}")

@@ -7,7 +7,6 @@ import pytest
 from layout_scenes import scene
 
 from kdtr import layouts, reference
-from kdtr.errors import InputError
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -50,8 +49,6 @@ def test_a_left_padded_batch(attention):
             torch.testing.assert_close(logits[b, node], alone, atol=1e-4, rtol=0)
 
 
-def test_the_references_say_how_to_pass_bfloat16():
+def test_the_references_take_bfloat16_tensors():
     logits = torch.arange(4, dtype=torch.bfloat16).reshape(1, 1, 4)
-    with pytest.raises(InputError, match=r"logits is not a host array.*pass `\.float\(\)`"):
-        reference.draft_topk(logits, 1)
-    assert reference.draft_topk(logits.float(), 1).top_token_ids.item() == 3
+    assert reference.draft_topk(logits, 1).top_token_ids.item() == 3

@@ -68,7 +68,7 @@ def test_a_refusal_changes_nothing(name, value, words):
     [
         (np.zeros((4, 4)), r"should be \[layers, pages, page_size"),
         (np.broadcast_to(0, (1, 4, 4)), "writable"),
-        ([np.zeros((4, 4)), np.zeros((4, 2))], r"cache\[1\]'s paging"),
+        ([np.zeros((4, 4)), np.zeros((4, 2))], r"cache\[1\] has shape"),
     ],
 )
 def test_illegal_caches(cache, words):

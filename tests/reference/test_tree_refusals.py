@@ -43,12 +43,15 @@ def table(*shape):
         ({"top_log_probs": [[[-1, np.nan]]]}, "top_log_probs[0, 0, 1] is nan"),
         ({"top_log_probs": [[[np.inf, 0]]]}, "top_log_probs[0, 0, 0] is inf"),
         ({"top_log_probs": [[[0, 1e300]]]}, "top_log_probs[0, 0, 1] is inf"),
-        ({"top_log_probs": [[["a", "b"]]]}, "top_log_probs must hold real numbers"),
-        ({"top_log_probs": [[[0.0], [0, 0]]]}, "top_log_probs is not a host array"),
+        ({"top_log_probs": [[["a", "b"]]]}, "top_log_probs must hold numbers, not text"),
+        ({"top_log_probs": [[[0.0], [0, 0]]]}, "top_log_probs is not an array"),
         ({"top_log_probs": [[-1.0, -2]]}, "shape [1, 2], but should be [B, D, K]"),
         ({"top_log_probs": [[[5, 6]]], "top_token_ids": [[[-1.0, -2]]]}, "swapped"),
         ({"top_token_ids": [[[5]]]}, "should be [B=1, D=1, K=2]"),
-        ({"top_token_ids": [[[5.0, 6]]]}, "top_token_ids must hold integers"),
+        (
+            {"top_token_ids": [[[5.0, 6]]]},
+            "top_token_ids has type float64, but should be an integer type",
+        ),
         ({"top_token_ids": [[[5, 2**31]]]}, "top_token_ids[0, 0, 1] is 2147483648"),
         ({"root_token": [1, 2]}, "root_token has shape [2]"),
         ({"budget": -1}, "budget must be from 0 to 4096, not -1"),
@@ -105,7 +108,7 @@ def test_swapped_tables_of_one_request():
         ([{5: 1}, {}], [5], "2 nodes and posterior 1 tokens"),
         ([{5: 1}, {6: 0}], [5, 6], "child_maps[1] leads to 0"),
         ([{5: 2}, {}], [5, 6], "child_maps[0] leads to 2"),
-        ([{}], [0.5], "posterior must hold integers"),
+        ([{}], [0.5], "posterior has type float64, but should be an integer type"),
     ],
 )
 def test_follow(child_maps, posterior, words):

@@ -1,18 +1,19 @@
 """Tree-verify attention over a paged cache: the public calls, and the choice of a kernel."""
 
 import os
-from typing import Any
 
-from kdtr.arguments import integer
 from kdtr.gpu.attention import hopper
 from kdtr.gpu.attention import portable as portable_path
-from kdtr.gpu.attention.problem import Heads, Problem, gqa_problem, mla_problem
-from kdtr.gpu.attention.teams import Tiling, add_tiled, merge_kernel, workspace_size
-from kdtr.gpu.runtime.arrays import REAL_TYPES, require_alignment
-from kdtr.gpu.runtime.device import Card, card, load_cupy
-from kdtr.gpu.runtime.kernel import Kernel, Launch
+from kdtr.gpu.attention.params import Heads, Params
+from kdtr.gpu.attention.stream_k import Tiling, merge_kernel, tiled_launches, workspace_size
+from kdtr.gpu.runtime.arrays import REAL_TYPES, CudaArray, CupyArray, require_alignment
+from kdtr.gpu.runtime.device import DeviceProperties, device_properties, load_cupy
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.results import Attention
+from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec.values import integer
 
 TENSOR_CORE_HEADS = [
     Heads(dtype, *sizes)
@@ -28,13 +29,13 @@ def _general_kernel(dtype: str) -> Kernel:
     return Kernel("attention/general", (("ELEMENT", dtype), ("CHANNELS", GENERAL_CHANNELS)))
 
 
-def _tilings(heads: Heads, target: Card) -> list[Tiling]:
+def _tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
     tilings = hopper.tiling(heads, target), portable_path.tiling(heads, target)
     return [tiling for tiling in tilings if tiling]
 
 
-def kernels(target: Card) -> list[Kernel]:
-    """Every kernel that these ops can launch on such a card."""
+def kernels(target: DeviceProperties) -> list[Kernel]:
+    """Every kernel that these ops can launch on such a GPU."""
     found = [_general_kernel(dtype) for dtype in REAL_TYPES]
     for heads in TENSOR_CORE_HEADS:
         for tiling in _tilings(heads, target):
@@ -42,95 +43,105 @@ def kernels(target: Card) -> list[Kernel]:
     return list(dict.fromkeys(found))
 
 
-def _run(plan: Plan, problem: Problem, portable: bool) -> Attention[Any]:
-    heads = problem.heads
-    if heads in TENSOR_CORE_HEADS:
-        for name, array in problem.row_arrays.items():
-            require_alignment(name, array, VECTOR_BYTES)
-        portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
-        portable = portable or problem.packed["scale"][0] < LEAST_HOPPER_SCALE
-        target = card(plan.device)
-        if not portable and (tiling := hopper.tiling(heads, target)):
-            hopper.add_hopper(plan, problem, tiling)
-        else:
-            add_tiled(plan, problem, portable_path.tiling(heads, target))
-    else:
-        rows = problem.batch * problem.kv_heads * problem.rows
+def _launches(plan: Plan, portable: bool) -> list[Launch]:
+    params = Params(plan)
+    heads = params.heads
+    if heads not in TENSOR_CORE_HEADS:
+        rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
-        plan.launches.append(Launch(_general_kernel(heads.dtype), grid, 32, (problem.packed,)))
-    return plan.run(Attention)
+        return [Launch(_general_kernel(heads.dtype), grid, 32, (params.struct,))]
+    for name in ("q", *params.cache_names):
+        require_alignment(name, plan[name], VECTOR_BYTES)
+    require_alignment("out['output']", plan["output"], VECTOR_BYTES)
+    portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
+    portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
+    target = device_properties(plan.device)
+    if not portable and (tiling := hopper.tiling(heads, target)):
+        return tiled_launches(plan, params, tiling, hopper.cache_maps(plan, params))
+    return tiled_launches(plan, params, portable_path.tiling(heads, target))
 
 
 def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
     """The bytes of `workspace=` that serve any attention call whose output heads have this size.
 
-    It depends on the card (by default CuPy's current one), not on batch, heads, tree or prefix.
+    It depends on the GPU (by default CuPy's current one), not on batch, heads, tree or prefix.
     """
     v_dim = integer("v_dim", v_dim, 1)
     cuda = load_cupy().cuda
     if device is not None:
         device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
-    target = card(cuda.Device(device).id)
+    target = device_properties(cuda.Device(device).id)
     served = [heads for heads in TENSOR_CORE_HEADS if heads.value_size == v_dim]
     sizes = (workspace_size(each, tiling) for each in served for tiling in _tilings(each, target))
     return max(sizes, default=0)
 
 
 def verify_attn_mla(
-    q: Any,
-    kv_cache: Any,
-    page_table: Any,
-    prefix_len: Any,
-    visibility: Any,
-    num_nodes: Any,
+    q: CudaArray,
+    kv_cache: CudaArray,
+    page_table: CudaArray,
+    prefix_len: CudaArray,
+    visibility: CudaArray,
+    num_nodes: CudaArray,
     scale: float,
     v_dim: int,
     *,
     out: object = None,
     stream: object = None,
-    workspace: Any = None,
+    workspace: CudaArray | None = None,
     portable: bool = False,
-) -> Attention[Any]:
-    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512."""
-    arrays = {
-        "q": q,
-        "kv_cache": kv_cache,
-        "page_table": page_table,
-        "prefix_len": prefix_len,
-        "visibility": visibility,
-        "num_nodes": num_nodes,
-        "workspace": workspace,
-    }
-    plan = Plan(arrays, out, stream)
-    return _run(plan, mla_problem(plan, scale, v_dim), portable)
+) -> Attention[CupyArray]:
+    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512.
+
+    Args:
+        q: [B, N, H, C] bfloat16, float16 or float32.
+        kv_cache: [pages, page_size, C] in the type of `q`, shared by all heads.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
+        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
+        num_nodes: [B] int32.
+        scale: multiplies the scores.
+        v_dim: a cached row is the key, and its first `v_dim` elements are the value.
+
+    Returns:
+        output: [B, N, H, v_dim] in the type of `q`.
+        lse: [B, N, H] float32.
+    """
+    plan = Plan(VERIFY_ATTN_MLA, locals())
+    return plan.run(_launches(plan, portable), Attention)
 
 
 def verify_attn_gqa(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    page_table: Any,
-    prefix_len: Any,
-    visibility: Any,
-    num_nodes: Any,
+    q: CudaArray,
+    k_cache: CudaArray,
+    v_cache: CudaArray,
+    page_table: CudaArray,
+    prefix_len: CudaArray,
+    visibility: CudaArray,
+    num_nodes: CudaArray,
     scale: float,
     *,
     window: int | None = None,
     out: object = None,
     stream: object = None,
-    workspace: Any = None,
+    workspace: CudaArray | None = None,
     portable: bool = False,
-) -> Attention[Any]:
-    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with C 64, 128 or 256."""
-    arrays = {
-        "q": q,
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "page_table": page_table,
-        "prefix_len": prefix_len,
-        "visibility": visibility,
-        "num_nodes": num_nodes,
-        "workspace": workspace,
-    }
-    plan = Plan(arrays, out, stream)
-    return _run(plan, gqa_problem(plan, scale, window), portable)
+) -> Attention[CupyArray]:
+    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with C 64, 128 or 256.
+
+    Args:
+        q: [B, N, H, C] bfloat16, float16 or float32.
+        k_cache, v_cache: [pages, page_size, H_kv, C] in the type of `q`.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
+        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
+        num_nodes: [B] int32.
+        scale: multiplies the scores.
+        window: a node at position p sees only positions above p - window.
+
+    Returns:
+        output: [B, N, H, v_dim] in the type of `q`, where v_dim is C.
+        lse: [B, N, H] float32.
+    """
+    plan = Plan(VERIFY_ATTN_GQA, locals())
+    return plan.run(_launches(plan, portable), Attention)

@@ -1,6 +1,5 @@
-"""Describes the caches to Hopper's tensor copy engine."""
+"""TMA descriptors (tensor maps) of the caches."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -8,61 +7,60 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.gpu.runtime import device as runtime
-from kdtr.gpu.runtime.arrays import DeviceArray
+from kdtr.gpu.runtime.arrays import ArrayView
+from kdtr.gpu.runtime.device import checked, driver, using
+from kdtr.gpu.runtime.launch import c_struct
 from kdtr.gpu.runtime.plan import VECTOR_BYTES
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
-TENSOR_MAPS = np.dtype(
-    {
-        "names": ["maps", "box_rows"],
-        "formats": [(np.uint8, (2, MAP_BYTES)), np.int32],
-        "itemsize": 2 * MAP_BYTES + MAP_ALIGNMENT,
-    }
+TENSOR_MAPS = c_struct(
+    "TensorMaps",
+    {"maps": (np.uint8, (2, MAP_BYTES)), "box_rows": np.int32},
+    2 * MAP_BYTES + MAP_ALIGNMENT,
 )
 
 MOST_SIZE, STRIDE_LIMIT = 2**32, 2**40
 PANEL_CHANNELS = 64
-LEAST_BOX_ROWS = 8  # one round of the swizzle
-UINT16, NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_WITH_ZEROS = 1, 0, 3, 2, 0
-
-
-class _RefusedError(Exception):
-    """Raised rather than returned, so that it is not cached: a thread may only lack a context."""
+LEAST_BOX_ROWS = 8  # the period of the 128-byte swizzle
 
 
 @functools.lru_cache(maxsize=1024)
-def _encoded(pointer: int, shape: tuple[int, ...], steps: tuple[int, ...], box_rows: int) -> Any:
-    """The map of an array [page, slot, head, channel], whose head axis may be left out."""
+def _encoded(
+    pointer: int, shape: tuple[int, ...], steps: tuple[int, ...], box_rows: int, device: int
+) -> Any:
+    """The map of an array [page, slot, head, channel], whose head axis may be left out.
+
+    None if TMA cannot describe it.
+    """
     axes = list(zip(shape, steps, strict=True))[::-1]
     if len(axes) == 3:
         axes.insert(1, (1, 0))
     strides = [stride if size > 1 else VECTOR_BYTES for size, stride in axes[1:]]
-    # The driver would refuse these too, but compute-sanitizer counts that as an error.
-    if not all(0 < size <= MOST_SIZE for size in shape):
-        raise _RefusedError
-    if not all(0 < stride < STRIDE_LIMIT for stride in strides):
-        raise _RefusedError
-    room = np.zeros(MAP_BYTES + MAP_ALIGNMENT, np.uint8)
-    aligned = room[-room.ctypes.data % MAP_ALIGNMENT :][:MAP_BYTES]
-    if runtime.driver().cuTensorMapEncodeTiled(
-        ctypes.c_void_p(aligned.ctypes.data),
-        *(UINT16, len(axes), ctypes.c_void_p(pointer)),
-        (ctypes.c_uint64 * 4)(*(size for size, _ in axes)),
-        (ctypes.c_uint64 * 3)(*strides),
-        (ctypes.c_uint32 * 4)(PANEL_CHANNELS, 1, box_rows, 1),
-        (ctypes.c_uint32 * 4)(1, 1, 1, 1),  # every element
-        *(NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_WITH_ZEROS),
-    ):
-        raise _RefusedError
-    return aligned
+    if not all(0 < n <= MOST_SIZE for n in shape) or not all(0 < n < STRIDE_LIMIT for n in strides):
+        return None
+    cu = driver()
+    with using(device):
+        answer = cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(axes),
+            pointer,
+            [cu.cuuint64_t(size) for size, _ in axes],
+            [cu.cuuint64_t(stride) for stride in strides],
+            [cu.cuuint32_t(size) for size in (PANEL_CHANNELS, 1, box_rows, 1)],
+            [cu.cuuint32_t(1)] * len(axes),  # every element
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return np.frombuffer(ctypes.string_at(checked(answer).getPtr(), MAP_BYTES), np.uint8)
 
 
-def tensor_maps(keys: DeviceArray, values: DeviceArray, warp_copies: int) -> Any:
-    """The kernels' `TensorMaps`, whose `box_rows` is 0 if rows must be copied one by one."""
+def tensor_maps(keys: ArrayView, values: ArrayView, warp_copies: int, device: int) -> Any:
+    """The kernels' `TensorMaps`, whose `box_rows` is 0 if rows must be copied with cp.async."""
     box_rows = math.gcd(keys.shape[1], warp_copies)
     if box_rows >= LEAST_BOX_ROWS:
-        with contextlib.suppress(_RefusedError):
-            maps = [_encoded(c.pointer, c.shape, c.strides, box_rows) for c in (keys, values)]
+        maps = [_encoded(c.pointer, c.shape, c.strides, box_rows, device) for c in (keys, values)]
+        if all(each is not None for each in maps):
             return np.array([(maps, box_rows)], TENSOR_MAPS)
     return np.zeros(1, TENSOR_MAPS)

@@ -1,4 +1,4 @@
-"""Launcher of `kv_compact.cu`."""
+"""Launcher of `compact.cu`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdtr.arguments import MAX_GPU_BUDGET, bind_axes, integer
 from kdtr.errors import InputError
-from kdtr.gpu.runtime.arrays import DeviceArray, require_rows
-from kdtr.gpu.runtime.kernel import Kernel, Launch, launch_all
-from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan, out_buffers, pointer
+from kdtr.gpu.runtime.arrays import ArrayView, CudaArray, require_rows
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.results import Compacted
+from kdtr.spec.cache import KV_COMPACT
+from kdtr.spec.limits import MAX_GPU_BUDGET
+from kdtr.spec.values import integer
 
 # These keep a launch's arguments within 4 KB. More tensors or layouts take a further launch.
 ROW_AXES = 3
@@ -21,13 +24,16 @@ THREADS = 256
 BLOCK_COLUMNS = 64
 MAX_PARTS = 1024
 
-LAYOUT = np.dtype([("strides", np.int64, 2 + ROW_AXES), ("sizes", np.int32, ROW_AXES + 1)])
-TENSORS = np.dtype(
-    [
-        ("layouts", LAYOUT, MAX_LAYOUTS),
-        ("data", np.uint64, MAX_TENSORS),
-        ("layout_of", np.uint8, MAX_TENSORS),
-    ]
+LAYOUT = c_struct(
+    "Layout", {"strides": (np.int64, 2 + ROW_AXES), "sizes": (np.int32, ROW_AXES + 1)}
+)
+TENSORS = c_struct(
+    "Tensors",
+    {
+        "layouts": (LAYOUT, MAX_LAYOUTS),
+        "data": (np.uint64, MAX_TENSORS),
+        "layout_of": (np.uint8, MAX_TENSORS),
+    },
 )
 _DEFINES = (
     ("ROW_AXES", ROW_AXES),
@@ -49,20 +55,9 @@ class _Layout(NamedTuple):
 _Tensor = tuple[int, _Layout]  # with its address
 
 
-def cache_arrays(cache: Any) -> dict[str, Any]:
-    """The cache's arrays, named as errors should name them."""
-    if isinstance(cache, Sequence):
-        return {f"cache[{i}]": array for i, array in enumerate(cache)}
-    return {"cache": cache}
-
-
-def _layout(plan: Plan, name: str, array: DeviceArray) -> _Layout:
+def _layout(name: str, array: ArrayView) -> _Layout:
     axes = list(zip(array.shape, array.strides, strict=True))
     page_axis = int(name == "cache")
-    if len(axes) < page_axis + 2:
-        wanted = "layers, " * page_axis + "pages, page_size, ..."
-        raise InputError(f"{name} has shape {list(array.shape)}, but should be [{wanted}]")
-    bind_axes(plan.sizes, f"{name}'s paging", array.shape[page_axis:][:2], "pages page_size")
     if len(axes) > page_axis + 2:
         require_rows(name, array, strided=True)
     merged = [(array.itemsize, 1)]
@@ -106,31 +101,21 @@ def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> L
     return Launch(KERNELS[unit], grid, THREADS, (packed, *arguments))
 
 
-def add_kv_compact(plan: Plan, names: Sequence[str]) -> None:
-    arrays = {name: plan.view(name) for name in names}
-    tensors = {name: (array.pointer, _layout(plan, name, array)) for name, array in arrays.items()}
-    inputs = (
-        plan.input("page_table", "int32", "B max_pages"),
-        plan.input("prefix_len", "int32", "B"),
-        plan.input("accepted_path", "int32", "B N"),
-        plan.input("commit_len", "int32", "B"),
-    )
-    sizes = plan.sizes
-    integer("the node count N on the GPU", sizes["N"], 1, MAX_GPU_BUDGET + 1)
+def compact_launches(plan: Plan) -> list[Launch]:
+    arrays = plan.arrays["cache"]
+    tensors = {name: (array.pointer, _layout(name, array)) for name, array in arrays.items()}
     # Layers that share a cache list it twice, and it must move only once.
-    distinct = list(dict.fromkeys(tensors[name] for name in names if arrays[name].nbytes))
-    for some in _batches(distinct):
-        scalars = (integer(axis, sizes[axis]) for axis in ("N", "pages", "page_size", "max_pages"))
-        arguments = (*map(pointer, inputs), *map(np.int32, scalars))
-        plan.launches.append(_launch(some, sizes["B"], arguments))
+    distinct = list(dict.fromkeys(tensors[name] for name in arrays if arrays[name].nbytes))
+    names = "page_table prefix_len accepted_path commit_len N pages page_size max_pages"
+    return [_launch(some, plan.sizes["B"], plan.parameters(names)) for some in _batches(distinct)]
 
 
 def kv_compact(
-    cache: Any,
-    page_table: Any,
-    prefix_len: Any,
-    accepted_path: Any,
-    commit_len: Any,
+    cache: CudaArray | Sequence[CudaArray],
+    page_table: CudaArray,
+    prefix_len: CudaArray,
+    accepted_path: CudaArray,
+    commit_len: CudaArray,
     *,
     out: object = None,
     stream: object = None,
@@ -138,18 +123,16 @@ def kv_compact(
     """`kdtr.reference.kv_compact`, in place and in one launch. `out` can only name `cache` itself.
 
     A row whose position or page is out of range is left alone.
+
+    Args:
+        cache: [layers, pages, page_size, ...] of any type, or a sequence of its layers.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32.
+        accepted_path: [B, N] int32, from `tree_accept`.
+        commit_len: [B] int32, the nodes of the path to keep.
+
+    Returns:
+        cache: [layers, pages, page_size, ...], the argument itself.
     """
-    caches = cache_arrays(cache)
-    arrays = {
-        **caches,
-        "page_table": page_table,
-        "prefix_len": prefix_len,
-        "accepted_path": accepted_path,
-        "commit_len": commit_len,
-    }
-    if any(name != "cache" or given is not cache for name, given in out_buffers(out).items()):
-        raise InputError("kv_compact works in place, so out can only give cache itself")
-    plan = Plan(arrays, None, stream)
-    add_kv_compact(plan, list(caches))
-    launch_all(plan.launches, plan.device, plan.stream)
-    return Compacted(cache)
+    plan = Plan(KV_COMPACT, locals())
+    return plan.run(compact_launches(plan), Compacted)

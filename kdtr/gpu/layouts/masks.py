@@ -1,29 +1,24 @@
 """Launchers of `ragged.cu` and `dense.cu`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.arguments import integer
-from kdtr.gpu.layouts.trees import THREADS, tree_arguments
-from kdtr.gpu.runtime.kernel import Kernel, Launch
-from kdtr.gpu.runtime.plan import Plan, pointer
-from kdtr.layouts.formats import (
-    BOOLEANS,
-    FLASHINFER,
-    SGLANG,
-    VLLM_BIAS,
-    Ragged,
-    fields,
-    transformers_bias,
-)
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan
 from kdtr.layouts.results import RaggedMask, TransformersInputs, TreeMask
 from kdtr.results import Tree
+from kdtr.spec import OpSpec
+from kdtr.spec import layouts as spec
 
+THREADS = 256
 RAGGED = {
-    form: Kernel("layouts/ragged", (("BITS", form.bits), ("INDEX", index), ("FILLER", form.filler)))
-    for form, index in ((SGLANG, "i64"), (FLASHINFER, "int"))
+    form: Kernel("layouts/ragged", (("BITS", form.bits), ("INDEX", index), ("FILLER", filler)))
+    for form, index, filler in ((spec.SGLANG_FULL_MASK, "i64", 1), (spec.FLASHINFER_MASK, "int", 0))
 }
 DENSE = {
     size: Kernel("layouts/dense", (("ENTRY", entry),))
@@ -32,99 +27,78 @@ DENSE = {
 KERNELS = (*RAGGED.values(), *DENSE.values())
 
 
-def _ragged(
-    form: Ragged, tree: Tree[Any], prefix_len: Any, max_prefix: int, out: object, stream: object
-) -> RaggedMask[Any]:
-    arrays = fields("tree", tree, "visibility", "num_nodes") | {"prefix_len": prefix_len}
-    plan = Plan(arrays, out, stream)
-    inputs = (*tree_arguments(plan, "visibility"), pointer(plan.input("prefix_len", "int32", "B")))
-    max_prefix = integer("max_prefix", max_prefix, 0)
-    batch, slots = plan.sizes["B"], plan.sizes["N"]
-    plan.sizes.update({"bytes": form.capacity(batch, slots, max_prefix), "B+1": batch + 1})
-    arguments = (
-        *inputs,
-        np.int32(max_prefix),
-        np.int32(batch),
-        pointer(plan.output("mask", form.dtype, "bytes")),
-        pointer(plan.output("indptr", form.index_dtype, "B+1")),
-    )
-    grid = (max(batch, 1), slots)  # an empty batch still has an offset to write
-    plan.launches.append(Launch(RAGGED[form], grid, THREADS, arguments))
-    return plan.run(RaggedMask)
+def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:
+    plan = Plan(form.spec, spec.from_result(form.spec, "tree", arguments))
+    parameters = plan.parameters("num_nodes N visibility prefix_len max_prefix B mask indptr")
+    grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset to write
+    return plan.run([Launch(RAGGED[form], grid, THREADS, parameters)], RaggedMask)
 
 
-def _add_dense(
-    plan: Plan, values: NDArray[Any], inputs: tuple[Any, ...], outputs: tuple[Any, ...]
-) -> None:
+def _dense(plan: Plan, values: NDArray[Any], prefix: tuple[Any, ...], *outputs: Any) -> Launch:
     """`values` are those of a hidden entry and a visible one."""
     bits = values.view(f"u{values.itemsize}").astype(np.uint32)
-    arguments = (*inputs, *bits, *map(pointer, outputs))
-    grid = (plan.sizes["B"], plan.sizes["N"])
-    plan.launches.append(Launch(DENSE[values.itemsize], grid, THREADS, arguments))
+    parameters = (*plan.parameters("num_nodes N visibility"), *prefix, *bits, *outputs)
+    return Launch(DENSE[values.itemsize], (plan.sizes["B"], plan.sizes["N"]), THREADS, parameters)
 
 
 def _tree_only(
-    values: NDArray[Any], axes: str, tree: Tree[Any], out: object, stream: object
-) -> TreeMask[Any]:
-    plan = Plan(fields("tree", tree, "visibility", "num_nodes"), out, stream)
-    no_prefix = (pointer(None), pointer(None), np.int32(0), np.int32(0))
-    inputs = (*tree_arguments(plan, "visibility"), *no_prefix)
-    plan.sizes["B*N*N"] = plan.sizes["B"] * plan.sizes["N"] ** 2
-    _add_dense(plan, values, inputs, (plan.output("mask", values.dtype.name, axes), None))
-    return plan.run(TreeMask)
+    form: OpSpec, values: NDArray[Any], arguments: Mapping[str, Any]
+) -> TreeMask[CupyArray]:
+    plan = Plan(form, spec.from_result(form, "tree", arguments))
+    null, zero = np.uint64(0), np.int32(0)
+    launch = _dense(plan, values, (null, null, zero, zero), *plan.parameters("mask"), null)
+    return plan.run([launch], TreeMask)
 
 
 def sglang_full_mask(
-    tree: Tree[Any], prefix_len: Any, max_prefix: int, *, out: object = None, stream: object = None
-) -> RaggedMask[Any]:
+    tree: Tree[Any],
+    prefix_len: CudaArray,
+    max_prefix: int,
+    *,
+    out: object = None,
+    stream: object = None,
+) -> RaggedMask[CupyArray]:
     """`kdtr.layouts.sglang_full_mask` in one launch."""
-    return _ragged(SGLANG, tree, prefix_len, max_prefix, out, stream)
+    return _ragged(spec.SGLANG_FULL_MASK, locals())
 
 
 def flashinfer_mask(
-    tree: Tree[Any], prefix_len: Any, max_prefix: int, *, out: object = None, stream: object = None
-) -> RaggedMask[Any]:
+    tree: Tree[Any],
+    prefix_len: CudaArray,
+    max_prefix: int,
+    *,
+    out: object = None,
+    stream: object = None,
+) -> RaggedMask[CupyArray]:
     """`kdtr.layouts.flashinfer_mask` in one launch."""
-    return _ragged(FLASHINFER, tree, prefix_len, max_prefix, out, stream)
+    return _ragged(spec.FLASHINFER_MASK, locals())
 
 
 def sglang_tree_mask(
     tree: Tree[Any], *, out: object = None, stream: object = None
-) -> TreeMask[Any]:
+) -> TreeMask[CupyArray]:
     """`kdtr.layouts.sglang_tree_mask` in one launch."""
-    return _tree_only(BOOLEANS, "B*N*N", tree, out, stream)
+    return _tree_only(spec.SGLANG_TREE_MASK, spec.BOOLEANS, locals())
 
 
-def vllm_bias(tree: Tree[Any], *, out: object = None, stream: object = None) -> TreeMask[Any]:
+def vllm_bias(tree: Tree[Any], *, out: object = None, stream: object = None) -> TreeMask[CupyArray]:
     """`kdtr.layouts.vllm_bias` in one launch."""
-    return _tree_only(VLLM_BIAS, "B N N", tree, out, stream)
+    return _tree_only(spec.VLLM_BIAS, spec.INFINITE_BIAS, locals())
 
 
 def transformers_inputs(
     tree: Tree[Any],
-    prefix_len: Any,
+    prefix_len: CudaArray,
     max_prefix: int,
     *,
     dtype: object = "float32",
     left_padded: bool = False,
     out: object = None,
     stream: object = None,
-) -> TransformersInputs[Any]:
+) -> TransformersInputs[CupyArray]:
     """`kdtr.layouts.transformers_inputs` in one launch."""
-    arrays = fields("tree", tree, "visibility", "depths", "num_nodes") | {"prefix_len": prefix_len}
-    plan = Plan(arrays, out, stream)
-    max_prefix = integer("max_prefix", max_prefix, 0)
-    bias = transformers_bias(dtype)
-    inputs = (
-        *tree_arguments(plan, "visibility", "depths"),
-        pointer(plan.input("prefix_len", "int32", "B")),
-        np.int32(max_prefix),
-        np.int32(bool(left_padded)),
-    )
-    plan.sizes.update(heads=1, keys=max_prefix + plan.sizes["N"])
-    outputs = (
-        plan.output("attention_mask", bias.dtype.name, "B heads N keys"),
-        plan.output("position_ids", "int64", "B N"),
-    )
-    _add_dense(plan, bias, inputs, outputs)
-    return plan.run(TransformersInputs)
+    form, bias = spec.transformers_form(dtype)
+    plan = Plan(form, spec.from_result(form, "tree", locals()))
+    prefix = (*plan.parameters("depths prefix_len max_prefix"), np.int32(bool(left_padded)))
+    launch = _dense(plan, bias, prefix, *plan.parameters("attention_mask position_ids"))
+    return plan.run([launch], TransformersInputs)

@@ -1,40 +1,35 @@
 """Launchers of the layouts with a fixed number of entries for each node."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from kdtr.gpu.layouts.trees import THREADS, tree_arguments
-from kdtr.gpu.runtime.kernel import Kernel, Launch
-from kdtr.gpu.runtime.plan import Plan, pointer
-from kdtr.layouts.formats import accept_width, fields
+from kdtr.gpu.layouts.masks import THREADS
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan, Result
 from kdtr.layouts.results import SglangAccept, SglangTree, TrtllmTree
 from kdtr.results import Acceptance, Tree
+from kdtr.spec import OpSpec
+from kdtr.spec.layouts import SGLANG_ACCEPT, SGLANG_TREE, TRTLLM_TREE, from_result
 
-SGLANG_TREE = Kernel("layouts/sglang_tree")
-SGLANG_ACCEPT = Kernel("layouts/sglang_accept")
-TRTLLM_TREE = Kernel("layouts/trtllm_tree")
-KERNELS = (SGLANG_TREE, SGLANG_ACCEPT, TRTLLM_TREE)
+KERNELS = {s.name: Kernel(f"layouts/{s.name}") for s in (SGLANG_TREE, SGLANG_ACCEPT, TRTLLM_TREE)}
+
+
+def _run(
+    spec: OpSpec, source: str, arguments: Mapping[str, Any], inputs: str, result: type[Result]
+) -> Result:
+    plan = Plan(spec, from_result(spec, source, arguments))
+    parameters = plan.parameters(" ".join([inputs, *plan.outputs]))
+    return plan.run([Launch(KERNELS[spec.name], (plan.sizes["B"],), THREADS, parameters)], result)
 
 
 def sglang_tree(
-    tree: Tree[Any], prefix_len: Any, *, out: object = None, stream: object = None
-) -> SglangTree[Any]:
+    tree: Tree[Any], prefix_len: CudaArray, *, out: object = None, stream: object = None
+) -> SglangTree[CupyArray]:
     """`kdtr.layouts.sglang_tree` in one launch."""
-    names = ("tokens", "depths", "next_token", "next_sibling")
-    plan = Plan(fields("tree", tree, *names, "num_nodes") | {"prefix_len": prefix_len}, out, stream)
-    inputs = (*tree_arguments(plan, *names), pointer(plan.input("prefix_len", "int32", "B")))
-    plan.sizes["B*N"] = plan.sizes["B"] * plan.sizes["N"]
-    outputs = (
-        plan.output("draft_token", "int64", "B*N"),
-        plan.output("positions", "int64", "B*N"),
-        plan.output("retrive_index", "int64", "B N"),
-        plan.output("retrive_next_token", "int64", "B N"),
-        plan.output("retrive_next_sibling", "int64", "B N"),
-    )
-    arguments = (*inputs, *map(pointer, outputs))
-    plan.launches.append(Launch(SGLANG_TREE, (plan.sizes["B"],), THREADS, arguments))
-    return plan.run(SglangTree)
+    inputs = "num_nodes N tokens depths next_token next_sibling prefix_len"
+    return _run(SGLANG_TREE, "tree", locals(), inputs, SglangTree)
 
 
 def sglang_accept(
@@ -43,31 +38,14 @@ def sglang_accept(
     width: int | None = None,
     out: object = None,
     stream: object = None,
-) -> SglangAccept[Any]:
+) -> SglangAccept[CupyArray]:
     """`kdtr.layouts.sglang_accept` in one launch."""
-    axes = {"accepted_path": "B N", "proposed": "B N", "commit_len": "B"}
-    plan = Plan(fields("acceptance", acceptance, *axes), out, stream)
-    inputs = [plan.input(name, "int32", axes[name]) for name in axes]
-    batch, slots = inputs[0].shape
-    width = accept_width(width, batch, slots)
-    plan.sizes.update({"B*N": batch * slots, "width": width})
-    outputs = (
-        plan.output("predicts", "int32", "B*N"),
-        plan.output("accept_index", "int32", "B width"),
-        plan.output("accept_token_num", "int32", "B"),
-    )
-    arguments = (*map(pointer, inputs), np.int32(slots), np.int32(width), *map(pointer, outputs))
-    plan.launches.append(Launch(SGLANG_ACCEPT, (batch,), THREADS, arguments))
-    return plan.run(SglangAccept)
+    inputs = "accepted_path proposed commit_len N width"
+    return _run(SGLANG_ACCEPT, "acceptance", locals(), inputs, SglangAccept)
 
 
-def trtllm_tree(tree: Tree[Any], *, out: object = None, stream: object = None) -> TrtllmTree[Any]:
+def trtllm_tree(
+    tree: Tree[Any], *, out: object = None, stream: object = None
+) -> TrtllmTree[CupyArray]:
     """`kdtr.layouts.trtllm_tree` in one launch."""
-    plan = Plan(fields("tree", tree, "visibility", "depths", "num_nodes"), out, stream)
-    arguments = (
-        *tree_arguments(plan, "visibility", "depths"),
-        pointer(plan.output("packed_mask", "int32", "B N W")),
-        pointer(plan.output("position_offsets", "int32", "B N")),
-    )
-    plan.launches.append(Launch(TRTLLM_TREE, (plan.sizes["B"],), THREADS, arguments))
-    return plan.run(TrtllmTree)
+    return _run(TRTLLM_TREE, "tree", locals(), "num_nodes N visibility depths", TrtllmTree)

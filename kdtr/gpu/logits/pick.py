@@ -1,13 +1,14 @@
 """Launcher of `pick_scan.cu` and `pick_select.cu`."""
 
-from typing import Any
+import numpy as np
 
-from kdtr.arguments import UNIFORM_NEEDED
-from kdtr.errors import InputError
-from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows, given_rows
-from kdtr.gpu.runtime.kernel import Kernel, Launch
-from kdtr.gpu.runtime.plan import Plan, pointer
+from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan
 from kdtr.results import Pick
+from kdtr.spec.logits import TARGET_PICK
 
 
 def kernels(dtype: str) -> tuple[Kernel, Kernel]:
@@ -15,43 +16,39 @@ def kernels(dtype: str) -> tuple[Kernel, Kernel]:
     return Kernel("logits/pick_scan", defines), Kernel("logits/pick_select", defines)
 
 
-def add_target_pick(plan: Plan, rows: Rows) -> None:
-    num_nodes = plan.optional("num_nodes", "int32", "B")
-    temperature = plan.optional("temperature", "float32", "B")
-    uniform = plan.optional("uniform", "float32", "B N")
-    if temperature is not None and uniform is None:
-        raise InputError(UNIFORM_NEEDED)
-    picks = plan.output("target_predict", "int32", "B N")
-    summaries = plan.workspace(rows.spans * SUMMARY_BYTES)
-    scan, select = kernels(rows.dtype)
-    arguments = (rows.packed, *map(pointer, (num_nodes, temperature, uniform, summaries, picks)))
-    plan.launches += [
-        rows.scan(scan, *map(pointer, (num_nodes, temperature, summaries))),
-        Launch(select, (rows.count,), 32, arguments),
+def pick_launches(plan: Plan, rows: Rows) -> list[Launch]:
+    num_nodes, temperature, uniform = plan.parameters("num_nodes temperature uniform")
+    summaries = np.uint64(plan.workspace(rows.spans * SUMMARY_BYTES))
+    scan, select = kernels(rows.logits.dtype)
+    arguments = num_nodes, temperature, uniform, summaries, *plan.parameters("target_predict")
+    return [
+        rows.scan(scan, num_nodes, temperature, summaries),
+        Launch(select, (rows.count,), 32, (rows.struct, *arguments)),
     ]
 
 
 def target_pick(
-    logits: Any,
+    logits: CudaArray,
     *,
-    num_nodes: Any = None,
-    temperature: Any = None,
-    uniform: Any = None,
+    num_nodes: CudaArray | None = None,
+    temperature: CudaArray | None = None,
+    uniform: CudaArray | None = None,
     out: object = None,
     stream: object = None,
-    workspace: Any = None,
-) -> Pick[Any]:
+    workspace: CudaArray | None = None,
+) -> Pick[CupyArray]:
     """`kdtr.reference.target_pick`, reading the logits once.
 
     A row that the reference refuses still gets an id in range.
+
+    Args:
+        logits: [B, N, V] bfloat16, float16 or float32.
+        num_nodes: [B] int32; later rows are padding.
+        temperature: [B] float32; 0 picks the argmax.
+        uniform: [B, N] float32 in [0, 1), the random numbers to draw by.
+
+    Returns:
+        target_predict: [B, N] int32, -1 in padding rows.
     """
-    arrays = {
-        "logits": logits,
-        "num_nodes": num_nodes,
-        "temperature": temperature,
-        "uniform": uniform,
-        "workspace": workspace,
-    }
-    plan = Plan(arrays, out, stream)
-    add_target_pick(plan, given_rows(plan, "B N V"))
-    return plan.run(Pick)
+    plan = Plan(TARGET_PICK, locals())
+    return plan.run(pick_launches(plan, Rows(plan["logits"])), Pick)

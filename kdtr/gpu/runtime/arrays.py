@@ -2,20 +2,34 @@
 
 import functools
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes  # noqa: F401  (lets numpy and CuPy know bfloat16 by name)
 
 from kdtr.errors import InputError
-from kdtr.gpu.runtime.device import is_torch, load_cupy
+from kdtr.gpu.runtime.device import is_torch, load_cupy, using
 
 REAL_TYPES = ("bfloat16", "float16", "float32")
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
 
-class DeviceArray(NamedTuple):
+class CudaArray(Protocol):
+    """A CuPy array, a torch tensor on a GPU, or any other CUDA array that has DLPack."""
+
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+# A result's arrays are CuPy's, apart from those that `out` gave.
+if TYPE_CHECKING:
+    import cupy
+
+    CupyArray: TypeAlias = cupy.ndarray
+else:
+    CupyArray = CudaArray
+
+
+class ArrayView(NamedTuple):
     owner: Any  # keeps the memory alive
     pointer: int
     shape: tuple[int, ...]
@@ -67,34 +81,29 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def view(name: str, value: Any, stream: Any) -> DeviceArray:
+def view(name: str, value: Any, device: int, stream: Any) -> ArrayView:
     """Describe a device array without copying it. A DLPack producer is told of `stream`."""
     if is_torch(value, "Tensor"):
         # Read directly: an import by DLPack takes longer than most of the kernels.
         size = value.element_size()
         strides = tuple(stride * size for stride in value.stride())
-        return DeviceArray(
+        return ArrayView(
             value, value.data_ptr(), tuple(value.shape), strides, _dtype_name(value.dtype), size
         )
     cupy = load_cupy()
     array = value
     if not isinstance(value, cupy.ndarray):
         try:
-            with stream:
+            with using(device, stream):
                 array = cupy.from_dlpack(value)
         except (BufferError, TypeError, ValueError) as error:
             raise InputError(f"{name} cannot be read by DLPack: {error}") from error
-    return DeviceArray(
+    return ArrayView(
         array, array.data.ptr, array.shape, array.strides, _dtype_name(array.dtype), array.itemsize
     )
 
 
-def require_type(name: str, array: DeviceArray, allowed: Collection[str]) -> None:
-    if array.dtype not in allowed:
-        raise InputError(f"{name} has type {array.dtype}, but should be {' or '.join(allowed)}")
-
-
-def require_rows(name: str, array: DeviceArray, *, strided: bool = False) -> None:
+def require_rows(name: str, array: ArrayView, *, strided: bool = False) -> None:
     """`array` must be contiguous, or only its last axis if it may be `strided`."""
     if not array.contiguous_from(-1 if strided else 0):
         part = f"the last axis of {name}" if strided else name
@@ -102,7 +111,7 @@ def require_rows(name: str, array: DeviceArray, *, strided: bool = False) -> Non
     require_alignment(name, array, array.itemsize)
 
 
-def require_alignment(name: str, array: DeviceArray, size: int) -> None:
+def require_alignment(name: str, array: ArrayView, size: int) -> None:
     """Every row of `array` must start at a multiple of `size` bytes."""
     strides = zip(array.shape[:-1], array.strides, strict=False)
     if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):

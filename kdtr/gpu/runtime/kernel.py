@@ -1,15 +1,15 @@
-"""Kernel sources, their compilation and their launches."""
+"""Kernel sources, and their compilation."""
 
 import functools
 import re
-from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NamedTuple
 
-from kdtr.gpu.runtime.device import load_cupy
-from kdtr.gpu.runtime.driver_call import DriverCall, can_start_early
+from kdtr.gpu.runtime.device import checked, driver, load_cupy, using
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+_raw_kernels: list[Any] = []  # CuPy unloads a kernel along with its RawKernel
 
 
 def _with_includes(filename: str, seen: set[str]) -> str:
@@ -27,8 +27,8 @@ class Kernel(NamedTuple):
     path: str
     defines: tuple[tuple[str, int | str], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory
-    architecture: str = ""  # if it needs more than CuPy asks for by itself
-    starts_early: bool = False  # see `wait_for_earlier_kernels` in ptx.cuh
+    architecture: str = ""  # such as sm_90a, for instructions that the GPU's plain target lacks
+    pdl: bool = False  # it waits for its inputs itself, as programmatic dependent launch requires
 
     @property
     def name(self) -> str:
@@ -39,54 +39,43 @@ class Kernel(NamedTuple):
         return _with_includes(f"{self.path}.cu", set())
 
     def options(self) -> tuple[str, ...]:
-        architecture = [f"-arch={self.architecture}"] if self.architecture else []
-        return ("-std=c++17", *architecture, *(f"-D{name}={value}" for name, value in self.defines))
+        """CuPy adds the architecture and flush-to-zero to these where it is the one to compile."""
+        own = (f"-arch={self.architecture}", "-ftz=true") if self.architecture else ()
+        return ("-std=c++17", *own, *(f"-D{name}={value}" for name, value in self.defines))
+
+
+def _compile_with_nvrtc(kernel: Kernel) -> Any:
+    """CuPy always passes an `-arch` of its own, and NVRTC before 12.9 refuses a second one."""
+    from cuda.bindings import nvrtc
+
+    program = checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
+    try:
+        options = [option.encode() for option in kernel.options()]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC cannot compile {kernel.path}.cu: {log.decode()}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    module = checked(driver().cuModuleLoadData(cubin))
+    return checked(driver().cuModuleGetFunction(module, kernel.name.encode()))
+
+
+def _compile_with_cupy(kernel: Kernel) -> Any:
+    _raw_kernels.append(
+        raw := load_cupy().RawKernel(kernel.source(), kernel.name, kernel.options())
+    )
+    return driver().CUfunction(raw.kernel.ptr)
 
 
 @functools.cache
-def _compiled(kernel: Kernel, device: int) -> Any:
-    function = load_cupy().RawKernel(kernel.source(), kernel.name, options=kernel.options())
-    if kernel.shared_bytes:  # more than 48 KB must be asked for, on each device
-        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+def loaded(kernel: Kernel, device: int) -> Any:
+    """The kernel's `CUfunction` on `device`, compiled on first use."""
+    with using(device):
+        function = (_compile_with_nvrtc if kernel.architecture else _compile_with_cupy)(kernel)
+        if kernel.shared_bytes:  # more than 48 KB must be asked for
+            limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver().cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    grid: tuple[int, ...]
-    threads: int
-    arguments: tuple[Any, ...]  # numpy scalars, because RawKernel widens Python's to 64 bits
-
-
-def _driver_call(launch: Launch, device: int) -> DriverCall:
-    kernel, grid, threads, arguments = launch
-    sizes = (*(*grid, 1, 1)[:3], threads, 1, 1, kernel.shared_bytes)
-    early = kernel.starts_early and can_start_early(device)
-    return DriverCall(_compiled(kernel, device).kernel.ptr, sizes, arguments, early)
-
-
-def launch_all(launches: Iterable[Launch], device: int, stream: Any) -> None:
-    with load_cupy().cuda.Device(device), stream:
-        for launch in launches:
-            kernel, grid, threads, arguments = launch
-            early = kernel.starts_early and can_start_early(device)
-            if 0 in grid or (early and _driver_call(launch, device).run(stream)):
-                continue
-            _compiled(kernel, device)(grid, (threads,), arguments, shared_mem=kernel.shared_bytes)
-
-
-class BoundLaunches:
-    """Launches to repeat. RawKernel converts every argument on every call, which takes longer than
-    the launch itself, so these are converted once."""
-
-    def __init__(self, launches: Iterable[Launch], device: int) -> None:
-        self._device = device
-        self._launches = [launch for launch in launches if 0 not in launch.grid]
-        with load_cupy().cuda.Device(device):
-            self._calls = [_driver_call(launch, device) for launch in self._launches]
-
-    def run(self, stream: Any) -> None:
-        for i, call in enumerate(self._calls):
-            if not call.run(stream):
-                launch_all(self._launches[i:], self._device, stream)
-                return

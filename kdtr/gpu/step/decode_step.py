@@ -2,66 +2,84 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from kdtr.arguments import MAX_GPU_BUDGET, integer
 from kdtr.errors import InputError
-from kdtr.gpu.cache.compact import add_kv_compact, cache_arrays
-from kdtr.gpu.logits import pick, topk
+from kdtr.gpu.cache.compact import compact_launches
+from kdtr.gpu.logits.pick import pick_launches
 from kdtr.gpu.logits.rows import Rows, logits_workspace_size
-from kdtr.gpu.runtime.arrays import DeviceArray, device_of, view
-from kdtr.gpu.runtime.device import is_torch, load_cupy, resolve_stream
-from kdtr.gpu.runtime.kernel import BoundLaunches, Kernel, Launch
-from kdtr.gpu.runtime.plan import Plan, Result, pointer
-from kdtr.gpu.tree.accept import add_tree_accept
-from kdtr.gpu.tree.build import add_tree_build
+from kdtr.gpu.logits.topk import topk_launches
+from kdtr.gpu.runtime.arrays import ArrayView, CudaArray
+from kdtr.gpu.runtime.device import is_torch, load_cupy
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import BoundLaunch, Launch, bind, launch_all
+from kdtr.gpu.runtime.plan import Plan, Result
+from kdtr.gpu.runtime.streams import resolve_stream
+from kdtr.gpu.tree.accept import accept_launches
+from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Commit, Draft
+from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep
 
 POSITIONS = Kernel("step/positions")
 ADVANCE = Kernel("step/advance")
 THREADS = 128
 
 
+def _positions_launches(plan: Plan) -> list[Launch]:
+    arguments = plan.parameters("prefix_len depths max_commit N positions num_nodes")
+    return [Launch(POSITIONS, (plan.sizes["B"],), THREADS, arguments)]
+
+
+def _advance_launches(plan: Plan) -> list[Launch]:
+    arguments = plan.parameters("proposed commit_len B N prefix_len root_token")
+    return [Launch(ADVANCE, (-(-plan.sizes["B"] // THREADS),), THREADS, arguments)]
+
+
+# The launches of each stage that `kdtr.spec.step.HALVES` names.
+STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
+    "draft_topk": topk_launches,
+    "tree_build": build_launches,
+    "step_positions": _positions_launches,
+    "target_pick": pick_launches,
+    "tree_accept": accept_launches,
+    "kv_compact": compact_launches,
+    "step_advance": _advance_launches,
+}
+
+
 class _Half:
-    """Launches that are planned once. The first two read logits, which may change or move."""
+    """Stages that are planned once, apart from the first, which follows its logits' layout."""
 
-    def __init__(
-        self, name: str, plan: Plan, rows: Rows, kernels: Callable[[str], tuple[Kernel, ...]]
-    ) -> None:
-        self._name, self._plan, self._rows, self._kernels = name, plan, rows, kernels
-        self._launches, plan.launches = plan.launches, []
-        self._logits: DeviceArray | None = None
-        self._bound: BoundLaunches | None = None
+    def __init__(self, plan: Plan, name: str) -> None:
+        self._plan, self._field = plan, LOGITS[name]
+        self._first_stage, *rest = (STAGES[stage.name] for stage in HALVES[name])
+        self._rest = bind((launch for stage in rest for launch in stage(plan)), plan.device)
+        self._rows: Rows | None = None
+        self._launches: list[BoundLaunch] = []
 
-    def bind(self, logits: Any, stream: Any) -> None:
-        if (device := device_of(self._name, logits)) != self._plan.device:
-            raise InputError(f"{self._name} is on device {device}, not {self._plan.device}")
-        array = view(self._name, logits, stream)
-        last = self._logits
-        if last is not None and last.layout == array.layout and not array.pointer % array.itemsize:
-            self._rows.move_to(array.pointer)
-        else:
-            self._rows.point_at(self._name, array)
-        if last is None or last.dtype != array.dtype:
-            for i, kernel in enumerate(self._kernels(array.dtype)):
-                self._launches[i] = self._launches[i]._replace(kernel=kernel)
-            self._bound = BoundLaunches(self._launches, self._plan.device)
-        self._logits = array
+    def bind(self, logits: CudaArray, stream: Any) -> None:
+        plan, field = self._plan, self._field
+        plan.stream = stream  # for a DLPack producer to wait on
+        array: ArrayView = plan.array(field, field.name, logits)
+        if self._rows is None or not self._rows.move_to(array):
+            plan.bind(field, logits)
+            plan.check_input(field)
+            rows = Rows(array)
+            self._launches = [*bind(self._first_stage(plan, rows), plan.device), *self._rest]
+            self._rows = rows
 
-    def run(self, logits: Any, stream: object) -> None:
+    def run(self, logits: CudaArray | None, stream: object) -> None:
         plan = self._plan
         stream = resolve_stream(stream, plan.device, plan.uses_torch or is_torch(logits, "Tensor"))
         if logits is not None:
             self.bind(logits, stream)
-        if self._bound is None:
-            raise InputError(f"there are no {self._name} yet: pass them, or bind them")
-        self._bound.run(stream)
+        if self._rows is None:
+            raise InputError(f"there are no {self._field.name} yet: pass them, or bind them")
+        launch_all(self._launches, plan.device, stream)
 
 
-class DecodeStep:
+class DecodeStep(BaseStep[CudaArray]):
     """A decode step for a fixed batch: `draft`, then the target model's pass, then `commit`.
 
     The arrays given here stay the caller's, and are read anew by every step. `commit` updates
@@ -70,91 +88,33 @@ class DecodeStep:
     tensors if any argument here is one, and otherwise CuPy arrays.
     """
 
-    def __init__(
-        self,
-        cache: Any,
-        page_table: Any,
-        prefix_len: Any,
-        root_token: Any,
-        *,
-        depth: int,
-        budget: int,
-        vocabulary: int,
-        min_score: float | None = None,
-        pad_token: int = 0,
-        stop_tokens: Any = None,
-        max_commit: Any = None,
-        temperature: Any = None,
-        uniform: Any = None,
-    ) -> None:
-        caches = cache_arrays(cache)
-        arrays = {
-            **caches,
-            "page_table": page_table,
-            "prefix_len": prefix_len,
-            "root_token": root_token,
-            "stop_tokens": stop_tokens,
-            "max_commit": max_commit,
-            "temperature": temperature,
-            "uniform": uniform,
-            "workspace": None,
-        }
-        self._plan = plan = Plan(arrays, None, None)
-        (batch,) = plan.input("prefix_len", "int32", "B").shape
-        budget = integer("budget on the GPU", budget, 0, MAX_GPU_BUDGET)
-        draft_rows = Rows(batch, integer("depth", depth, 0), vocabulary)
-        target_rows = Rows(batch, budget + 1, vocabulary)
-        plan.own_workspace(logits_workspace_size(batch * max(depth, budget + 1), vocabulary))
-
-        topk.add_draft_topk(plan, draft_rows, min(budget, vocabulary))
-        add_tree_build(plan, budget, min_score, pad_token)
-        _add_positions(plan)
-        self._draft = _Half("draft_logits", plan, draft_rows, topk.kernels)
-
-        pick.add_target_pick(plan, target_rows)
-        add_tree_accept(plan)
-        add_kv_compact(plan, list(caches))
-        _add_advance(plan)
-        self._commit = _Half("target_logits", plan, target_rows, pick.kernels)
-
+    def _prepare(self, arguments: dict[str, Any]) -> None:
+        plan = Plan(DECODE_STEP, arguments)
+        rows = plan.sizes["B"] * max(plan.sizes["D"], plan.sizes["N"])
+        plan.own_workspace(logits_workspace_size(rows, plan.sizes["V"]))
+        self._stream = plan.stream
+        self._draft, self._commit = _Half(plan, "draft_logits"), _Half(plan, "target_logits")
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
-    def bind(self, *, draft_logits: Any = None, target_logits: Any = None) -> None:
+    def bind(
+        self, *, draft_logits: CudaArray | None = None, target_logits: CudaArray | None = None
+    ) -> None:
         """Name the arrays that `draft()` and `commit()` read when they are given none."""
         for half, logits in ((self._draft, draft_logits), (self._commit, target_logits)):
             if logits is not None:
-                half.bind(logits, self._plan.stream)
+                half.bind(logits, self._stream)
 
-    def draft(self, draft_logits: Any = None, *, stream: object = None) -> Draft[Any]:
-        """From [B, depth, V] logits to the tokens, positions and mask of the target's pass."""
+    def draft(self, draft_logits: CudaArray | None = None, *, stream: object = None) -> Draft[Any]:
+        """From [B, D, V] logits to the tokens, positions and mask of the target's pass."""
         self._draft.run(draft_logits, stream)
         return self._drafted
 
-    def commit(self, target_logits: Any = None, *, stream: object = None) -> Commit[Any]:
-        """From [B, budget + 1, V] logits to the committed tokens, ready for the next step."""
+    def commit(
+        self, target_logits: CudaArray | None = None, *, stream: object = None
+    ) -> Commit[Any]:
+        """From [B, N, V] logits to the committed tokens, ready for the next step."""
         self._commit.run(target_logits, stream)
         return self._committed
-
-
-def _add_positions(plan: Plan) -> None:
-    arguments = (
-        pointer(plan.view("prefix_len")),
-        pointer(plan.view("depths")),
-        pointer(plan.optional("max_commit", "int32", "B")),
-        np.int32(plan.sizes["N"]),
-        pointer(plan.output("positions", "int32", "B N")),
-        pointer(plan.view("num_nodes")),
-    )
-    plan.launches.append(Launch(POSITIONS, (plan.sizes["B"],), THREADS, arguments))
-
-
-def _add_advance(plan: Plan) -> None:
-    arguments = (
-        *(pointer(plan.view(name)) for name in ("proposed", "commit_len")),
-        *(np.int32(plan.sizes[axis]) for axis in ("B", "N")),
-        *(pointer(plan.view(name)) for name in ("prefix_len", "root_token")),
-    )
-    plan.launches.append(Launch(ADVANCE, (-(-plan.sizes["B"] // THREADS),), THREADS, arguments))
 
 
 def _result(plan: Plan, result_type: type[Result]) -> Result:

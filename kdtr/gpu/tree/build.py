@@ -1,21 +1,16 @@
-"""Launcher of `tree_build.cu`."""
+"""Launcher of `build.cu`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from kdtr.arguments import (
-    MAX_GPU_BUDGET,
-    SWAPPED_TABLE,
-    check_table_size,
-    integer,
-    mask_words,
-    real,
-)
-from kdtr.errors import InputError
-from kdtr.gpu.runtime.kernel import Kernel, Launch
-from kdtr.gpu.runtime.plan import Plan, pointer
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan
 from kdtr.results import Tree
+from kdtr.spec.limits import MAX_GPU_BUDGET
+from kdtr.spec.tree import TREE_BUILD
 
 
 class _Variant(NamedTuple):
@@ -33,7 +28,7 @@ def _variant(budget: int, threads: int, bins: int, share: int, kilobytes: int) -
         "SHARE": share,
         "SHARED_BYTES": kilobytes << 10,
     }
-    kernel = Kernel("tree/build", tuple(defines.items()), kilobytes << 10, starts_early=True)
+    kernel = Kernel("tree/build", tuple(defines.items()), kilobytes << 10, pdl=True)
     return _Variant(budget, threads, kernel)
 
 
@@ -46,60 +41,45 @@ VARIANTS = (
 )
 
 
-def add_tree_build(plan: Plan, budget: int, min_score: float | None, pad_token: int) -> None:
-    budget = integer("budget on the GPU", budget, 0, MAX_GPU_BUDGET)
-    if "int" in plan.dtype("top_log_probs") and "float" in plan.dtype("top_token_ids"):
-        raise InputError(SWAPPED_TABLE)
-    inputs = (
-        plan.input("top_log_probs", "float32", "B D K"),
-        plan.input("top_token_ids", "int32", "B D K"),
-        plan.input("root_token", "int32", "B"),
+def build_launches(plan: Plan) -> list[Launch]:
+    arguments = (
+        *plan.parameters("top_log_probs top_token_ids root_token D K budget"),
+        np.float64(np.nan if plan["min_score"] is None else plan["min_score"]),
+        *plan.parameters("pad_token num_nodes tokens parents depths scores"),
+        *plan.parameters("next_token next_sibling visibility"),
     )
-    sizes = plan.sizes
-    check_table_size(sizes["D"], sizes["K"])
-    scalars = (
-        np.int32(sizes["D"]),
-        np.int32(sizes["K"]),
-        np.int32(budget),
-        np.float64(np.nan if min_score is None else real("min_score", min_score)),
-        np.int32(integer("pad_token", pad_token)),
-    )
-    sizes.update(N=budget + 1, W=mask_words(budget + 1))
-    outputs = (
-        plan.output("num_nodes", "int32", "B"),
-        plan.output("tokens", "int32", "B N"),
-        plan.output("parents", "int32", "B N"),
-        plan.output("depths", "int32", "B N"),
-        plan.output("scores", "float64", "B N"),
-        plan.output("next_token", "int32", "B N"),
-        plan.output("next_sibling", "int32", "B N"),
-        plan.output("visibility", "uint32", "B N W"),
-    )
-    arguments = (*map(pointer, inputs), *scalars, *map(pointer, outputs))
-    variant = next(each for each in VARIANTS if budget <= each.most_budget)
-    plan.launches.append(Launch(variant.kernel, (sizes["B"],), variant.threads, arguments))
+    variant = next(each for each in VARIANTS if plan["budget"] <= each.most_budget)
+    return [Launch(variant.kernel, (plan.sizes["B"],), variant.threads, arguments)]
 
 
 def tree_build(
-    top_log_probs: Any,
-    top_token_ids: Any,
-    root_token: Any,
+    top_log_probs: CudaArray,
+    top_token_ids: CudaArray,
+    root_token: CudaArray,
     budget: int,
     *,
     min_score: float | None = None,
     pad_token: int = -1,
     out: object = None,
     stream: object = None,
-) -> Tree[Any]:
+) -> Tree[CupyArray]:
     """`kdtr.reference.tree_build` in one launch, equal to it in every bit.
 
     NaN and +inf in a table, which the reference refuses, count as -inf.
+
+    Args:
+        top_log_probs: [B, D, K] float32, the log-probs of each position's K best tokens.
+        top_token_ids: [B, D, K] int32, those tokens.
+        root_token: [B] int32.
+        budget: the most drafted nodes in a tree; N is budget + 1.
+        min_score: the search ends at the first best candidate that scores no more than this.
+        pad_token: the token of unused nodes.
+
+    Returns:
+        num_nodes: [B] int32, root included.
+        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
+        scores: [B, N] float64.
+        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
-    arrays = {
-        "top_log_probs": top_log_probs,
-        "top_token_ids": top_token_ids,
-        "root_token": root_token,
-    }
-    plan = Plan(arrays, out, stream)
-    add_tree_build(plan, budget, min_score, pad_token)
-    return plan.run(Tree)
+    plan = Plan(TREE_BUILD, locals())
+    return plan.run(build_launches(plan), Tree)

@@ -1,22 +1,18 @@
-"""Checks the attention ops' arguments, and finds each request's keys in the paged cache."""
+"""Finds each request's keys in the paged cache."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from kdtr.arguments import integer, mask_words, real
 from kdtr.errors import InputError
-from kdtr.reference.inputs import Arguments, refuse
-from kdtr.reference.masks import unpack_mask
+from kdtr.spec import HostCall, OpSpec
+from kdtr.spec.masks import unpack_mask
+from kdtr.spec.values import refuse
 
 Reals = NDArray[np.float64]
-
-REAL_TYPES = ml_dtypes.bfloat16, np.float16, np.float32, np.float64
 
 
 @dataclass(frozen=True)
@@ -30,23 +26,21 @@ class Stream:
     visible: NDArray[np.bool_]  # [nodes, keys]
 
 
-@dataclass(frozen=True)
-class Problem:
-    """The arguments of either op, with their shapes and types checked."""
+class Problem(HostCall):
+    """A call of either attention op."""
 
-    q: NDArray[Any]
-    caches: dict[str, NDArray[Any]]  # keys first and values last, which in MLA are the same
-    page_table: NDArray[np.int32]
-    prefix_len: NDArray[np.int32]
-    visibility: NDArray[np.uint32]
-    num_nodes: NDArray[np.int32]
-    scale: float
-    v_dim: int
-    window: int | None
+    def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
+        super().__init__(spec, arguments)
+        self.q, self.scale, self.window = self["q"], self["scale"], self.values.get("window")
+        # Keys first and values last. In MLA they are one array.
+        self.caches = {name: self[name] for name in self.values if name.endswith("_cache")}
+        prefixes, counts = self["prefix_len"], self["num_nodes"]
+        refuse("prefix_len", prefixes, (prefixes < 0) & (counts > 0), "it must not be negative")
+        _finite_rows("q", self.q, np.nonzero(np.arange(self.sizes["N"]) < counts[:, None]))
 
     def streams(self) -> Iterator[Stream]:
-        for b in np.flatnonzero(self.num_nodes).tolist():
-            prefix, nodes = int(self.prefix_len[b]), int(self.num_nodes[b])
+        for b in np.flatnonzero(self["num_nodes"]).tolist():
+            prefix, nodes = int(self["prefix_len"][b]), int(self["num_nodes"][b])
             first = 0 if self.window is None else max(prefix - self.window + 1, 0)
             slots = self._slots(b, first, prefix + nodes)
             visible = self._visible(b, prefix - first, nodes)
@@ -57,10 +51,10 @@ class Problem:
             ]
             for g, heads in enumerate(np.split(np.arange(self.q.shape[2]), rows[0].shape[1])):
                 wide = [each[:, g].astype(np.float64) for each in rows]
-                yield Stream(b, heads, wide[0], wide[-1][:, : self.v_dim], visible)
+                yield Stream(b, heads, wide[0], wide[-1][:, : self.sizes["v_dim"]], visible)
 
     def _visible(self, b: int, prefix: int, nodes: int) -> NDArray[np.bool_]:
-        tree = unpack_mask(self.visibility[b, :nodes], nodes)
+        tree = unpack_mask(self["visibility"][b, :nodes], nodes)
         visible = np.hstack([np.ones((nodes, prefix), np.bool_), tree])
         if self.window is not None:
             depths = np.maximum(tree.sum(axis=1) - 1, 0)
@@ -71,14 +65,14 @@ class Problem:
     def _slots(self, b: int, first: int, end: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """The page of each logical position from `first` up to `end`, and its place there."""
         pages, page_size = next(iter(self.caches.values())).shape[:2]
-        entries = self.page_table.shape[1]
+        entries = self["page_table"].shape[1]
         if end > entries * page_size:
             raise InputError(
                 f"prefix_len[{b}] + num_nodes[{b}] is {end}, but page_table maps only "
                 f"{entries * page_size} positions ({entries} pages of {page_size})"
             )
         return locate(
-            self.page_table, np.full(end - first, b), np.arange(first, end), pages, page_size
+            self["page_table"], np.full(end - first, b), np.arange(first, end), pages, page_size
         )
 
 
@@ -115,84 +109,3 @@ def _finite_rows(name: str, array: NDArray[Any], index: tuple[NDArray[Any], ...]
         at = [*(int(axis[row]) for axis in index), *rest]
         raise InputError(f"{name}{at} is {array[tuple(at)]}: it is in use, so it must be finite")
     return rows
-
-
-def mla_problem(
-    q: ArrayLike,
-    kv_cache: ArrayLike,
-    page_table: ArrayLike,
-    prefix_len: ArrayLike,
-    visibility: ArrayLike,
-    num_nodes: ArrayLike,
-    scale: float,
-    v_dim: int,
-) -> Problem:
-    args = Arguments()
-    q, caches = _reals(args, q, {"kv_cache": kv_cache}, "pages page_size C")
-    requests = _requests(args, q, page_table, prefix_len, visibility, num_nodes)
-    return Problem(
-        q, caches, *requests, _scale(scale), integer("v_dim", v_dim, 1, args.sizes["C"]), None
-    )
-
-
-def gqa_problem(
-    q: ArrayLike,
-    k_cache: ArrayLike,
-    v_cache: ArrayLike,
-    page_table: ArrayLike,
-    prefix_len: ArrayLike,
-    visibility: ArrayLike,
-    num_nodes: ArrayLike,
-    scale: float,
-    window: int | None = None,
-) -> Problem:
-    args = Arguments()
-    q, caches = _reals(args, q, {"k_cache": k_cache, "v_cache": v_cache}, "pages page_size H_kv C")
-    heads, kv_heads = args.sizes["H"], integer("the caches' H_kv", args.sizes["H_kv"], 1)
-    if heads % kv_heads:
-        raise InputError(f"q has {heads} heads, which is not a multiple of the caches' {kv_heads}")
-    requests = _requests(args, q, page_table, prefix_len, visibility, num_nodes)
-    window = None if window is None else integer("window", window, 1)
-    return Problem(q, caches, *requests, _scale(scale), args.sizes["C"], window)
-
-
-def _reals(
-    args: Arguments, q: ArrayLike, given: dict[str, ArrayLike], axes: str
-) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
-    q = args.shaped("q", q, "B N H C")
-    if q.dtype not in REAL_TYPES:
-        raise InputError(f"q must hold bfloat16, float16, float32 or float64, not {q.dtype}")
-    integer("the head size C", args.sizes["C"], 1)
-    caches = {name: args.shaped(name, cache, axes) for name, cache in given.items()}
-    for name, cache in caches.items():
-        if cache.dtype != q.dtype:
-            raise InputError(f"{name} holds {cache.dtype}, but should hold {q.dtype}, as q does")
-    return q, caches
-
-
-def _requests(
-    args: Arguments,
-    q: NDArray[Any],
-    page_table: ArrayLike,
-    prefix_len: ArrayLike,
-    visibility: ArrayLike,
-    num_nodes: ArrayLike,
-) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.uint32], NDArray[np.int32]]:
-    slots = args.sizes["N"]
-    table = args.integers("page_table", page_table, "B max_pages")
-    prefixes = args.integers("prefix_len", prefix_len, "B")
-    counts = args.counts("num_nodes", num_nodes, "B", slots)
-    refuse("prefix_len", prefixes, (prefixes < 0) & (counts > 0), "it must not be negative")
-    args.sizes["W"] = mask_words(slots)
-    words = args.shaped("visibility", visibility, "B N W")
-    if words.dtype not in (np.uint32, np.int32):
-        raise InputError(f"visibility must be packed in uint32 or int32, not {words.dtype}")
-    _finite_rows("q", q, np.nonzero(np.arange(slots) < counts[:, None]))
-    return table, prefixes, words.astype(np.uint32, copy=False), counts
-
-
-def _scale(value: float) -> float:
-    scale = real("scale", value)
-    if math.isinf(scale):
-        raise InputError(f"scale must be finite, not {scale}")
-    return scale

@@ -1,14 +1,15 @@
 """Attention of every tree node over a paged prefix and the nodes that it may see, in float64."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kdtr.errors import InputError
-from kdtr.reference.attention.paged import Problem, Reals, Stream, gqa_problem, mla_problem
+from kdtr.reference.attention.paged import Problem, Reals, Stream
 from kdtr.results import Attention
+from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec.values import HostArray
 
 # Rows are taken a few at a time, so that a long prefix never needs the whole score matrix.
 MOST_SCORES = 2**23
@@ -26,14 +27,24 @@ def verify_attn_mla(
     num_nodes: ArrayLike,
     scale: float,
     v_dim: int,
-) -> Attention[NDArray[Any]]:
-    """Absorbed MLA: all heads of `q` [B, N, H, C] share `kv_cache` [pages, page_size, C].
+) -> Attention[HostArray]:
+    """Multi-head latent attention in its absorbed form.
 
-    A cached row is the key, and its first `v_dim` elements are the value.
+    Args:
+        q: [B, N, H, C] bfloat16, float16 or float32.
+        kv_cache: [pages, page_size, C] in the type of `q`, shared by all heads.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
+        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
+        num_nodes: [B] int32.
+        scale: multiplies the scores.
+        v_dim: a cached row is the key, and its first `v_dim` elements are the value.
+
+    Returns:
+        output: [B, N, H, v_dim] in the type of `q`.
+        lse: [B, N, H] float32.
     """
-    return _attend(
-        mla_problem(q, kv_cache, page_table, prefix_len, visibility, num_nodes, scale, v_dim)
-    )
+    return _attend(Problem(VERIFY_ATTN_MLA, locals()))
 
 
 def verify_attn_gqa(
@@ -47,26 +58,33 @@ def verify_attn_gqa(
     scale: float,
     *,
     window: int | None = None,
-) -> Attention[NDArray[Any]]:
-    """Head h of `q` [B, N, H, C] uses head h // (H / H_kv) of caches [pages, page_size, H_kv, C].
+) -> Attention[HostArray]:
+    """Grouped-query attention: head h of `q` uses head h // (H / H_kv) of the caches.
 
-    With `window`, a node at position p sees only positions above p - window.
+    Args:
+        q: [B, N, H, C] bfloat16, float16 or float32.
+        k_cache, v_cache: [pages, page_size, H_kv, C] in the type of `q`.
+        page_table: [B, max_pages] int32.
+        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
+        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
+        num_nodes: [B] int32.
+        scale: multiplies the scores.
+        window: a node at position p sees only positions above p - window.
+
+    Returns:
+        output: [B, N, H, v_dim] in the type of `q`, where v_dim is C.
+        lse: [B, N, H] float32.
     """
-    return _attend(
-        gqa_problem(
-            q, k_cache, v_cache, page_table, prefix_len, visibility, num_nodes, scale, window
-        )
-    )
+    return _attend(Problem(VERIFY_ATTN_GQA, locals()))
 
 
-def _attend(problem: Problem) -> Attention[NDArray[Any]]:
-    output = np.zeros((*problem.q.shape[:3], problem.v_dim), problem.q.dtype)
-    lse = np.full(problem.q.shape[:3], -np.inf, np.float32)
+def _attend(problem: Problem) -> Attention[HostArray]:
+    out = Attention(**problem.padded_outputs())
     for stream in problem.streams():
         for rows, log_p, row_lse in softmaxes(problem, stream):
-            output[rows] = np.exp(log_p) @ stream.values
-            lse[rows] = row_lse
-    return Attention(output, lse)
+            out.output[rows] = np.exp(log_p) @ stream.values
+            out.lse[rows] = row_lse
+    return out
 
 
 def softmaxes(problem: Problem, stream: Stream) -> Iterator[tuple[Rows, Reals, Reals]]:

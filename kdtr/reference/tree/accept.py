@@ -1,15 +1,17 @@
 """The walk that accepts the longest drafted path the target model agrees with."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kdtr.arguments import MAX_REFERENCE_BUDGET, integer
 from kdtr.errors import InputError
-from kdtr.reference.inputs import Arguments, as_array
 from kdtr.results import Acceptance
+from kdtr.spec import Field, HostCall, OpSpec
+from kdtr.spec.tree import TREE_ACCEPT
+from kdtr.spec.values import to_numpy
+
+_POSTERIOR = OpSpec("follow_verified_tree", [Field("posterior", np.int32, "N")], [])
 
 
 def follow_verified_tree(
@@ -19,9 +21,9 @@ def follow_verified_tree(
 
     `posterior[i]` is the target's next token after node i; a [1, N] array is taken as [N].
     """
-    array = as_array("posterior", posterior)
+    array = to_numpy("posterior", posterior)
     array = array[0] if array.ndim == 2 and len(array) == 1 else array
-    predicted = Arguments().integers("posterior", array, "N").tolist()
+    predicted = HostCall(_POSTERIOR, {"posterior": array})["posterior"].tolist()
     if not 0 < len(child_maps) <= len(predicted):
         raise InputError(
             f"a tree needs a root and a prediction for each node, but child_maps has "
@@ -77,36 +79,37 @@ def tree_accept(
     *,
     stop_tokens: ArrayLike | None = None,
     max_commit: ArrayLike | None = None,
-) -> Acceptance[NDArray[Any]]:
+) -> Acceptance[NDArray[np.int32]]:
     """Walk each request's tree, and cut what it commits at a stop token and at `max_commit`.
 
     A request whose `num_nodes` or `max_commit` is 0 is padding: it gets lengths 0.
-    """
-    arguments = Arguments()
-    tokens = arguments.integers("tokens", tokens, "B N")
-    batch, slots = tokens.shape
-    integer("the node count N", slots, 1, MAX_REFERENCE_BUDGET + 1)
-    first = arguments.integers("next_token", next_token, "B N")
-    sibling = arguments.integers("next_sibling", next_sibling, "B N")
-    counts = arguments.counts("num_nodes", num_nodes, "B", slots)
-    predicted = arguments.integers("target_predict", target_predict, "B N")
-    stops = arguments.integers("stop_tokens", [] if stop_tokens is None else stop_tokens, "S")
-    limits = counts if max_commit is None else arguments.counts("max_commit", max_commit, "B")
 
-    out = Acceptance[NDArray[Any]](
-        accepted_path=np.full((batch, slots), -1, np.int32),
-        accept_len=np.zeros(batch, np.int32),
-        proposed=np.full((batch, slots), -1, np.int32),
-        commit_len=np.zeros(batch, np.int32),
-    )
-    for b, count in enumerate(counts):
+    Args:
+        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
+        num_nodes: [B] int32.
+        target_predict: [B, N] int32, the target model's next token after each node.
+        stop_tokens: [S] int32; the commit ends after the first of these.
+        max_commit: [B] int32, the most tokens to commit.
+
+    Returns:
+        accepted_path, proposed: [B, N] int32.
+        accept_len, commit_len: [B] int32.
+    """
+    call = HostCall(TREE_ACCEPT, locals())
+    stops = [] if stop_tokens is None else call["stop_tokens"]
+    limits = call["num_nodes" if max_commit is None else "max_commit"]
+
+    out = Acceptance(**call.padded_outputs())
+    for b, count in enumerate(call["num_nodes"]):
         if count == 0 or limits[b] == 0:
             continue
-        children = children_from_links(first[b, :count].tolist(), sibling[b, :count].tolist(), b)
-        token = tokens[b].tolist()
+        first, sibling, token = (
+            call[name][b, :count].tolist() for name in ("next_token", "next_sibling", "tokens")
+        )
+        children = children_from_links(first, sibling, b)
         # Ascending order lets the highest index win among siblings with equal tokens.
         child_maps = [{token[child]: child for child in sorted(each)} for each in children]
-        path, bonus = follow_verified_tree(child_maps, predicted[b])
+        path, bonus = follow_verified_tree(child_maps, call["target_predict"][b])
 
         proposed = [*(token[node] for node in path[1:]), bonus][: limits[b]]
         length = next((i + 1 for i, each in enumerate(proposed) if each in stops), len(proposed))

@@ -3,18 +3,27 @@
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kdtr.arguments import MAX_REFERENCE_BUDGET, integer, mask_words, real
-from kdtr.reference.inputs import Arguments
-from kdtr.reference.masks import pack_mask
 from kdtr.results import Tree
+from kdtr.spec import HostCall
+from kdtr.spec.masks import pack_mask
+from kdtr.spec.tree import TREE_BUILD
+from kdtr.spec.values import HostArray, refuse
 
 Ranks = tuple[int, ...]
+
+_ONE_REQUEST = replace(
+    TREE_BUILD,
+    inputs=[
+        replace(field, axes=field.axes.removeprefix("B "))
+        for field in TREE_BUILD.inputs
+        if field.name != "root_token"
+    ],
+)
 
 
 @dataclass(frozen=True)
@@ -60,10 +69,20 @@ def build_ddtree_tree_from_topk(
     min_score: float | None = None,
 ) -> DraftTree:
     """Build one request's tree of at most `budget` drafted nodes from [D, K] tables."""
-    log_probs, token_ids = Arguments().table(top_log_probs, top_token_ids, "D K")
-    budget = integer("budget", budget, 0, MAX_REFERENCE_BUDGET)
-    floor = None if min_score is None else real("min_score", min_score)
+    call = HostCall(_ONE_REQUEST, locals())
+    return _build(_log_probs(call), call["top_token_ids"], call["budget"], call["min_score"])
 
+
+def _log_probs(call: HostCall) -> NDArray[np.float32]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded: NDArray[np.float32] = call["top_log_probs"].astype(np.float32, copy=False)
+    refuse("top_log_probs", rounded, ~(rounded < np.inf), "log-probs are finite or -inf")
+    return rounded
+
+
+def _build(
+    log_probs: NDArray[np.float32], token_ids: NDArray[np.int32], budget: int, floor: float | None
+) -> DraftTree:
     index_of: dict[Ranks, int] = {(): 0}
     tokens: list[int] = []
     depths, parents, scores = [], [-1], [0.0]
@@ -106,29 +125,29 @@ def tree_build(
     *,
     min_score: float | None = None,
     pad_token: int = -1,
-) -> Tree[NDArray[Any]]:
-    """Build a tree for each request of [B, D, K] tables, padded to N = budget + 1 nodes.
+) -> Tree[HostArray]:
+    """Build a tree for each request, padded to N nodes.
 
-    With `min_score`, a search ends at the first best candidate that scores no more than it.
+    Args:
+        top_log_probs: [B, D, K] float32, the log-probs of each position's K best tokens.
+        top_token_ids: [B, D, K] int32, those tokens.
+        root_token: [B] int32.
+        budget: the most drafted nodes in a tree; N is budget + 1.
+        min_score: the search ends at the first best candidate that scores no more than this.
+        pad_token: the token of unused nodes.
+
+    Returns:
+        num_nodes: [B] int32, root included.
+        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
+        scores: [B, N] float64.
+        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
-    arguments = Arguments()
-    log_probs, token_ids = arguments.table(top_log_probs, top_token_ids, "B D K")
-    roots = arguments.integers("root_token", root_token, "B")
-    budget = integer("budget", budget, 0, MAX_REFERENCE_BUDGET)
+    call = HostCall(TREE_BUILD, locals())
+    log_probs, token_ids, budget = _log_probs(call), call["top_token_ids"], call["budget"]
 
-    shape = (len(roots), budget + 1)
-    out = Tree[NDArray[Any]](
-        num_nodes=np.zeros(len(roots), np.int32),
-        tokens=np.full(shape, integer("pad_token", pad_token), np.int32),
-        parents=np.full(shape, -1, np.int32),
-        depths=np.zeros(shape, np.int32),
-        scores=np.full(shape, -np.inf),
-        next_token=np.full(shape, -1, np.int32),
-        next_sibling=np.full(shape, -1, np.int32),
-        visibility=np.zeros((*shape, mask_words(budget + 1)), np.uint32),
-    )
-    for b, root in enumerate(roots):
-        tree = build_ddtree_tree_from_topk(log_probs[b], token_ids[b], budget, min_score=min_score)
+    out = Tree(**call.padded_outputs())
+    for b, root in enumerate(call["root_token"]):
+        tree = _build(log_probs[b], token_ids[b], budget, call["min_score"])
         out.num_nodes[b] = count = len(tree.parents)
         out.tokens[b, 0] = root
         out.tokens[b, 1:count] = tree.node_token_ids

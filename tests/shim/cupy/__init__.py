@@ -8,12 +8,14 @@ import ctypes
 import hashlib
 import os
 import subprocess
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
 
-from kdtr.gpu.runtime import device as runtime
+from kdtr.gpu.runtime import kernel, launch
 
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
 PTX, HOPPER_PTX = map(HEADER.with_name, ("ptx_host.h", "hopper_ptx_host.h"))
@@ -38,6 +40,7 @@ extern "C" bool launch(const unsigned* shape, char** arguments, const size_t* si
 
 class ndarray(np.ndarray):
     device = SimpleNamespace(id=0)
+    __cuda_array_interface__ = None
 
     @property
     def data(self):
@@ -57,12 +60,19 @@ def empty(shape, dtype):
     return array.view(ndarray)
 
 
-class Device(contextlib.nullcontext):
-    """A card with few multiprocessors, which is enough to split work. It is a Hopper if asked,
+def from_dlpack(array):
+    return np.from_dlpack(array).view(ndarray)
+
+
+class Device:
+    """A GPU with few SMs, which is enough to split work. It is a Hopper if asked,
     and otherwise has as little shared memory as sm_120."""
 
     id = 0
     compute_capability = "90" if HOPPER else "80"
+
+    def __init__(self, device=None):
+        pass
 
     def synchronize(self):
         """Every launch has finished by the time that it returns."""
@@ -72,24 +82,45 @@ class Device(contextlib.nullcontext):
         return {"MultiProcessorCount": 7, "MaxSharedMemoryPerMultiprocessor": SHARED_BYTES}
 
 
-class Stream(contextlib.nullcontext):
-    ptr = 0
+class Stream:
+    """As CuPy's does, a `with` block goes back to the enclosing block's stream, not to `use`'s."""
+
+    ptr = device_id = 0
 
     def is_capturing(self):
         return False
 
+    def use(self):
+        Stream.current = self
+
+    def __enter__(self):
+        _entered.append(self)
+        self.use()
+        return self
+
+    def __exit__(self, *_):
+        _entered.pop()
+        _entered[-1].use()
+
+
+Stream.null = Stream.current = Stream()
+_entered = [Stream.null]
 
 cuda = SimpleNamespace(
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1, driverGetVersion=lambda: 13000),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 1,
+        getDevice=lambda: 0,
+        setDevice=lambda device: None,
+        driverGetVersion=lambda: 13000,
+    ),
     Device=Device,
-    get_current_stream=Stream,
+    Stream=Stream,
+    get_current_stream=lambda device=None: Stream.current,
     using_allocator=contextlib.nullcontext,
 )
 
 
 class RawKernel:
-    max_dynamic_shared_size_bytes = 48 << 10
-
     def __init__(self, code, name, options):
         options = [option for option in options if not option.startswith("-arch")]
         code = HEADER.read_text().replace("#pragma once", "") + code + ENTRY.format(name=name)
@@ -107,28 +138,55 @@ class RawKernel:
         self._launch.restype = ctypes.c_bool
         self.kernel = SimpleNamespace(ptr=ctypes.cast(self._launch, ctypes.c_void_p).value)
 
-    def __call__(self, grid, block, arguments, shared_mem=0):
-        assert shared_mem <= self.max_dynamic_shared_size_bytes <= SHARED_BYTES - 1024
-        shape = (ctypes.c_uint * 5)(*(*grid, 1, 1)[:3], *block, shared_mem)
+    def __call__(self, grid, block, arguments):
         values = [np.array(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        sizes = (ctypes.c_size_t * 64)(*(value.nbytes for value in values))
-        assert self._launch(shape, pointers, sizes), "the arguments don't fit the kernel"
+        _run(self.kernel.ptr, (*(*grid, 1, 1)[:3], *block, 0), pointers, values)
 
 
-def _launch_kernel(configuration, function, addresses, _extra):
-    x, y, z, threads, _, _, shared = configuration.contents.sizes
-    launch = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(function.value)
-    return not launch((ctypes.c_uint * 5)(x, y, z, threads, shared), addresses, None)
+def _run(function, shape, pointers, values):
+    sizes = (ctypes.c_size_t * 64)(*(value.nbytes for value in values))
+    entry = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3)(function)
+    assert entry((ctypes.c_uint * 5)(*shape), pointers, sizes), "the arguments don't fit the kernel"
 
 
-def _encode_map(to, _type, _rank, pointer, sizes, strides, box, *_options):
+# The driver's structs are real. Only the calls that need a GPU are replaced.
+SUCCESS = (driver.CUresult.CUDA_SUCCESS,)
+_shared_limits = {}
+_bound = weakref.WeakValueDictionary()  # by the address of their parameters
+
+
+class _KnownLaunch(launch.BoundLaunch):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        _bound[self.parameters] = self
+
+
+def _set_shared_limit(function, _attribute, size):
+    assert size <= SHARED_BYTES - 1024
+    _shared_limits[int(function)] = size
+    return SUCCESS
+
+
+def _launch_kernel(config, function, parameters, _extra):
+    assert config.sharedMemBytes <= _shared_limits.get(int(function), 48 << 10)
+    grid = config.gridDimX, config.gridDimY, config.gridDimZ
+    shape = *grid, config.blockDimX, config.sharedMemBytes
+    _run(int(function), shape, parameters, _bound[parameters]._values)
+    return SUCCESS
+
+
+def _encode_map(_type, _rank, pointer, sizes, strides, box, *_options):
+    sizes, strides, box = ([int(each) for each in values] for values in (sizes, strides, box))
     assert all(sizes), "the driver refuses an empty axis"
-    assert not any(each % 16 for each in (pointer.value, *strides)), "and misaligned rows"
-    (ctypes.c_uint64 * 5).from_address(to.value)[:] = pointer.value, *strides, box[2]
-    return 0
+    assert not any(each % 16 for each in (pointer, *strides)), "and misaligned rows"
+    encoded = driver.CUtensorMap()
+    (ctypes.c_uint64 * 5).from_address(encoded.getPtr())[:] = pointer, *strides, box[2]
+    return *SUCCESS, encoded
 
 
-runtime.driver = lambda: SimpleNamespace(
-    cuLaunchKernelEx=_launch_kernel, cuTensorMapEncodeTiled=_encode_map
-)
+driver.cuLaunchKernelEx = _launch_kernel
+driver.cuFuncSetAttribute = _set_shared_limit
+driver.cuTensorMapEncodeTiled = _encode_map
+launch.BoundLaunch = _KnownLaunch
+kernel._compile_with_nvrtc = kernel._compile_with_cupy

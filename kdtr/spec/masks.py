@@ -3,7 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.arguments import mask_words
+
+def mask_words(nodes: int) -> int:
+    """W: the 32-bit words in one row of a packed mask over `nodes` nodes."""
+    return -(-nodes // 32)
 
 
 def pack_mask(visible: NDArray[np.bool_]) -> NDArray[np.uint32]:

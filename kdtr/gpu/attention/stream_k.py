@@ -1,0 +1,113 @@
+"""The grid of the stream-K scheduler (`stream_k.cuh`), which depends on shapes alone."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdtr.gpu.attention.params import Heads, Params
+from kdtr.gpu.runtime.device import device_properties
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.plan import Plan
+from kdtr.spec.limits import INT32_MAX
+from kdtr.spec.values import integer
+
+STREAM_K = c_struct(
+    "StreamK",
+    {
+        "partial_output partial_lse boundaries": np.uint64,
+        "group_size group_count passes overhead_tiles": np.int32,
+    },
+)
+
+ELEMENT_BYTES = 2
+LSE_BYTES = 4
+OVERHEAD_KEYS = 128  # a row tile's prologue and epilogue take about as long as this many keys
+RIDGE = 250  # the roofline's ridge point: below this many FLOPs a byte, memory sets the pace
+MERGE_THREADS = 256
+MERGE_THREADS_PER_SM = 1024
+BOUNDARY_BYTES = 16
+
+
+class Tiling(NamedTuple):
+    """A tensor-core kernel, and how it cuts the work."""
+
+    kernel: Kernel
+    threads: int
+    rows: int
+    keys: int
+    ctas: int  # that run on the GPU at once
+
+
+def tile_defines(heads: Heads, rows: int, keys: int) -> tuple[tuple[str, int | str], ...]:
+    return (
+        ("ELEMENT", heads.dtype),
+        ("VALUE_SIZE", heads.value_size),
+        ("TILE_ROWS", rows),
+        ("TILE_KEYS", keys),
+    )
+
+
+def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
+    return Kernel(
+        "attention/merge",
+        (*tile_defines(heads, tiling.rows, tiling.keys), ("THREADS", MERGE_THREADS)),
+        pdl=tiling.kernel.pdl,
+    )
+
+
+def _workspace_parts(heads: Heads, tiling: Tiling) -> tuple[int, int, int]:
+    """The bytes of two partial row tiles for each CTA, of their lse, and of the splits."""
+    rows = 2 * tiling.ctas * tiling.rows
+    return rows * heads.value_size * ELEMENT_BYTES, rows * LSE_BYTES, tiling.ctas * BOUNDARY_BYTES
+
+
+def workspace_size(heads: Heads, tiling: Tiling) -> int:
+    return sum(_workspace_parts(heads, tiling))
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes(heads: Heads, tiling: Tiling, row_tiles: int) -> int:
+    """How many times to go over the keys, each time with one CTA group's row tiles.
+
+    Smaller groups leave fewer CTAs idle, but each pass reads the cache again.
+    """
+    channels = heads.key_size + heads.value_size
+    key_bytes = ELEMENT_BYTES * (heads.key_size if heads.values_in_keys else channels)
+    operations_a_byte = 2 * row_tiles * tiling.rows * channels / key_bytes
+
+    def relative_time(passes: int) -> float:
+        size = -(-row_tiles // passes)
+        busy = tiling.ctas // size * row_tiles / passes / tiling.ctas
+        return max(1 / busy, passes * RIDGE / operations_a_byte)
+
+    sizes = range(min(row_tiles, tiling.ctas), 0, -1)
+    return min((-(-row_tiles // size) for size in sizes), key=relative_time)
+
+
+def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> list[Launch]:
+    """The tiling's kernel, with any further arguments, and the merge of what it split."""
+    heads = params.heads
+    row_tiles = -(-params.rows // tiling.rows)
+    passes = _passes(heads, tiling, row_tiles)
+    size = -(-row_tiles // passes)
+    count = tiling.ctas // size
+    overhead = -(-OVERHEAD_KEYS // tiling.keys)
+    units = plan.sizes["B"] * plan.sizes["H_kv"] * passes
+    most_tiles = units * (params.positions // tiling.keys + 1 + overhead)
+    integer("the most key tiles that these shapes allow", most_tiles, 0, INT32_MAX // 2)
+
+    output_bytes, lse_bytes, boundary_bytes = _workspace_parts(heads, tiling)
+    partial_output = plan.workspace(output_bytes + lse_bytes + boundary_bytes)
+    partial_lse = partial_output + output_bytes
+    members = partial_output, partial_lse, partial_lse + lse_bytes, size, count, passes, overhead
+    arguments = params.struct, np.array([members], STREAM_K)
+    threads = MERGE_THREADS_PER_SM * device_properties(plan.device).sm_count
+    slices = max(1, threads // MERGE_THREADS // tiling.ctas)
+    if not units:
+        return []
+    return [
+        Launch(tiling.kernel, (size, count), tiling.threads, (*arguments, *more)),
+        Launch(merge_kernel(heads, tiling), (size, count - 1, slices), MERGE_THREADS, arguments),
+    ]

@@ -1,0 +1,60 @@
+"""`kdtr.gpu.DecodeStep` on the host: the same stages, each run by its reference."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kdtr import reference
+from kdtr.results import Commit, Draft
+from kdtr.spec import HostCall
+from kdtr.spec.step import DECODE_STEP, HALVES, BaseStep
+from kdtr.spec.values import HostArray
+
+
+def step_positions(
+    prefix_len: HostArray, depths: HostArray, max_commit: HostArray | None, num_nodes: HostArray
+) -> dict[str, HostArray]:
+    active = np.ones(len(num_nodes), np.bool_) if max_commit is None else max_commit > 0
+    num_nodes *= active
+    return {"positions": (prefix_len[:, None] + depths) * active[:, None]}
+
+
+def step_advance(
+    proposed: HostArray, commit_len: HostArray, prefix_len: HostArray, root_token: HostArray
+) -> dict[str, HostArray]:
+    grown = commit_len > 0
+    prefix_len += commit_len
+    root_token[grown] = proposed[grown, commit_len[grown] - 1]
+    return {}
+
+
+_OWN_STAGES: dict[str, Callable[..., dict[str, HostArray]]] = {
+    "step_positions": step_positions,
+    "step_advance": step_advance,
+}
+
+
+class ReferenceStep(BaseStep[HostArray]):
+    def _prepare(self, arguments: dict[str, Any]) -> None:
+        self._values: dict[str, Any] = dict(
+            arguments, k=HostCall(DECODE_STEP, arguments).sizes["k"]
+        )
+
+    def draft(self, draft_logits: HostArray) -> Draft[HostArray]:
+        return Draft(**self._run("draft_logits", draft_logits, Draft))
+
+    def commit(self, target_logits: HostArray) -> Commit[HostArray]:
+        return Commit(**self._run("target_logits", target_logits, Commit))
+
+    def _run(self, half: str, logits: HostArray, result_type: type) -> dict[str, HostArray]:
+        values = self._values
+        values["logits"] = logits
+        for stage in HALVES[half]:
+            arguments = {field.name: values[field.name] for field in stage.inputs}
+            if stage.name in _OWN_STAGES:
+                values |= _OWN_STAGES[stage.name](**arguments)
+            else:
+                values |= vars(getattr(reference, stage.name)(**arguments))
+        return {field.name: values[field.name] for field in dataclasses.fields(result_type)}

@@ -1,0 +1,149 @@
+"""Holds one call's arguments to an op's spec, with one wording for each error."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kdtr.errors import InputError
+from kdtr.spec.limits import INT32_MAX, INT32_MIN
+from kdtr.spec.op import Field, Limit, OpSpec, Role
+from kdtr.spec.values import HostArray, bind_axes, integer, is_real, real, refuse, to_numpy
+
+
+class _Sizes(dict[str, int]):
+    """Axes and integer scalars. Each is held to its limit, and derived ones appear when read."""
+
+    def __init__(self, spec: OpSpec, on_gpu: bool) -> None:
+        self._spec, self._on_gpu = spec, on_gpu
+
+    def __missing__(self, name: str) -> int:
+        return self.add(name, self._spec.derived[name](self))
+
+    def setdefault(self, name: str, size: int, /) -> int:
+        return self[name] if name in self or name in self._spec.derived else self.add(name, size)
+
+    def add(self, name: str, value: Any, fits_int32: bool = False) -> int:
+        if name in self._spec.limits or fits_int32:
+            limit = self._spec.limits.get(name, Limit())
+            label = f"{limit.meaning} {name}".strip()
+            if self._on_gpu and limit.gpu:
+                value = integer(f"{label} on the GPU", value, *limit.gpu)
+            value = integer(label, value, limit.low, self.highest(limit))
+        self[name] = value
+        return self[name]
+
+    def highest(self, limit: Limit) -> int:
+        return min(limit.high, self[limit.within]) if limit.within else limit.high
+
+
+class Call:
+    """Arguments whose scalars and shapes fit the spec. `call[name]` is None if one was left out."""
+
+    on_gpu = False
+
+    def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
+        self.spec = spec
+        self.sizes = _Sizes(spec, self.on_gpu)
+        self.values: dict[str, Any] = {}
+        self.arrays: dict[str, dict[str, Any]] = {}  # of each field, by their names in errors
+        for field in spec.inputs:
+            self.bind(field, arguments.get(field.name))
+        for rule in spec.rules:
+            rule(self)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def bind(self, field: Field, value: Any) -> None:
+        value = field.default if value is None else value
+        if value is None:
+            if not field.optional:
+                raise InputError(f"{field.name} must not be None")
+        elif field.axes:
+            arrays = {}
+            for label, part, axes in field.parts(value):
+                arrays[label] = self.array(field, label, part)
+                bind_axes(self.sizes, label, arrays[label].shape, axes)
+            self.arrays[field.name] = arrays
+            value = arrays.get(field.name, value)
+        elif "int" in field.type_names[0]:
+            value = self.sizes.add(field.name, value, fits_int32=True)
+        else:
+            value = real(field.name, value)
+        self.values[field.name] = value
+
+    def array(self, field: Field, label: str, value: Any) -> Any:
+        """One of an argument's arrays, as something with a `shape` and a `dtype`."""
+        return value
+
+    def shape(self, field: Field) -> tuple[int, ...]:
+        """An output's shape."""
+        if field.name in self.arrays:
+            return tuple(self[field.name].shape)
+        return tuple(self.sizes[axis] for axis in field.axes.split())
+
+    def type_name(self, field: Field) -> str:
+        """An output's type."""
+        return str(self[field.typed_by].dtype) if field.typed_by else field.type_names[0]
+
+    def check_type(self, field: Field, label: str, array: Any) -> None:
+        """`array` must have one of the field's own types."""
+        allowed = (self.type_name(field),) if field.typed_by else field.type_names
+        if field.role is not Role.BYTES and str(array.dtype) not in allowed:
+            raise _wrong_type(label, array, " or ".join(allowed), field.typed_by)
+
+
+class HostCall(Call):
+    """A reference's arguments, as numpy arrays.
+
+    Integers of any width become the field's type. Real numbers stay in the type that they came in.
+    """
+
+    def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
+        super().__init__(spec, arguments)
+        for field in spec.inputs:
+            if field.name in self.arrays and field.role is not Role.BYTES:
+                self.values[field.name] = self._converted(field, self[field.name])
+
+    def array(self, field: Field, label: str, value: Any) -> HostArray:
+        if all(output.name != field.name for output in self.spec.outputs):
+            return to_numpy(label, value)
+        if not isinstance(value, np.ndarray) or not value.flags.writeable:
+            raise InputError(f"{label} must be a writable numpy array, as it is changed in place")
+        return value
+
+    def padded_outputs(self) -> dict[str, HostArray]:
+        """New arrays for the outputs, filled with their padding."""
+        return {
+            field.name: np.full(
+                self.shape(field),
+                self[field.padding] if isinstance(field.padding, str) else field.padding,
+                self.type_name(field),
+            )
+            for field in self.spec.outputs
+        }
+
+    def _converted(self, field: Field, array: HostArray) -> HostArray:
+        name, holds_integers = field.name, array.dtype.kind in "iu"
+        if field.typed_by or field.role is Role.MASK:
+            self.check_type(field, name, array)
+            return array if field.typed_by else array.astype(field.dtype, copy=False)
+        if "int" not in field.type_names[0]:
+            types_an_output = any(output.typed_by == name for output in self.spec.outputs)
+            if not is_real(array) and (types_an_output or not holds_integers):
+                raise _wrong_type(name, array, "a real type")
+            return array
+        if array.size:  # an empty list arrives as float64
+            if not holds_integers:
+                raise _wrong_type(name, array, "an integer type")
+            refuse(name, array, (array < INT32_MIN) | (array > INT32_MAX), "it must fit int32")
+        if limit := self.spec.limits.get(name):
+            low, high = limit.low, self.sizes.highest(limit)
+            refuse(name, array, (array < low) | (array > high), f"it must be from {low} to {high}")
+        return array.astype(field.dtype, copy=False)
+
+
+def _wrong_type(label: str, array: Any, wanted: str, chooser: str = "") -> InputError:
+    reason = f", as {chooser} is" if chooser else ""
+    return InputError(f"{label} has type {array.dtype}, but should be {wanted}{reason}")

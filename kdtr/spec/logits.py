@@ -1,0 +1,43 @@
+"""From rows of logits to a draft table, and to the target's token after each node."""
+
+import numpy as np
+
+from kdtr.errors import InputError
+from kdtr.spec.call import Call
+from kdtr.spec.limits import MAX_VOCABULARY, MAX_WIDTH
+from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
+from kdtr.spec.tree import DEPTH, NODE_COUNT
+
+VOCABULARY = Limit(1, MAX_VOCABULARY, meaning="the vocabulary")
+
+
+def _temperature_has_uniform(call: Call) -> None:
+    if call["temperature"] is not None and call["uniform"] is None:
+        raise InputError("temperature needs uniform, the random numbers to draw by")
+
+
+DRAFT_TOPK = OpSpec(
+    "draft_topk",
+    inputs=(
+        Field("logits", np.float32, "B D V", other_types=HALF_TYPES, strided=True),
+        Field("k", np.int32),
+    ),
+    outputs=(
+        Field("top_log_probs", np.float32, "B D k", Role.APPROXIMATE),
+        Field("top_token_ids", np.int32, "B D k"),
+    ),
+    limits={"D": DEPTH, "V": VOCABULARY, "k": Limit(0, MAX_WIDTH, within="V")},
+)
+
+TARGET_PICK = OpSpec(
+    "target_pick",
+    inputs=(
+        Field("logits", np.float32, "B N V", other_types=HALF_TYPES, strided=True),
+        Field("num_nodes", np.int32, "B", optional=True),
+        Field("temperature", np.float32, "B", optional=True),
+        Field("uniform", np.float32, "B N", optional=True),
+    ),
+    outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),
+    limits={"V": VOCABULARY, "num_nodes": NODE_COUNT},
+    rules=(_temperature_has_uniform,),
+)

@@ -1,0 +1,134 @@
+"""The parts that an op's declaration is made of."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kdtr.spec.limits import INT32_MAX, INT32_MIN
+from kdtr.spec.values import HostArray
+
+if TYPE_CHECKING:
+    from kdtr.spec.call import Call
+
+HALF_TYPES = ml_dtypes.bfloat16, np.float16
+
+
+class Role(Enum):
+    """What a field's elements mean, which decides how they are converted and compared."""
+
+    EXACT = auto()  # numbers that must be equal
+    APPROXIMATE = auto()  # real numbers that are judged by a tolerance
+    MASK = auto()  # a square boolean matrix whose rows are packed into 32-bit words
+    BYTES = auto()  # only the bytes count, whatever numbers they spell
+    SET = auto()  # a list in no order; in a file, one number stands for a list of one
+
+
+@dataclass(frozen=True)
+class Field:
+    """An argument or an output. An output that is named as an argument changes it in place."""
+
+    name: str
+    dtype: DTypeLike
+    axes: str = ""  # such as "B D K"; none for a scalar; a last "..." stands for any further axes
+    role: Role = Role.EXACT
+    optional: bool = False  # an argument with a default, or an output that a port may leave out
+    default: float | None = None
+    other_types: tuple[DTypeLike, ...] = ()  # allowed besides `dtype`
+    typed_by: str = ""  # the argument whose type this field always has
+    strided: bool = False  # a kernel takes any strides, as long as the last axis is contiguous
+    layered: bool = False  # may also come as a sequence of arrays that lack the first axis
+    length: str = ""  # the per-request count from which an output's second axis is padding
+    padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
+
+    @cached_property
+    def type_names(self) -> tuple[str, ...]:
+        # torch has few operations on uint32, so a mask may hold the same bits as int32.
+        others = (np.int32,) if self.role is Role.MASK else self.other_types
+        return tuple(np.dtype(each).name for each in (self.dtype, *others))
+
+    def alike(self, name: str, axes: str, **changes: Any) -> Field:
+        """Another field, which always has this argument's type."""
+        return replace(self, name=name, axes=axes, typed_by=self.name, **changes)
+
+    def parts(self, value: Any) -> list[tuple[str, Any, str]]:
+        """The arrays of an argument, each with its name for errors and its axes."""
+        if self.layered and isinstance(value, Sequence):
+            axes = self.axes.partition(" ")[2]
+            return [(f"{self.name}[{i}]", array, axes) for i, array in enumerate(value)]
+        return [(self.name, value, self.axes)]
+
+    def settled(self, inputs: Mapping[str, HostArray]) -> Field:
+        """The field with the one type and rank that it has in a call with `inputs`."""
+        chooser = inputs.get(self.typed_by or self.name)
+        if chooser is None:
+            return self
+        field, axes = self, self.axes.split()
+        if axes[-1:] == ["..."] and chooser.ndim >= len(axes) - 1:
+            further = (f"axis{i}" for i in range(len(axes) - 1, chooser.ndim))
+            field = replace(field, axes=" ".join([*axes[:-1], *further]))
+        for dtype in self.other_types:
+            if chooser.dtype.name == np.dtype(dtype).name:
+                return replace(field, dtype=dtype, other_types=())
+        return field
+
+
+class Limit(NamedTuple):
+    """The range of an axis, of an integer scalar or of an integer array's entries.
+
+    Only the host checks an array's entries. A kernel clamps them.
+    """
+
+    low: int = INT32_MIN
+    high: int = INT32_MAX
+    within: str = ""  # an axis or a scalar that it must not exceed either
+    gpu: tuple[int, int] | None = None  # the kernels' range, where it is narrower
+    meaning: str = ""  # of an axis, for errors: "the node count"
+
+
+@dataclass(frozen=True, eq=False)
+class OpSpec:
+    """An op's signature. An integer scalar's name can also serve as an axis."""
+
+    name: str
+    inputs: Sequence[Field]
+    outputs: Sequence[Field]
+    limits: Mapping[str, Limit] = dataclasses.field(default_factory=dict)
+    # The axes whose size follows from other axes and scalars.
+    derived: Mapping[str, Callable[[Mapping[str, int]], int]] = dataclasses.field(
+        default_factory=dict
+    )
+    # Each raises `InputError` for shapes, types or scalars that do not go together.
+    rules: Sequence[Callable[[Call], None]] = ()
+    batch: str = "B"  # the axis that counts independent requests, if any
+
+    def renamed(self, **names: str) -> OpSpec:
+        """The same op, reading some of its arguments under other names."""
+        inputs = [replace(each, name=names.get(each.name, each.name)) for each in self.inputs]
+        return replace(self, inputs=inputs)
+
+
+def chain(name: str, *stages: OpSpec) -> OpSpec:
+    """The op that runs `stages` in turn, each reading the outputs of those before it by name."""
+    inputs: dict[str, Field] = {}
+    outputs: dict[str, Field] = {}
+    for stage in stages:
+        inputs = inputs | {f.name: f for f in stage.inputs if f.name not in inputs | outputs}
+        outputs = outputs | {f.name: f for f in stage.outputs if f.name not in outputs}
+    derived = {axis: size for stage in stages for axis, size in stage.derived.items()}
+    return OpSpec(
+        name,
+        sorted((f for f in inputs.values() if f.name not in derived), key=lambda f: f.optional),
+        list(outputs.values()),
+        {each: limit for stage in stages for each, limit in stage.limits.items()},
+        derived,
+        [rule for stage in stages for rule in stage.rules],
+    )

@@ -1,0 +1,103 @@
+"""The stages of a decode step, and the constructor that its GPU and host versions share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Generic
+
+import numpy as np
+
+from kdtr.results import Array
+from kdtr.spec.cache import KV_COMPACT, PREFIX_LEN
+from kdtr.spec.logits import DRAFT_TOPK, TARGET_PICK
+from kdtr.spec.op import Field, OpSpec, chain
+from kdtr.spec.tree import (
+    COMMIT_LEN,
+    DEPTHS,
+    MAX_COMMIT,
+    NUM_NODES,
+    PROPOSED,
+    ROOT_TOKEN,
+    TREE_ACCEPT,
+    TREE_BUILD,
+)
+
+# Gives each node its position, and empties the trees of padding requests.
+STEP_POSITIONS = OpSpec(
+    "step_positions",
+    inputs=(PREFIX_LEN, DEPTHS, MAX_COMMIT, NUM_NODES),
+    outputs=(Field("positions", np.int32, "B N"), NUM_NODES),
+)
+# Adds the committed tokens to the prefix, and makes the last of them the next root.
+STEP_ADVANCE = OpSpec(
+    "step_advance",
+    inputs=(PROPOSED, COMMIT_LEN, PREFIX_LEN, ROOT_TOKEN),
+    outputs=(PREFIX_LEN, ROOT_TOKEN),
+)
+
+# Each half of the step, by the name of the logits that its first stage reads.
+HALVES = {
+    "draft_logits": (DRAFT_TOPK, TREE_BUILD, STEP_POSITIONS),
+    "target_logits": (TARGET_PICK, TREE_ACCEPT, KV_COMPACT, STEP_ADVANCE),
+}
+
+_SIZES = OpSpec(
+    "step_sizes",
+    inputs=(PREFIX_LEN, Field("depth", np.int32), Field("vocabulary", np.int32)),
+    outputs=(),
+    derived={
+        "D": lambda sizes: sizes["depth"],
+        "V": lambda sizes: sizes["vocabulary"],
+        "k": lambda sizes: min(sizes["budget"], sizes["V"]),
+        "K": lambda sizes: sizes["k"],
+    },
+)
+_STEP = chain(
+    "decode_step",
+    _SIZES,
+    *(stage.renamed(logits=logits) for logits, stages in HALVES.items() for stage in stages),
+)
+# The logits come later than the other arguments, and anew for each step.
+LOGITS = {field.name: field for field in _STEP.inputs if field.name in HALVES}
+DECODE_STEP = replace(_STEP, inputs=[field for field in _STEP.inputs if field.name not in HALVES])
+
+
+class BaseStep(ABC, Generic[Array]):
+    def __init__(
+        self,
+        cache: Array | Sequence[Array],
+        page_table: Array,
+        prefix_len: Array,
+        root_token: Array,
+        *,
+        depth: int,
+        budget: int,
+        vocabulary: int,
+        min_score: float | None = None,
+        pad_token: int = 0,
+        stop_tokens: Array | None = None,
+        max_commit: Array | None = None,
+        temperature: Array | None = None,
+        uniform: Array | None = None,
+    ) -> None:
+        """Check the arguments, and allocate all that a step needs.
+
+        Args:
+            cache: [layers, pages, page_size, ...], or a sequence of [pages, page_size, ...].
+            page_table: [B, max_pages] int32.
+            prefix_len: [B] int32, the tokens that the cache holds before each root.
+            root_token: [B] int32.
+            depth: D, the rows of draft logits for each request.
+            budget: the most drafted nodes in a tree; N is budget + 1.
+            vocabulary: V.
+            min_score: as for `tree_build`.
+            pad_token: the token of unused nodes.
+            stop_tokens: [S] int32, as for `tree_accept`.
+            max_commit: [B] int32, as for `tree_accept`. A request with 0 is padding.
+            temperature: [B] float32, as for `target_pick`.
+            uniform: [B, N] float32, as for `target_pick`.
+        """
+        self._prepare(locals())
+
+    @abstractmethod
+    def _prepare(self, arguments: dict[str, Any]) -> None: ...
