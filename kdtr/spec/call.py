@@ -8,7 +8,7 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.spec.limits import INT32_MAX, INT32_MIN
 from kdtr.spec.op import Field, Limit, OpSpec, Role
-from kdtr.spec.values import HostArray, bind_axes, integer, is_real, real, refuse, to_numpy
+from kdtr.spec.values import HostArray, bind_axes, boolean, integer, is_real, real, refuse, to_numpy
 
 
 class _Sizes(dict[str, int]):
@@ -69,6 +69,8 @@ class Call:
             value = arrays.get(field.name, value)
         elif "int" in field.type_names[0]:
             value = self.sizes.add(field.name, value, fits_int32=True)
+        elif field.type_names[0] == "bool":
+            value = boolean(field.name, value)
         else:
             value = real(field.name, value)
         self.values[field.name] = value
@@ -91,7 +93,7 @@ class Call:
         """`array` must have one of the field's own types."""
         allowed = (self.type_name(field),) if field.typed_by else field.type_names
         if field.role is not Role.BYTES and str(array.dtype) not in allowed:
-            raise _wrong_type(label, array, " or ".join(allowed), field.typed_by)
+            raise wrong_type(label, array, " or ".join(allowed), field.typed_by)
 
 
 class HostCall(Call):
@@ -126,17 +128,17 @@ class HostCall(Call):
 
     def _converted(self, field: Field, array: HostArray) -> HostArray:
         name, holds_integers = field.name, array.dtype.kind in "iu"
-        if field.typed_by or field.role is Role.MASK:
+        if field.typed_by or field.role is Role.MASK or field.type_names[0] == "bool":
             self.check_type(field, name, array)
             return array if field.typed_by else array.astype(field.dtype, copy=False)
         if "int" not in field.type_names[0]:
             types_an_output = any(output.typed_by == name for output in self.spec.outputs)
             if not is_real(array) and (types_an_output or not holds_integers):
-                raise _wrong_type(name, array, "a real type")
+                raise wrong_type(name, array, "a real type")
             return array
         if array.size:  # an empty list arrives as float64
             if not holds_integers:
-                raise _wrong_type(name, array, "an integer type")
+                raise wrong_type(name, array, "an integer type")
             refuse(name, array, (array < INT32_MIN) | (array > INT32_MAX), "it must fit int32")
         if limit := self.spec.limits.get(name):
             low, high = limit.low, self.sizes.highest(limit)
@@ -144,6 +146,6 @@ class HostCall(Call):
         return array.astype(field.dtype, copy=False)
 
 
-def _wrong_type(label: str, array: Any, wanted: str, chooser: str = "") -> InputError:
+def wrong_type(label: str, array: Any, wanted: str, chooser: str = "") -> InputError:
     reason = f", as {chooser} is" if chooser else ""
     return InputError(f"{label} has type {array.dtype}, but should be {wanted}{reason}")

@@ -46,7 +46,8 @@ class Field:
     typed_by: str = ""  # the argument whose type this field always has
     strided: bool = False  # a kernel takes any strides, as long as the last axis is contiguous
     layered: bool = False  # may also come as a sequence of arrays that lack the first axis
-    length: str = ""  # the per-request count from which an output's second axis is padding
+    length: str = ""  # the per-request count from which an output's slots are padding
+    slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis
     padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
 
     @cached_property
@@ -109,6 +110,24 @@ class OpSpec:
     # Each raises `InputError` for shapes, types or scalars that do not go together.
     rules: Sequence[Callable[[Call], None]] = ()
     batch: str = "B"  # the axis that counts independent requests, if any
+
+    def batch_axis(self, field: Field) -> int | None:
+        """Which of the field's axes counts requests. None if they all share the array."""
+        axes = field.axes.split()
+        return axes.index(self.batch) if self.batch in axes else None
+
+    def slot_axis(self, field: Field) -> str:
+        """The axis that a request's `length` counts along, or "" if there is only the batch."""
+        axes, batch = field.axes.split(), self.batch_axis(field)
+        others = axes if batch is None else axes[batch + 1 :] + axes[:batch]
+        return field.slot_axis or next(iter(others), "")
+
+    def by_request(self, field: Field, array: HostArray) -> HostArray:
+        """A view of `array` as [requests, slots, ...]. A shared array counts as one request."""
+        axes = field.axes.split()
+        leading = [axes.index(each) for each in (self.batch, self.slot_axis(field)) if each in axes]
+        view = np.moveaxis(np.asarray(array), leading, range(len(leading)))
+        return view if self.batch in axes else view[np.newaxis]
 
     def renamed(self, **names: str) -> OpSpec:
         """The same op, reading some of its arguments under other names."""

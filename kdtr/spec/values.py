@@ -43,6 +43,13 @@ def real(name: str, value: object) -> float:
     return float(value)
 
 
+def boolean(name: str, value: object) -> bool:
+    value = _unwrapped(value)
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {type(value).__name__}")
+    return value
+
+
 def is_real(array: HostArray) -> bool:
     return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
 
