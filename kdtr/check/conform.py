@@ -10,19 +10,20 @@ from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
 from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits
-from kdtr.fixtures.op import Arrays, Field, Golden
+from kdtr.fixtures.op import Arrays, Golden, check_shape
 from kdtr.fixtures.verdict import Verdict
+from kdtr.spec import Field, Role
 from kdtr.spec.values import to_numpy
 
-_JUNK = 0x7F  # repeated, no plausible token, index or mask
+_JUNK = 0x7F  # as every byte of a value, it makes no plausible token, index or mask
 
 
 @dataclass(frozen=True)
 class _Output:
     """One output, some of whose values may not fit its type.
 
-    Such a value is harmless in padding, and only the judge knows where that is. So the judge gets
-    junk in its place and then other junk: a verdict that changes depends on the value.
+    Such a misfit is harmless in padding, and only the judge knows where padding is. So the judge
+    runs twice, with different junk for the misfits. If the verdict changes, one of them counts.
     """
 
     field: Field
@@ -78,16 +79,13 @@ def judge_reply(
 
 
 def _convert(golden: Golden, field: Field, value: object) -> _Output:
-    shape, _ = golden.op.output_layout(golden.inputs)[field.name]
+    field, shape = field.settled(golden.inputs), golden.outputs[field.name].shape
     array = packed(field, to_numpy(field.name, value), shape)
-    if array.shape != shape:
-        found = list(array.shape)
-        raise TargetError(f"{field.name} has shape {found}, but should be {list(shape)}")
+    check_shape(field.name, array, field, shape)
     refuse_bits(field, array)
-    if field.approximate:
+    if field.role is Role.APPROXIMATE:
         # A tolerance judges the value as it came, so it need not fit the op's type.
         widened, _ = cast(replace(field, dtype=np.float64), array)
         return _Output(field, array, widened, np.empty(0, np.intp))
-    field = field.settled(golden.inputs)
     converted, misfits = cast(field, array)
     return _Output(field, array, converted, np.flatnonzero(misfits))

@@ -3,9 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kdtr.check.causes import explanations
+from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import Report
 from kdtr.check.runner import Result
-from kdtr.check.wording import describe_result, printable
 from kdtr.fixtures.verdict import Grade
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

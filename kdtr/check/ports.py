@@ -40,11 +40,12 @@ class PortFunction:
             field.name for field in op.inputs if field.optional and field.name in self._takes
         ]
         # A port may name an optional argument and give it no default.
-        reference = inspect.signature(op.reference).parameters
         self._defaults = {
-            name: reference[name].default
-            for name in self.optional_arguments
-            if name in parameters and parameters[name].default is inspect.Parameter.empty
+            field.name: field.default
+            for field in op.inputs
+            if field.optional
+            and field.name in parameters
+            and parameters[field.name].default is inspect.Parameter.empty
         }
         self._unknown = [
             name
@@ -73,7 +74,7 @@ class PortFunction:
         result = call_guarded(self._op, self._call, inputs, self._memory, out="out" in self._takes)
         layout = self._op.output_layout(inputs)
         return {
-            field.name: to_batch(field, result[field.name], layout[field.name][0])
+            field.name: to_batch(self._op.spec, field, result[field.name], layout[field.name][0])
             for field in self._op.outputs
             if result.get(field.name) is not None
         }

@@ -7,15 +7,18 @@ from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
 from kdtr.fixtures.coerce import refuse_bits
-from kdtr.fixtures.op import Field
 from kdtr.formats.values import Bare
+from kdtr.spec import Field, OpSpec, Role
 from kdtr.spec.masks import pack_mask
 from kdtr.spec.values import to_numpy
 
 
-def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
-    """`value` as a host array. What it leaves out is NaN, which passes only as padding."""
-    if not field.axes.startswith("B "):
+def to_batch(spec: OpSpec, field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any]:
+    """`value` as a host array. What it leaves out is NaN, which passes only as padding.
+
+    Only an output whose first two axes are the requests and their slots can be ragged.
+    """
+    if field.axes.split()[:2] != [spec.batch, spec.slot_axis(field)]:
         return to_numpy(field.name, value)
     if not isinstance(value, list | tuple) or len(value) != shape[0]:
         array = to_numpy(field.name, value)
@@ -34,9 +37,9 @@ def to_batch(field: Field, value: object, shape: tuple[int, ...]) -> NDArray[Any
         if not isinstance(entry, list | Bare):
             refuse_bits(field, rows)
         found = list(rows.shape)
-        if field.axes.endswith("N W") and rows.ndim == 2:
+        if field.role is Role.MASK and rows.ndim == 2:
             rows = _whole_words(rows, shape[-1])
-        if rows.dtype == np.bool_:
+        if rows.dtype == np.bool_ and "bool" not in field.type_names:
             raise TargetError(f"{name} holds bool, but should hold numbers")
         if not rows.ndim or len(rows) > shape[1] or rows.shape[1:] != shape[2:]:
             wanted = ", ".join(map(str, shape[1:]))

@@ -13,7 +13,7 @@ from kdtr.fixtures.op import Golden
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade, Verdict
 
-# What differs between two sightings of one error: indices and numbers, but no line number.
+# Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
 
 

@@ -6,20 +6,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import SearchStrategy, builds, integers, sampled_from
 
 from kdtr.check.runner import Result, missing_op, run_case
 from kdtr.check.targets.base import Target
 from kdtr.container import encode
 from kdtr.fixtures.op import Arrays, Golden, Op
+from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.verdict import Grade
 
 SHRINK_SECONDS = 30.0
-_DIAGNOSED = 3  # inexact passes for each strategy, because a diagnosis costs many examples' time
+_DIAGNOSED = 3  # inexact passes to diagnose for each strategy; a diagnosis is slow
 
 Finding = tuple[Result, Golden]
 
@@ -50,8 +52,8 @@ class Stress:
             reason = missing_op(self.target, op.name)
             return [Result(op.name, "stress", Grade.SKIPPED, reason, examples=examples)], None
         results: list[Result] = []
-        with _without_litter():
-            strategies = op.strategies()
+        with _temporary_hypothesis_home():
+            strategies = op.strategies() or {"cases": _reseeded_cases(op)}
             for done, (name, strategy) in enumerate(strategies.items()):
                 # A strategy that runs out of distinct examples leaves its share to the rest.
                 left = examples - sum(result.examples for result in results)
@@ -65,7 +67,7 @@ class Stress:
         return results, None
 
     def _confirm(self, result: Result, golden: Golden, first: Golden | None) -> Finding:
-        """Name a failure after its inputs, so that saving it replaces no other, and retry it."""
+        """Retry a failure, and name it by its inputs' hash so that saving it replaces no other."""
         again = run_case(self.target, golden, diagnose=True)
         diagnoses = again.diagnoses
         if not self.fails(again):
@@ -141,8 +143,12 @@ class _Search:
         self.stress.on_example()
 
 
+def _reseeded_cases(op: Op) -> SearchStrategy[Any]:
+    return builds(lambda case, seed: case.make(Rng(seed)), sampled_from(op.cases()), integers(0))
+
+
 @contextmanager
-def _without_litter() -> Iterator[None]:
+def _temporary_hypothesis_home() -> Iterator[None]:
     """Even without a database, Hypothesis keeps caches in the working folder."""
     with tempfile.TemporaryDirectory(prefix="kdtr-") as folder:
         set_hypothesis_home_dir(folder)

@@ -8,8 +8,8 @@ import sys
 import click
 
 from kdtr import __version__
+from kdtr.check.formatting import printable
 from kdtr.check.report import UNJUDGED
-from kdtr.check.wording import printable
 from kdtr.cli.bench import bench
 from kdtr.cli.check import check
 from kdtr.cli.convert import convert

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
 from kdtr.check.runner import run_case
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
-from kdtr.check.wording import describe_result
 from kdtr.cli.judging import Judging, judging_options
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_op
@@ -106,7 +106,7 @@ def check(
 
 
 def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dict[Path, str]:
-    """The files that the run reads, among those that could pass for a report."""
+    """The files that the run reads, and that --json or --junit could overwrite by mistake."""
     inputs = {known: "the list of expected failures"} if known else {}
     if folder:
         inputs[folder / MANIFEST] = "the goldens' manifest"

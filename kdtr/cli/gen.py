@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from kdtr import formats
-from kdtr.check.wording import printable
+from kdtr.check.formatting import printable
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
@@ -76,9 +76,8 @@ def _from_file(op: Op, file: Path, settings: tuple[str, ...]) -> Golden:
         raise InputError(f"{file}: {error}") from None
     if ignored:
         _note(f"ignored {', '.join(ignored)}, which {op.name} does not take")
-    in_place = {field.name for field in op.outputs if field.typed_by == field.name}
     for name, after in golden.outputs.items():
-        if name in in_place and not differing_bytes(inputs[name], after).any():
+        if name in inputs and not differing_bytes(inputs[name], after).any():
             _note(f"{op.name} leaves this {name} as it is, so a port that does nothing will pass")
     return golden
 

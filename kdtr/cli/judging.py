@@ -114,7 +114,7 @@ class Judging:
         """
         refuse_overlap({"--json": self.json_path, "--junit": self.junit_path}, inputs)
         report = Report("", self.require or "", list(dict.fromkeys(self.op_names)))
-        # However this run ends, an earlier run's pass must not be left to speak for it.
+        # However this run ends, an earlier run's passing report must not be left in place.
         report.error = "the run did not finish"
         self._write(report, final=False)
         try:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from kdtr.check.wording import printable
+from kdtr.check.formatting import printable
 
 
 def say(text: str, colour: str | None = None) -> None:

@@ -10,9 +10,9 @@ import click
 import numpy as np
 
 from kdtr import formats
+from kdtr.check.formatting import printable
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
-from kdtr.check.wording import printable
 from kdtr.cli.screen import say
 from kdtr.cli.text import counted
 from kdtr.container import Bundle
@@ -71,8 +71,8 @@ def show(
         if "meta/op" in bundle:
             say(f"no tree to draw: {error}")
         return
-    if request is not None and request >= _batch(golden):
-        raise InputError(f"--request {request}: {file} has {counted(_batch(golden), 'request')}")
+    if request is not None and request >= golden.batch_size:
+        raise InputError(f"--request {request}: {file} has {counted(golden.batch_size, 'request')}")
 
     look = _look(nodes, is_ascii)
     subject: Forest | Comparison
@@ -83,7 +83,7 @@ def show(
         request, notes = request or 0, []
         subject = tree_of(golden, golden.outputs, request)
         lines = draw_tree(subject, look)
-    title = f"{golden.id}, request {request}" + f" of {_batch(golden)}" * (_batch(golden) > 1)
+    title = f"{golden.id}, request {request}" + f" of {golden.batch_size}" * (golden.batch_size > 1)
     if plot:
         _plot(plot, printable(title), subject)
     _list(bundle)
@@ -106,19 +106,17 @@ def _drawable(file: Path, bundle: Bundle) -> Golden:
     golden = from_bundle(file.stem, bundle)
     if not has_tree(golden):
         raise InputError(f"{golden.op.name} has none")
-    if not _batch(golden):
+    if not golden.batch_size:
         raise InputError("the batch is empty")
     return golden
-
-
-def _batch(golden: Golden) -> int:
-    return len((golden.inputs | golden.outputs)["num_nodes"])
 
 
 def _compared(golden: Golden, file: Path, request: int | None) -> tuple[int, Comparison, list[str]]:
     """The request to draw, its comparison, and notes on the whole batch."""
     outputs, notes = _read_outputs(golden, file)
-    differing = [each for each in range(_batch(golden)) if compare(golden, outputs, each).differs]
+    differing = [
+        each for each in range(golden.batch_size) if compare(golden, outputs, each).differs
+    ]
     if differing:
         notes.append(f"requests that differ: {listed(np.array(differing))}")
     if request is None:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from kdtr.check.causes import explanations
-from kdtr.check.wording import describe_result
+from kdtr.check.formatting import describe_result
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say

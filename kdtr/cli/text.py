@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from kdtr.check.causes import Group, explanations
+from kdtr.check.formatting import describe_result
 from kdtr.check.report import FAILED, PASSED, Report
 from kdtr.check.runner import Result
-from kdtr.check.wording import describe_result
 from kdtr.fixtures.verdict import Grade, percent
 
 _MOST_LISTED = 4

@@ -180,7 +180,7 @@ def _check_child_maps(child_maps: ChildMaps, tokens: list[int], parents: list[in
     children: list[set[tuple[int, int]]] = [set() for _ in parents]
     for node, parent in enumerate(parents[1:], start=1):
         if parent not in range(node):
-            return  # the judge has better words for this
+            return  # the judge reports a bad parent more clearly
         children[int(parent)].add((tokens[node], node))
     for node, (given, pairs) in enumerate(zip(child_maps, children, strict=True)):
         found = {int(token): int(child) for token, child in given.items()}

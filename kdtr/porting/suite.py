@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kdtr.check.formatting import describe_result, printable
 from kdtr.check.replay import replay_command
 from kdtr.check.report import PASS_LINES, Report
 from kdtr.check.runner import run_case
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
-from kdtr.check.wording import describe_result, printable
 from kdtr.errors import InputError
 from kdtr.files import StrPath
 from kdtr.fixtures.bundles import Source

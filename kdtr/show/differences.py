@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from kdtr.errors import InputError
 from kdtr.fixtures.coerce import cast, describe_misfit
-from kdtr.fixtures.compare import differing_bits, excess
+from kdtr.fixtures.compare import differing_bits, excess, only_in, real_slots
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import listed, number
 from kdtr.show.tree import Forest, tree_of
+from kdtr.spec import Role
 from kdtr.spec.masks import unpack_mask
 
 Array = NDArray[Any]
@@ -49,14 +50,15 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
             notes.append(f"{field.name} has shape {list(array.shape)}, but should be {list(shape)}")
             continue
         # A tolerance applies to the value as it came, which need not fit the op's type.
-        dtype = np.float64 if field.approximate else golden.outputs[field.name].dtype
+        dtype = np.float64 if field.role is Role.APPROXIMATE else golden.outputs[field.name].dtype
         field = replace(field, dtype=dtype)
         usable[field.name], misfits = cast(field, array)
-        if field.length:  # padding may hold anything, or be left out
-            lengths = (golden.inputs | golden.outputs)[field.length]
+        lengths = (golden.inputs | golden.outputs).get(field.length)
+        if lengths is not None:  # padding may hold anything, or be left out
             own = outputs.get(field.length, lengths)
             lengths = np.maximum(lengths, own) if own.shape == lengths.shape else lengths
-            misfits[np.arange(shape[1]) >= lengths[:, None]] = False
+            view = golden.op.spec.by_request(field, misfits)
+            view[...] = only_in(real_slots(golden, field, {field.length: lengths}), view)
         if misfits.any():
             # A conversion that wraps or truncates could land on the expected value.
             is_whole = np.dtype(field.dtype).kind in "iu"
@@ -77,12 +79,19 @@ def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
     only = "missing" if len(actual) < len(expected) else "not expected"
     by_node = {node: [only] for node in range(shared, most)}
     overall: list[str] = []
-    for name in outputs:
+    for field in (each for each in golden.op.outputs if each.name in outputs):
+        name, bounds = field.name, golden.tolerances.get(field.name)
+        if name not in expected.arrays:  # the whole batch shares it
+            got, want = outputs[name], golden.outputs[name]
+            if (marks := _marks(got, want, bounds)).any():
+                overall.append(_first_value(name, got, want, marks))
+            continue
         got, want = actual.arrays[name], expected.arrays[name]
         if name in LISTS or want.ndim == 0:
             overall += _overall(name, counted_part(actual, name), counted_part(expected, name))
             continue
-        bounds = golden.tolerances[name][request, :shared] if name in golden.tolerances else None
+        if bounds is not None:
+            bounds = golden.op.spec.by_request(field, bounds)[request, :shared]
         for node, words in _by_node(name, got[:shared], want[:shared], bounds):
             by_node.setdefault(node, []).append(words)
     if "accepted_path" in outputs:
@@ -112,8 +121,12 @@ def _overall(name: str, got: Array, want: Array) -> Iterator[str]:
     yield f"{name}[{start}:] is {listed(got[start:])}, expected {listed(want[start:])}"
 
 
+def _marks(got: Array, want: Array, bounds: Array | None) -> Array:
+    return differing_bits(got, want) if bounds is None else excess(got, want, bounds) > 1
+
+
 def _by_node(name: str, got: Array, want: Array, bounds: Array | None) -> Iterator[tuple[int, str]]:
-    marks = differing_bits(got, want) if bounds is None else excess(got, want, bounds) > 1
+    marks = _marks(got, want, bounds)
     for node in np.flatnonzero(marks.any(axis=tuple(range(1, marks.ndim)))).tolist():
         if name == "visibility":
             yield node, _mask_row(got[node], want[node])

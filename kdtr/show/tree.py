@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import listed
+from kdtr.spec import Field, Role
 from kdtr.spec.masks import unpack_mask
 
 NO_PARENT = -1
@@ -61,21 +62,29 @@ class Forest:
 
 
 def has_tree(golden: Golden) -> bool:
-    names = {*golden.inputs, *golden.outputs}
+    names = _request_fields(golden).keys() & (golden.inputs | golden.outputs)
     return "num_nodes" in names and bool(names & {"parents", "visibility", *_LINKS})
+
+
+def _request_fields(golden: Golden) -> dict[str, Field]:
+    """The fields of which each request has a part of its own: all, if there is no batch."""
+    spec = golden.op.spec
+    fields = *spec.inputs, *spec.outputs
+    batched = [field for field in fields if spec.batch_axis(field) is not None] or fields
+    return {f.name: f for f in batched if f.name != "visibility" or f.role is Role.MASK}
 
 
 def tree_of(golden: Golden, outputs: Arrays, request: int) -> Forest:
     """The tree in the golden's inputs and `outputs`, which have the op's shapes."""
     given = golden.inputs | outputs
     arrays = {
-        field.name: given[field.name][request, ...]
-        for field in (*golden.op.inputs, *golden.op.outputs)
-        if field.name in given and field.axes.startswith("B")
+        name: golden.op.spec.by_request(field, given[name])[request, ...]
+        for name, field in _request_fields(golden).items()
+        if name in given
     }
     parents = _parents(arrays)
     defects = _detach_bad_parents(parents)
-    if "visibility" in golden.inputs:
+    if "visibility" in golden.inputs and "visibility" in arrays:
         defects = _not_a_path(arrays["visibility"], parents)
     length = max(int(arrays.get("accept_len", len(parents))), 0)
     path = arrays["accepted_path"][:length].tolist() if "accepted_path" in arrays else []

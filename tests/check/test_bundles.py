@@ -67,8 +67,8 @@ def test_two_bundles_with_one_id_are_refused(tmp_path):
         ("in/root_token", np.zeros(3, np.int32), r"root_token has shape \[3\]"),
         ("in/beam", np.int32(1), "in/beam is not an argument"),
         ("out/scores", None, "out/scores is missing"),
-        ("out/tokens", np.zeros((2, 4), np.int64), "out/tokens holds int64"),
-        ("out/tokens", np.zeros((2, 5), np.int32), r"\[2, 5\], but should be \[2, 4\]"),
+        ("out/tokens", np.zeros((2, 4), np.int64), "out/tokens has type int64"),
+        ("out/tokens", np.zeros((2, 5), np.int32), r"\[2, 5\], but should be \[B=2, N=4\]"),
     ],
 )
 def test_an_incomplete_golden_is_unreadable(tmp_path, entry, value, message):

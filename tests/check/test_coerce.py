@@ -8,9 +8,9 @@ from small_suite import build_golden, draft
 
 from kdtr import InputError
 from kdtr.fixtures.coerce import coerce, packed, user_inputs, user_outputs
-from kdtr.fixtures.op import Field
 from kdtr.fixtures.registry import OPS
 from kdtr.formats.values import Bare
+from kdtr.spec import Field, Role
 from kdtr.spec.masks import unpack_mask
 
 
@@ -140,7 +140,7 @@ def test_bad_user_inputs_name_the_cause(entries, settings, message):
         user_inputs(OPS["tree_build"], entries, settings)
 
 
-MASK = Field("visibility", np.uint32, "B N W")
+MASK = Field("visibility", np.uint32, "B N W", Role.MASK)
 
 
 def bare(value):
@@ -160,7 +160,7 @@ def test_a_dense_mask_is_packed(dtype, nodes, last_row):
         (MASK, [[[1], [1]]], (1, 2, 1)),
         (MASK, [[[3]]], (1, 1, 1)),
         (MASK, [[[0, -np.inf], [0, 0]]], (1, 2, 1)),
-        (Field("lse", np.float32, "B N H"), [[[1, 0], [0, 1]]], (1, 2, 2)),
+        (Field("lse", np.float32, "B N W"), [[[1, 0], [0, 1]]], (1, 2, 2)),
     ],
 )
 def test_anything_else_is_not_packed(field, value, layout):
@@ -176,7 +176,7 @@ def test_one_request_in_bare_numbers_with_a_dense_mask(op):
         array = golden.inputs[first.name]
         return (
             array.dtype == np.int64
-            if first.opaque
+            if first.role is Role.BYTES
             else (len(array), array.dtype) == (1, first.dtype)
         )
 

@@ -15,9 +15,9 @@ from kdtr.check.runner import run_case
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.guarded import call_guarded
 from kdtr.check.targets.memory import memory_for
-from kdtr.fixtures.op import Field
 from kdtr.porting import wrap_build, wrap_step, wrap_walk
 from kdtr.reference import build_ddtree_tree_from_topk, follow_verified_tree
+from kdtr.spec import Field, OpSpec
 from kdtr.spec.masks import unpack_mask
 
 # Its two trees differ in size, and its masks have two words a row.
@@ -103,12 +103,7 @@ def test_host_buffers_have_guards():
 
 def test_an_output_named_as_an_input_is_changed_in_place():
     cache = Field("cache", np.int32, "B")
-    op = replace(
-        UNEVEN.op,
-        inputs=(cache, replace(cache, name="path")),
-        outputs=(cache,),
-        derived_sizes=lambda inputs: {},
-    )
+    op = replace(UNEVEN.op, spec=OpSpec("move", (cache, replace(cache, name="path")), (cache,)))
     inputs = dict.fromkeys(("cache", "path"), np.arange(3, dtype=np.int32))
 
     def call(function):

@@ -42,9 +42,9 @@ def test_a_golden_survives_the_trip(tmp_path, dtype):
         ("tol/output", lambda a: a[:1], r"tol/output has shape \[1, "),
         ("tol/output", lambda a: a + np.inf, r"tol/output\[0, 0, 0, 0\] is inf"),
         ("tol/lse", lambda a: -a, "not negative"),
-        ("in/q", lambda a: a.astype("f8"), "should hold float32 or bfloat16 or float16"),
-        ("in/kv_cache", lambda a: a.astype("f2"), "holds float16, but should hold bfloat16"),
-        ("out/output", lambda a: a.astype("f4"), "holds float32, but should hold bfloat16"),
+        ("in/q", lambda a: a.astype("f8"), "should be float32 or bfloat16 or float16"),
+        ("in/kv_cache", lambda a: a.astype("f2"), "has type float16, but should be bfloat16"),
+        ("out/output", lambda a: a.astype("f4"), "has type float32, but should be bfloat16"),
     ],
 )
 def test_a_damaged_golden_is_unreadable(tmp_path, entry, change, message):

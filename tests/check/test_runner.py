@@ -65,7 +65,7 @@ def test_optional_outputs_go_unchecked_unless_the_target_is_builtin():
     [
         (without("parents"), "did not return parents"),
         ({}, "did not return num_nodes, tokens, parents"),
-        (PADDED.outputs | {"num_nodes": np.array([7])}, "has shape [1], but should be [2]"),
+        (PADDED.outputs | {"num_nodes": np.array([7])}, "has shape [1], but should be [B=2]"),
         (PADDED.outputs | {"depths": "none"}, "depths must hold numbers"),
     ],
 )

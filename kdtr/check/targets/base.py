@@ -12,7 +12,7 @@ class TargetError(KdtrError):
 
     def __init__(self, message: str, cause: str = "") -> None:
         super().__init__(message)
-        self.cause = cause  # what its kind has in common, if that is less than all but the numbers
+        self.cause = cause  # groups like errors; by default, the message without its numbers
 
 
 class Fault(KdtrError):

@@ -16,12 +16,12 @@ _CHUNK = 1 << 16
 _LOG_BYTES = 4096
 _LOG_LINES = 20
 _STRAY_BYTES = 80
-# How often to look for an exit that closes no pipe, because the child's own children hold them.
+# How often to poll for the child's exit. Its pipes may stay open in processes that it started.
 _POLL_SECONDS = 0.02
 # Leads the child's process group and kills all of it when its stdin closes, which happens however
 # this process ends, even by SIGKILL.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
-# How a shell passes on the fate of its command.
+# The exit statuses with which a shell reports that its command did not start or was killed.
 _SHELL_STATUSES = {126: " (not executable)", 127: " (command not found)"}
 _SHELL_SIGNAL = 128
 

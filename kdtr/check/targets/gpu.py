@@ -11,5 +11,5 @@ from kdtr.gpu.runtime.device import load_cupy
 def builtin_port() -> tuple[ModuleType, Memory]:
     """Raises if there is no GPU that runs them."""
     load_cupy()
-    # They promise to run on the current stream, and waiting for all would hide one that did not.
+    # The kernels must run on the current stream. A device-wide sync would hide one that did not.
     return gpu, replace(memory_for("cupy"), wait=lambda: None)

@@ -11,7 +11,7 @@ from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.memory import Memory
 from kdtr.fixtures.op import Arrays, Op, keywords
 
-# Repeated, this is NaN or huge in every real type and no plausible integer; -1 is a right answer.
+# As every byte of a value, this is NaN or huge in any type. 0xFF would make -1, a right answer.
 POISON = 0x7F
 GUARD_BYTES = 4096
 ALIGNMENT = 256
@@ -35,7 +35,7 @@ class _Arena:
         return block[self.spans[name]].view(typed(dtype)).reshape(shape)
 
     def describe(self, offset: int) -> str:
-        """Words a forbidden write at byte `offset`."""
+        """Describes a forbidden write at byte `offset`."""
         name, span = min(
             self.spans.items(), key=lambda item: max(item[1].start - offset, offset - item[1].stop)
         )

@@ -10,7 +10,7 @@ BUILTIN = "gpu"
 # Importing a framework and making a CUDA context take far longer than a case does.
 _IMPORT_SECONDS = 120
 
-# The child must run this very kdtr, installed or not, without showing the port its neighbours.
+# The child must import this same kdtr, installed or not, but not leave its folder on sys.path.
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); import kdtr; del sys.path[0]; "
     "from kdtr.check.serve import main; main(sys.argv.pop(1))"

@@ -41,7 +41,7 @@ class Route:
         return self.start(timeout)
 
     def start(self, timeout: float) -> AbstractContextManager[Target]:
-        """A target that answers inputs that nobody has seen before."""
+        """A running target, which unlike saved outputs can answer new inputs."""
         if self.flag == "--outputs":
             raise InputError("--outputs cannot answer new inputs: use --impl or --exec")
         if self.flag == "--exec":

@@ -18,7 +18,7 @@ _MOST_LISTED = 10
 
 
 class SavedOutputs:
-    """Has each op that it holds a file of, and then owes a file for every case of that op."""
+    """A folder has an op if it holds any file of it. It then needs a file for each of its cases."""
 
     builtin = False
 
@@ -72,9 +72,9 @@ def read_outputs(golden: Golden, path: Path, *, complete: bool = False) -> Array
     def padded(entry: str, value: object) -> NDArray[Any]:
         name = entry.removeprefix("out/")
         shape = golden.outputs[name].shape
-        if isinstance(value, list) and len(value) != shape[0]:
+        if isinstance(value, list) and shape and len(value) != shape[0]:
             raise InputError(f"{name} has {len(value)} rows, but should have {shape[0]}")
-        return to_batch(fields[name], value, shape)
+        return to_batch(golden.op.spec, fields[name], value, shape)
 
     lists = {name: padded(name, rows) for name, rows in entries.items() if isinstance(rows, list)}
     outputs = user_outputs(golden, entries | lists)

@@ -1,4 +1,4 @@
-"""One result in words, for a terminal, an XML file or a test's failure."""
+"""Formats one result for a terminal, an XML file or a test's failure."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from kdtr.fixtures.verdict import percent
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, and indent later lines so that none can pose as ours."""
+    """Spell out control characters, and indent later lines so that none looks like kdtr's own."""
     return "\n  ".join(
         "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line.expandtabs())
         for line in text.split("\n")
@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
-    """`diagnoses` replace the result's own, where other cases have told more."""
+    """`diagnoses` replace the result's own, where other cases have narrowed them down."""
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
     if result.mass_lost:
         lines.append(f"mass lost: {percent(result.mass_lost)}")
