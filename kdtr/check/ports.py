@@ -16,7 +16,7 @@ from kdtr.check.targets.memory import Memory, memory_for
 from kdtr.check.targets.python import BUILTIN
 from kdtr.errors import GpuUnavailableError
 from kdtr.fixtures.op import Arrays, Op
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import OPS, known_ops
 
 Function = Callable[..., object]
 
@@ -92,13 +92,14 @@ def load_port(impl: str) -> dict[str, PortFunction]:
         is_path = impl.endswith(".py") or os.sep in impl
         module = _import_file(Path(impl)) if is_path else _import_module(impl)
         memory = memory_for(getattr(module, "KDTR_ARRAYS", "numpy"))
+    ops = OPS if impl == BUILTIN else known_ops()
     functions = {
         name: PortFunction(op, getattr(module, name), memory)
-        for name, op in OPS.items()
+        for name, op in ops.items()
         if callable(getattr(module, name, None))
     }
     if not functions:
-        raise TargetError(f"{impl} has no function named after an op ({', '.join(OPS)})")
+        raise TargetError(f"{impl} has no function named after an op ({', '.join(ops)})")
     return functions
 
 

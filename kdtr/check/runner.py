@@ -10,7 +10,7 @@ from kdtr.check.targets.base import Fault, Target, TargetError
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Golden
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, Verdict
 
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
@@ -71,7 +71,7 @@ def _size(golden: Golden) -> int:
 
 def missing_op(target: Target | SavedOutputs, op: str) -> str:
     """The reason for skipping an op that the target lacks."""
-    return f"the target has no {op}{_unknown(target.ops, OPS)}"
+    return f"the target has no {op}{_unknown(target.ops, known_ops())}"
 
 
 def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:

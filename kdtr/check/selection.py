@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
     if folder is None:
-        return standard_suite(OPS.values(), seed or 0)
+        return standard_suite(known_ops().values(), seed or 0)
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
     if folder.suffix == ".py" and not folder.is_dir():

@@ -1,8 +1,10 @@
 """The child's side of `targets/process.py`, for ports written in Python."""
 
+import io
 import os
 import sys
 import traceback
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,12 +14,16 @@ from kdtr.check.ports import PortFunction, load_port
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.process import PROTOCOL
 from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
+from kdtr.fixtures.registry import known_ops
 
 _GPU_DRIVERS = b"/libcuda.so", b"/libamdhip64.so"
 
 
-def main(impl: str) -> None:
+def main(impl: str, plugin_folders: list[str]) -> None:
     requests, replies = _claim_pipes()
+    sys.path += [folder for folder in plugin_folders if folder not in sys.path]
+    with redirect_stderr(io.StringIO()):  # the parent has reported any broken plug-in
+        known_ops()
 
     def send(message: bytes) -> None:
         replies.write(message)

@@ -16,7 +16,7 @@ from kdtr.cli.judging import Judging, judging_options
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_op
 from kdtr.fixtures.bundles import MANIFEST, missing_files
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 
 PROTOCOL_HELP = """\b
 The protocol of --exec. Every message is one KDTR bundle, whose bytes 16 to 23
@@ -111,7 +111,7 @@ def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dic
     if folder:
         inputs[folder / MANIFEST] = "the goldens' manifest"
     if outputs:
-        results = (path for op in OPS for path in Path(outputs, op).glob("*"))
+        results = (path for op in known_ops() for path in Path(outputs, op).glob("*"))
         inputs |= dict.fromkeys(results, "one of the --outputs")
     return inputs
 

@@ -18,22 +18,34 @@ from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Op
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import OPS, known_ops
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class _OpName(click.Choice[str]):
+    """Looks the names up when they are needed, so that importing the CLI loads no plug-in."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(known_ops())
+
 
 op_option = click.option(
     "--op",
     "op_names",
     multiple=True,
-    type=click.Choice(list(OPS)),
+    type=_OpName(),
     metavar="OP",
-    help=f"Only this op; may be repeated. One of {', '.join(OPS)}.",
+    help=f"Only this op; may be repeated. One of {', '.join(OPS)}, or a plug-in's.",
 )
 
 
 def chosen_ops(names: tuple[str, ...]) -> list[Op]:
-    return [op for op in OPS.values() if not names or op.name in names]
+    return [op for op in known_ops().values() if not names or op.name in names]
 
 
 def _seconds(_ctx: click.Context, _option: click.Parameter, value: float) -> float:

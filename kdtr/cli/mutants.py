@@ -11,6 +11,7 @@ from kdtr.cli.destinations import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.judging import chosen_ops, op_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
+from kdtr.errors import InputError
 from kdtr.files import json_bytes
 from kdtr.fixtures.op import Op
 
@@ -38,6 +39,8 @@ def mutants(
     Exits with 1 if a bug survives or a sound variant fails.
     """
     ops, trials = chosen_ops(op_names), {}
+    if not any(op.mutants() for op in ops):
+        raise InputError(f"there are no mutants of {', '.join(op_names)}")
     if json_path == Path("-"):
         trials = dict(_trials(ops, quick))
         click.echo(_as_json(trials), nl=False)

@@ -15,7 +15,7 @@ from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
 from kdtr.files import StrPath
 from kdtr.fixtures.bundles import Source
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 
 
@@ -41,7 +41,7 @@ def pytest_cases(
     route = Route.choose(impl, command, outputs)
     ops, cases = ([each] if isinstance(each, str) else each for each in (ops, cases))
     _refuse_unknown("require", [require] if require else [], PASS_LINES)
-    _refuse_unknown("ops", ops, list(OPS))
+    _refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
     suite = whole_suite(home, seed)
     sources = select(suite, ops, cases, home)

@@ -18,7 +18,7 @@ from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.child import Child
 from kdtr.container import Bundle, encode
 from kdtr.fixtures.op import Arrays
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 
 PROTOCOL = 1
 _STARTUP_EXTRA_SECONDS = 10
@@ -110,9 +110,9 @@ def _parse_hello(hello: Bundle) -> dict[str, list[str]]:
         if not isinstance(arguments, str):
             raise TargetError(f"its hello's entry ops/{op} is not text")
         ops[op] = arguments.split()
-    if not ops.keys() & OPS.keys():
+    if not ops.keys() & known_ops().keys():
         offered = ", ".join(ops) or "no op"
-        raise TargetError(f"its hello offers {offered}, but the ops are {', '.join(OPS)}")
+        raise TargetError(f"its hello offers {offered}, but the ops are {', '.join(known_ops())}")
     return ops
 
 

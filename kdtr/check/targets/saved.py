@@ -12,7 +12,7 @@ from kdtr.check.targets.base import TargetError
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.coerce import user_outputs
 from kdtr.fixtures.op import Arrays, Golden
-from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.registry import known_ops
 
 _MOST_LISTED = 10
 
@@ -28,7 +28,7 @@ class SavedOutputs:
         self._folder = folder
         self._files: dict[str, list[Path]] = {}
         self.ops: dict[str, list[str]] = {}
-        for op in OPS.values():
+        for op in known_ops().values():
             for path in sorted((folder / op.name).glob("*")):
                 if path.suffix.lower() in formats.EXTENSIONS:
                     self._files.setdefault(f"{op.name}/{path.stem}", []).append(path)

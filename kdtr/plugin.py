@@ -1,0 +1,24 @@
+"""What another package needs to add an op to kdtr. See docs/plugins.md."""
+
+from kdtr.fixtures.op import Case, Golden, Mutant, Op, keywords
+from kdtr.fixtures.rng import Rng
+from kdtr.fixtures.verdict import Grade, Verdict
+from kdtr.spec import Field, Limit, OpSpec, Role
+from kdtr.spec.masks import mask_words, pack_mask
+
+__all__ = [
+    "Case",
+    "Field",
+    "Golden",
+    "Grade",
+    "Limit",
+    "Mutant",
+    "Op",
+    "OpSpec",
+    "Rng",
+    "Role",
+    "Verdict",
+    "keywords",
+    "mask_words",
+    "pack_mask",
+]
