@@ -26,6 +26,9 @@ class Tensor:
     def cpu(self):
         return Tensor(self.values, self.dtype, "cpu")
 
+    def element_size(self):
+        return np.dtype(self.dtype.removeprefix("torch.")).itemsize
+
     def view(self, dtype):
         values = np.array(self.values, self.dtype.removeprefix("torch."))
         return Tensor(values.view(dtype.removeprefix("torch.")), dtype, self.device)
