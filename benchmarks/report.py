@@ -20,7 +20,7 @@ BLUE, GREY = "#1769aa", "#8a96a3"
 
 
 def speed_up(row: Row) -> float | None:
-    """Over the best peer."""
+    """Over the fastest timed peer."""
     times = row["microseconds"]
     peers = [time for name, time in times.items() if name not in OURS and time]
     return min(peers) / times["kdtr"] if peers else None
@@ -74,7 +74,9 @@ def plot_peers(rows: list[Row], device: str, path: Path) -> None:
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=BLUE, log=True)
     axes.bar_label(bars, list(map(times_text, ratios)), padding=3, fontsize=8)
     axes.axvline(1, color=GREY)
-    axes.set(xlim=(0.7, 2 * max(ratios)), xlabel=f"the best peer's time over kdtr's ({device})")
+    axes.set(
+        xlim=(0.7, 2 * max(ratios)), xlabel=f"the fastest timed peer's time over kdtr's ({device})"
+    )
     axes.set_ylabel("op and shape, as in the first column of its table")
     axes.tick_params(axis="y", labelsize=8)
     axes.margins(y=0.01)

@@ -8,6 +8,8 @@ import pytest
 
 from kdtr import InputError, gpu, reference
 from kdtr.bench.workload import upload
+from kdtr.reference.step import ReferenceStep
+from kdtr.spec.values import to_numpy
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +32,7 @@ def fresh_state():
 
 
 def host(array):
-    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()
+    return to_numpy("array", array)
 
 
 def check_steps(state, draft_half, commit_half):
@@ -82,13 +84,19 @@ def test_logits_that_move_and_change_type(cupy):
     check_steps(state, lambda logits: step.draft(cupy.asarray(logits)), commit)
 
 
+def test_the_host_twin_takes_the_same_steps():
+    state = fresh_state()
+    step = ReferenceStep(**state, **SIZES)
+    check_steps(state, step.draft, step.commit)
+
+
 def test_refusals(cupy):
     state = upload(fresh_state())
     step = gpu.DecodeStep(**state, **SIZES)
     for message, call in {
         "no draft_logits yet": step.draft,
-        r"target_logits has shape \[3, 4, 50\], but should be \[3, 13, 50\]": lambda: step.commit(
-            cupy.empty((BATCH, DEPTH, VOCABULARY), "f4")
+        r"target_logits has shape \[3, 4, 50\], but should be \[B=3, N=13, V=50\]": lambda: (
+            step.commit(cupy.empty((BATCH, DEPTH, VOCABULARY), "f4"))
         ),
         "draft_logits is in host memory": lambda: step.bind(draft_logits=np.zeros(3)),
         "needs uniform": lambda: gpu.DecodeStep(**state | {"uniform": None}, **SIZES),

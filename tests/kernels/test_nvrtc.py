@@ -1,54 +1,81 @@
-"""Every kernel compiles, as CuPy would compile it, for every architecture that we name."""
+"""Every kernel compiles, as it would on a GPU, for every architecture that we name."""
 
+import re
+import sys
 from pathlib import Path
 
+import numpy as np
+import nvrtc
 import pytest
-from cuda.bindings import nvrtc
 from kernel_catalogue import kernels
 
 from kdtr import gpu
 from kdtr.gpu.runtime.device import DeviceProperties
 
-CARDS = [
+HOPPER = DeviceProperties(90, 132, 228 << 10)
+GPUS = [
     DeviceProperties(80, 108, 164 << 10),
     DeviceProperties(89, 128, 100 << 10),
-    DeviceProperties(90, 132, 228 << 10),
+    HOPPER,
     DeviceProperties(120, 188, 100 << 10),
 ]
 BUILDS = [
-    pytest.param(kernel, card, id=f"sm_{card.capability}-{kernel.name}-{i}")
-    for card in CARDS
-    for i, kernel in enumerate(kernels(card))
+    pytest.param(
+        kernel, target, compiler, id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}"
+    )
+    for compiler, targets in (("installed", GPUS), ("oldest", [HOPPER]))
+    for target in targets
+    for i, kernel in enumerate(kernels(target))
 ]
+STRUCTS = {
+    value.metadata["struct"]: value
+    for name, module in list(sys.modules.items())
+    if name.startswith("kdtr.gpu")
+    for value in vars(module).values()
+    if isinstance(value, np.dtype) and value.names
+}
 
 
-def checked(answer):
-    status, *values = answer
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
-    return values[0] if values else None
+@pytest.mark.parametrize(("kernel", "target", "compiler"), BUILDS)
+def test_compiles_without_warnings_and_fits(kernel, target, compiler):
+    options = nvrtc.real_options(kernel, target.capability)
+    cubin = nvrtc.compile_source(getattr(nvrtc, compiler)(), kernel.source(), options)
+    assert f".text.{kernel.name}".encode() in cubin
+    assert kernel.shared_bytes <= target.shared_bytes - 1024
 
 
-def compile_kernel(kernel, architecture):
-    program = checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
-    options = [*kernel.options(), "-ftz=true", f"-arch={architecture}"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-    checked(nvrtc.nvrtcGetProgramLog(program, log))
-    assert log.decode().strip("\0\n ") == ""
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
-    cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-    checked(nvrtc.nvrtcDestroyProgram(program))
-    return cubin
-
-
-@pytest.mark.parametrize(("kernel", "card"), BUILDS)
-def test_compiles_without_warnings_and_fits(kernel, card):
-    assert f".text.{kernel.name}".encode() in compile_kernel(kernel, f"sm_{card.capability}")
-    assert kernel.shared_bytes <= card.shared_bytes - 1024
+def test_the_oldest_compiler_refuses_a_second_architecture():
+    """Which is why CuPy, with an `-arch` of its own, cannot compile the sm_90a kernels."""
+    with pytest.raises(AssertionError, match="defined more than once"):
+        nvrtc.compile_source(nvrtc.oldest(), "", ("-arch=sm_90a", "-arch=sm_90"))
 
 
 def test_no_source_is_left_out():
     folder = Path(gpu.__file__).parent
     sources = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.cu")}
-    assert sources == {kernel.path for card in CARDS for kernel in kernels(card)}
+    assert sources == {kernel.path for target in GPUS for kernel in kernels(target)}
+
+
+def compile_with_layout(name, dtype):
+    """Compile a kernel that has the struct, with assertions that it is laid out as `dtype` is."""
+    claims = [f"sizeof({name}) == {dtype.itemsize}"]
+    for member, (member_type, offset) in dtype.fields.items():
+        claims.append(f"__INTADDR__(&(({name}*)0)->{member}) == {offset}")
+        claims.append(f"sizeof({name}::{member}) == {member_type.itemsize}")
+    kernel = next(k for k in kernels(HOPPER) if re.search(rf"struct {name} {{", k.source()))
+    # The kernel itself is left out, as it takes long to compile.
+    declarations = kernel.source().partition('extern "C"')[0]
+    source = declarations + "".join(f'static_assert({each}, "{each}");\n' for each in claims)
+    nvrtc.compile_source(nvrtc.installed(), source, (*nvrtc.real_options(kernel, 90), "-w"))
+
+
+@pytest.mark.parametrize("name", STRUCTS)
+def test_python_fills_a_struct_as_the_compiler_lays_it_out(name):
+    compile_with_layout(name, STRUCTS[name])
+
+
+def test_swapped_members_are_noticed():
+    right = STRUCTS["Logits"]
+    swapped = [(name, right[name]) for name in (*right.names[:-2], *right.names[:-3:-1])]
+    with pytest.raises(AssertionError, match="static assertion failed"):
+        compile_with_layout("Logits", np.dtype(swapped, align=True))

@@ -16,7 +16,9 @@ _POINTERS = "page_table prefix_len visibility num_nodes output lse"
 PARAMS = c_struct(
     "AttentionParams",
     {
-        "q keys values": (np.int64, 4),  # a pointer and three strides
+        "q": np.uint64,
+        "q_request_stride q_node_stride q_head_stride": np.int64,
+        "keys values": (np.int64, 4),  # a pointer and three strides
         _POINTERS: np.uint64,
         "batch slots kv_heads group key_size value_size pages page_size max_pages": np.int32,
         "page_multiplier": np.uint32,
@@ -54,7 +56,8 @@ class Params:
         # The kernels divide by the page size with a multiplication and a shift.
         page_shift = INT32_MAX.bit_length() + (page_size - 1).bit_length()
         members = (
-            *(_pointer_and_strides(plan[name]) for name in ("q", *self.cache_names)),
+            *_pointer_and_strides(plan["q"]),
+            *(_pointer_and_strides(plan[name]) for name in self.cache_names),
             *plan.parameters(_POINTERS),
             *(batch, slots, kv_heads, group, sizes["C"], sizes["v_dim"]),
             *(min(sizes["pages"], INT32_MAX), page_size, sizes["max_pages"]),

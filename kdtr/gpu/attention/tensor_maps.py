@@ -15,7 +15,7 @@ from kdtr.gpu.runtime.plan import VECTOR_BYTES
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 TENSOR_MAPS = c_struct(
     "TensorMaps",
-    {"maps": (np.uint8, (2, MAP_BYTES)), "box_rows": np.int32},
+    {"keys values": (np.uint8, MAP_BYTES), "box_rows": np.int32},
     2 * MAP_BYTES + MAP_ALIGNMENT,
 )
 
@@ -62,5 +62,5 @@ def tensor_maps(keys: ArrayView, values: ArrayView, warp_copies: int, device: in
     if box_rows >= LEAST_BOX_ROWS:
         maps = [_encoded(c.pointer, c.shape, c.strides, box_rows, device) for c in (keys, values)]
         if all(each is not None for each in maps):
-            return np.array([(maps, box_rows)], TENSOR_MAPS)
+            return np.array([(*maps, box_rows)], TENSOR_MAPS)
     return np.zeros(1, TENSOR_MAPS)

@@ -25,7 +25,13 @@ BLOCK_COLUMNS = 64
 MAX_PARTS = 1024
 
 LAYOUT = c_struct(
-    "Layout", {"strides": (np.int64, 2 + ROW_AXES), "sizes": (np.int32, ROW_AXES + 1)}
+    "Layout",
+    {
+        "page_stride slot_stride": np.int64,
+        "strides": (np.int64, ROW_AXES),
+        "sizes": (np.int32, ROW_AXES),
+        "run": np.int32,
+    },
 )
 TENSORS = c_struct(
     "Tensors",
@@ -93,7 +99,8 @@ def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> L
     unit = math.gcd(VECTOR_BYTES, *addresses, *steps)
     packed = np.zeros(1, TENSORS)
     for i, (strides, sizes, run) in enumerate(layouts):
-        packed["layouts"][0, i] = [stride // unit for stride in strides], [*sizes, run // unit]
+        page, slot, *others = (stride // unit for stride in strides)
+        packed["layouts"][0, i] = page, slot, others, sizes, run // unit
     packed["data"][0, : len(tensors)] = addresses
     packed["layout_of"][0, : len(tensors)] = [layouts.index(layout) for layout in layout_of]
     columns = max(math.prod(layout.sizes) * layout.run // unit for layout in layouts)

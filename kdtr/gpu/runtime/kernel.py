@@ -9,6 +9,8 @@ from kdtr.gpu.runtime.device import checked, driver, load_cupy, using
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
+CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"
+
 _raw_kernels: list[Any] = []  # CuPy unloads a kernel along with its RawKernel
 
 
@@ -28,7 +30,7 @@ class Kernel(NamedTuple):
     defines: tuple[tuple[str, int | str], ...] = ()
     shared_bytes: int = 0  # dynamic shared memory
     architecture: str = ""  # such as sm_90a, for instructions that the GPU's plain target lacks
-    pdl: bool = False  # it waits for its inputs itself, as programmatic dependent launch requires
+    pdl: bool = False  # it calls `pdl_wait`, so it may use programmatic dependent launch
 
     @property
     def name(self) -> str:
@@ -39,8 +41,8 @@ class Kernel(NamedTuple):
         return _with_includes(f"{self.path}.cu", set())
 
     def options(self) -> tuple[str, ...]:
-        """CuPy adds the architecture and flush-to-zero to these where it is the one to compile."""
-        own = (f"-arch={self.architecture}", "-ftz=true") if self.architecture else ()
+        """Where CuPy is the one to compile, it adds its own `-arch` and `CUPY_OPTIONS`."""
+        own = (f"-arch={self.architecture}", *CUPY_OPTIONS) if self.architecture else ()
         return ("-std=c++17", *own, *(f"-D{name}={value}" for name, value in self.defines))
 
 

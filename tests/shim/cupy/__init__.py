@@ -122,7 +122,7 @@ cuda = SimpleNamespace(
 
 class RawKernel:
     def __init__(self, code, name, options):
-        options = [option for option in options if not option.startswith("-arch")]
+        options = [option for option in options if option.startswith(("-std", "-D"))]
         code = HEADER.read_text().replace("#pragma once", "") + code + ENTRY.format(name=name)
         digest = hashlib.sha256(
             repr((code, options, PTX.read_text(), HOPPER_PTX.read_text())).encode()

@@ -1,0 +1,62 @@
+"""The references, the launchers and the decode step's two versions agree with the specs."""
+
+import inspect
+import re
+import tomllib
+
+import pytest
+from build_cache import ROOT
+from packaging.requirements import Requirement
+
+from kdtr import gpu, reference
+from kdtr.fixtures.registry import OPS
+from kdtr.gpu.step.decode_step import STAGES
+from kdtr.reference.step import ReferenceStep
+from kdtr.spec.step import DECODE_STEP, HALVES
+
+FUNCTIONS = [
+    pytest.param(getattr(module, name), op.spec, id=f"{module.__name__}.{name}")
+    for name, op in OPS.items()
+    for module in (reference, gpu)
+]
+ONLY_FOR_KERNELS = {"out", "stream", "workspace", "portable"}
+
+
+@pytest.mark.parametrize(("function", "spec"), FUNCTIONS)
+def test_the_signature_is_the_specs(function, spec):
+    parameters = inspect.signature(function).parameters
+    found = [
+        (name, each.kind is each.KEYWORD_ONLY, each.default)
+        for name, each in parameters.items()
+        if name not in ONLY_FOR_KERNELS
+    ]
+    empty = inspect.Parameter.empty
+    assert found == [(f.name, f.optional, f.default if f.optional else empty) for f in spec.inputs]
+
+
+@pytest.mark.parametrize(("function", "spec"), FUNCTIONS)
+def test_the_docstring_gives_every_shape(function, spec):
+    arguments, outputs = function.__doc__.partition("Args:")[2].split("Returns:")
+    for text, fields in ((arguments, spec.inputs), (outputs, spec.outputs)):
+        shapes = {
+            name: axes.replace(",", "")
+            for names, axes in re.findall(r"^ +([\w, ]+): (?:\[(.*?)\])?", text, re.MULTILINE)
+            for name in names.split(", ")
+        }
+        assert shapes == {field.name: field.axes for field in fields}
+
+
+def test_the_step_takes_every_option_of_its_stages():
+    assert ReferenceStep.__init__ is gpu.DecodeStep.__init__
+    assert inspect.signature(gpu.DecodeStep).parameters.keys() == {
+        field.name for field in DECODE_STEP.inputs
+    }
+    assert STAGES.keys() == {stage.name for stages in HALVES.values() for stage in stages}
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
+def test_the_cuda_extras_need_a_numpy_with_which_cupy_has_bfloat16(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = {each.name: each for each in map(Requirement, project["optional-dependencies"][extra])}
+    assert list(needs["numpy"].specifier.filter(["2.0.2", "2.1.1", "2.1.2"])) == ["2.1.2"]
+    assert "cuda-bindings" in needs
