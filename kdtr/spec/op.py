@@ -118,7 +118,7 @@ class OpSpec:
 
     def slot_axis(self, field: Field) -> str:
         """The axis that a request's `length` counts along, or "" if there is only the batch."""
-        axes, batch = field.axes.split(), self.batch_axis(field)
+        axes, batch = field.axes.removesuffix("...").split(), self.batch_axis(field)
         others = axes if batch is None else axes[batch + 1 :] + axes[:batch]
         return field.slot_axis or next(iter(others), "")
 
