@@ -15,7 +15,7 @@ struct Candidate {
   double score;
   std::vector<int> ranks;  // one for each row down to its own
   int parent;
-  int elder;  // the previous sibling's node, or -1 for a first child
+  int prev_sibling;  // a node, or -1 for a first child
 
   // "Worse than": of equal scores, the smallest rank tuple is the best.
   bool operator<(const Candidate& other) const {
@@ -91,7 +91,8 @@ Trees build(kdtr_call* call) {
       parents[root + node] = found.parent;
       depths[root + node] = row + 1;
       scores[root + node] = found.score;
-      (found.elder < 0 ? next_token[root + found.parent] : next_sibling[root + found.elder]) = node;
+      (found.prev_sibling < 0 ? next_token[root + found.parent]
+                              : next_sibling[root + found.prev_sibling]) = node;
     }
     for (int slot = 0; slot < slots; ++slot) {
       uint32_t* mask = visibility + (root + slot) * words;

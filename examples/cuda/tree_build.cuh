@@ -36,7 +36,7 @@ struct Candidate {
   int place;  // in depth-first order, or kVacant
   int row, rank;
   int parent;
-  int elder;  // the previous sibling's node, or -1 for a first child
+  int prev_sibling;  // a node, or -1 for a first child
 };
 
 __device__ inline bool beats(const Candidate& one, const Candidate& other) {
@@ -88,10 +88,10 @@ __device__ inline void record(const Candidate& found, int node, int32_t token, c
   out.scores[root + node] = found.score;
   out.depths[root + node] = found.row + 1;
   out.parents[root + node] = found.parent;
-  if (found.elder == -1) {
+  if (found.prev_sibling == -1) {
     out.next_token[root + found.parent] = node;
   } else {
-    out.next_sibling[root + found.elder] = node;
+    out.next_sibling[root + found.prev_sibling] = node;
   }
 }
 

@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 class Candidate(NamedTuple):
     parent: int
-    elder: int  # the previous sibling's node, or -1 for a first child
+    prev_sibling: int  # a node, or -1 for a first child
     row: int
     rank: int
 
@@ -29,7 +29,7 @@ def search(table: list[list[float]], budget: int, min_score: float | None):
     """
     if not table or not table[0]:
         return
-    frontier, scores = [Candidate(parent=0, elder=-1, row=0, rank=0)], [table[0][0]]
+    frontier, scores = [Candidate(parent=0, prev_sibling=-1, row=0, rank=0)], [table[0][0]]
     for node in range(1, budget + 1):
         if not frontier:
             return
@@ -81,10 +81,10 @@ def tree_build(
             depths[b, node] = candidate.row + 1
             scores[b, node] = score
             visibility[b, node] |= visibility[b, candidate.parent]
-            if candidate.elder == -1:
+            if candidate.prev_sibling == -1:
                 next_token[b, candidate.parent] = node
             else:
-                next_sibling[b, candidate.elder] = node
+                next_sibling[b, candidate.prev_sibling] = node
 
     return {
         "num_nodes": num_nodes,
