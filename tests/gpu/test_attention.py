@@ -110,11 +110,11 @@ def rows(cupy, like, axis, size):
 
 REFUSALS = {
     "the last axis of q must be contiguous": lambda c, a: {"q": rows(c, a["q"], 3, 256)[..., ::2]},
-    "q has type float64, but should be bfloat16 or": lambda c, a: {
+    "q has type float64, but should be float32 or bfloat16": lambda c, a: {
         "q": c.empty(a["q"].shape, "f8")
     },
     "v_cache has type float16": lambda c, a: {"v_cache": c.empty(a["v_cache"].shape, "f2")},
-    r"H \(3\) must be a positive multiple of H_kv \(2\)": lambda c, a: {"q": rows(c, a["q"], 2, 3)},
+    "3 heads, which is not a multiple of the caches. 2": lambda c, a: {"q": rows(c, a["q"], 2, 3)},
     "from 1 to 1025, not 1026": lambda c, a: {"q": rows(c, a["q"], 1, 1026)},
     "visibility has shape": lambda c, a: {"visibility": rows(c, a["visibility"], 2, 2)},
     "window must be from 1": lambda c, a: {"window": 0},

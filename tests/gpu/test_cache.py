@@ -74,7 +74,7 @@ def test_refusals(cupy):
     cache = cupy.empty((2, 9, 2, 8), "i2")
     for message, arguments in {
         r"should be \[layers, pages, page_size, ...\]": {"cache": cache[0, 0]},
-        r"cache\[1\]'s paging has shape \[8, 2\]": {"cache": [cache[0], cache[1, 1:]]},
+        r"cache\[1\] has shape \[8, 2, 8\]": {"cache": [cache[0], cache[1, 1:]]},
         "last axis of cache must be contiguous": {"cache": cache[..., ::2]},
         "works in place": {"cache": cache, "out": {"cache": cupy.empty(cache.shape, "i2")}},
     }.items():
