@@ -54,72 +54,75 @@ struct Fiber {
 };
 
 static Fiber scheduler, fibers[kMaxThreads];
-static std::deque<unsigned> ready;
 static std::function<void()> thread_body;
 static std::vector<char> shared;  // dynamic shared memory
 
-[[gnu::noinline, gnu::no_sanitize_address]] static void jump(Fiber& to) {
-  __builtin_longjmp(to.resume, 1);
-}
+// For the shim's own inner loops, which the sanitizers would make most of a kernel's time.
+#define UNSANITIZED gnu::noinline, gnu::no_sanitize("address", "undefined")
 
-[[gnu::noinline, gnu::no_sanitize_address]] static void yield() {
+// A ring of the threads that can run. None is in it twice.
+static unsigned ready[kMaxThreads], first_ready, end_ready;
+
+[[UNSANITIZED]] static void jump(Fiber& to) { __builtin_longjmp(to.resume, 1); }
+
+[[UNSANITIZED]] static void yield() {
   if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
 }
 
 // Lets the other threads run, for a thread that polls.
-[[maybe_unused]] static void let_others_run() {
-  ready.push_back(threadIdx.x);
+[[maybe_unused, UNSANITIZED]] static void let_others_run() {
+  ready[end_ready++ % kMaxThreads] = threadIdx.x;
   yield();
 }
 
 struct Barrier {
-  size_t expected;
-  std::vector<unsigned> waiting;
+  unsigned expected, arrived, waiting[kMaxThreads];
 
-  void wait() {
-    waiting.push_back(threadIdx.x);
-    release_if_full();
+  [[UNSANITIZED]] void wait() {
+    waiting[arrived++] = threadIdx.x;
+    if (arrived >= expected) release();
     yield();
   }
 
   // The order is reversed each time, so that no thread can count on running first.
-  void release_if_full() {
-    if (waiting.size() < expected) return;
-    ready.insert(ready.end(), waiting.rbegin(), waiting.rend());
-    waiting.clear();
+  [[UNSANITIZED]] void release() {
+    while (arrived) ready[end_ready++ % kMaxThreads] = waiting[--arrived];
   }
 };
 
 static Barrier block, warps[kMaxThreads / kLanes];
 
-[[gnu::no_sanitize_address]] static void thread_main() {
-  thread_body();
-  --block.expected;  // as on a GPU, __syncthreads does not wait for threads that have exited
-  block.release_if_full();
-  jump(scheduler);
+// A fiber serves its thread in every CTA, because starting one takes two system calls.
+[[UNSANITIZED]] static void thread_main() {
+  for (;; yield()) {
+    thread_body();
+    // As on a GPU, __syncthreads does not wait for threads that have exited.
+    if (block.arrived >= --block.expected) block.release();
+  }
 }
 
-[[gnu::noinline, gnu::no_sanitize_address]] static void run_until_it_waits(unsigned thread) {
+[[UNSANITIZED]] static void run_until_it_waits(unsigned thread) {
   static char* stacks = static_cast<char*>(std::malloc(kMaxThreads * kStackBytes));
   static ucontext_t start;
   threadIdx = {thread, 0, 0};
   if (__builtin_setjmp(scheduler.resume)) return;
-  if (std::exchange(fibers[thread].started, true)) jump(fibers[thread]);
+  if (fibers[thread].started) jump(fibers[thread]);
+  fibers[thread].started = true;
   getcontext(&start);
   start.uc_stack = {stacks + thread * kStackBytes, 0, kStackBytes};
   makecontext(&start, thread_main, 0);
   setcontext(&start);
 }
 
-static void run_block() {
-  std::fill(shared.begin(), shared.end(), 0xff);
+[[UNSANITIZED]] static void run_block() {
+  if (!shared.empty()) std::memset(shared.data(), 0xff, shared.size());
   block.expected = blockDim.x;
   for (Barrier& warp : warps) warp.expected = kLanes;
-  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
-    fibers[thread] = {};
-    ready.push_front(thread);
+  for (unsigned thread = blockDim.x; thread--;) {
+    fibers[thread].collectives = 0;
+    ready[end_ready++ % kMaxThreads] = thread;
   }
-  for (; !ready.empty(); ready.pop_front()) run_until_it_waits(ready.front());
+  while (first_ready != end_ready) run_until_it_waits(ready[first_ready++ % kMaxThreads]);
   if (block.expected) fail("deadlock: some threads wait for others that never come");
 }
 

@@ -80,34 +80,52 @@ void wgmma_wait() {
   }
 }
 
-// Element k, of 16, in row or column `index` of the operand that `descriptor` describes.
-[[gnu::no_sanitize("undefined")]] inline float operand_at(u64 descriptor, bool trans, int index,
-                                                          int k) {
-  const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) * 16; };
-  const u32 start = field(0), leading = field(16), stride = field(32);
-  u32 at = start + index / 8 * stride + index % 8 * 16 + k / 8 * leading + k % 8 * 2;
-  if (descriptor >> 62) {
-    at = start + (trans ? index / 64 * leading + index % 64 * 2 + k / 8 * stride + k % 8 * 128
-                        : index / 8 * stride + index % 8 * 128 + k * 2);
-    at ^= at >> 3 & 0x70;
+// The operand in shared memory that a wgmma descriptor describes.
+struct SharedOperand {
+  u64 descriptor;
+  const char* memory = dynamic_shared();
+  size_t bytes = host::shared.size();
+  const float* value_of = float_table<ELEMENT>();
+
+  // The 16 elements of row or column `index`.
+  template <bool kTrans>
+  [[UNSANITIZED]] void read(u32 index, float (&to)[16]) const {
+    const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
+              stride = (descriptor >> 32 & 0x3fff) * 16;
+#pragma GCC unroll 16
+    for (u32 k = 0; k < 16; ++k) {
+      u32 at = start + index / 8 * stride + index % 8 * 16 + k / 8 * leading + k % 8 * 2;
+      if (descriptor >> 62) {
+        at = start + (kTrans ? index / 64 * leading + index % 64 * 2 + k / 8 * stride + k % 8 * 128
+                             : index / 8 * stride + index % 8 * 128 + k * 2);
+        at ^= at >> 3 & 0x70;
+      }
+      if (at + sizeof(u16) > bytes) host::fail("a wgmma reads past the end of shared memory");
+      to[k] = value_of[*reinterpret_cast<const u16*>(memory + at)];
+    }
   }
-  return to_float(*reinterpret_cast<const ELEMENT*>(dynamic_shared() + at));
+};
+
+// Adds a column's products with this lane's two rows to its two accumulators.
+[[UNSANITIZED]] inline void add_products(float& upper, float& lower, const float (&rows)[2][16],
+                                         const float (&column)[16]) {
+  float first = upper, second = lower;
+  for (int k = 0; k < 16; ++k) first += rows[0][k] * column[k], second += rows[1][k] * column[k];
+  upper = first, lower = second;
 }
 
-// `left(half, k)` gives this lane's two rows of the left operand.
+// `left(half, row)` writes one of this lane's two rows of the left operand.
 template <int kColumns, bool kTransB, typename Left>
 void issue_wgmma(float (*acc)[4], Left left, u64 b, bool add) {
   auto& groups = wgmma_groups[threadIdx.x];
   if (groups.empty()) groups.emplace_back();
-  groups.back().push_back([=] {
-    float rows[2][16];
-    for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = left(i / 16, i % 16);
+  groups.back().push_back([=, right = SharedOperand{b}] {
+    float rows[2][16], column[16];
+    left(0, rows[0]), left(1, rows[1]);
     for (int i = 0; i < kColumns / 4; ++i) {
       float *pair = acc[i / 2] + i % 2, upper = add ? pair[0] : 0, lower = add ? pair[2] : 0;
-      for (int k = 0; k < 16; ++k) {
-        const float right = operand_at(b, kTransB, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
-        upper += rows[0][k] * right, lower += rows[1][k] * right;
-      }
+      right.read<kTransB>(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
+      add_products(upper, lower, rows, column);
       pair[0] = upper, pair[2] = lower;
     }
   });
@@ -118,8 +136,8 @@ void wgmma(float (*acc)[4], const u32 (&a)[4], u64 b, bool add) {
   using Words = Vector<ELEMENT>;
   const Words* lanes = host::gather(host::bit_cast<Words>(uint4{a[0], a[1], a[2], a[3]}));
   lanes += threadIdx.x % 32 / 4 * 4;
-  const auto left = [held = std::vector<Words>(lanes, lanes + 4)](int half, int k) {
-    return to_float(held[k % 8 / 2].at[k / 8 * 4 + half * 2 + k % 2]);
+  const auto left = [held = std::vector<Words>(lanes, lanes + 4)](int half, float (&to)[16]) {
+    for (int k = 0; k < 16; ++k) to[k] = to_float(held[k % 8 / 2].at[k / 8 * 4 + half * 2 + k % 2]);
   };
   issue_wgmma<kColumns, kTransB>(acc, left, b, add);
 }
@@ -127,6 +145,8 @@ void wgmma(float (*acc)[4], const u32 (&a)[4], u64 b, bool add) {
 template <int kColumns, bool kTransB>
 void wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  const auto left = [=](int half, int k) { return operand_at(a, false, row + 8 * half, k); };
+  const auto left = [=](int half, float (&to)[16]) {
+    SharedOperand{a}.read<false>(row + 8 * half, to);
+  };
   issue_wgmma<kColumns, kTransB>(acc, left, b, add);
 }

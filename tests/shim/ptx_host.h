@@ -66,15 +66,23 @@ inline void ldmatrix_trans(u32 (&to)[4], u32 row) {
     to[i] = rows[8 * i].at[lane / 4] | u32(rows[8 * i + 1].at[lane / 4]) << 16;
 }
 
+// Every value of a 16-bit type, indexed by its bits.
 template <typename T>
-[[gnu::noinline, gnu::no_sanitize("address", "undefined")]] void mma(T, float (&acc)[4],
-                                                                     const u32 (&a)[4], u32 b0,
-                                                                     u32 b1) {
+[[UNSANITIZED]] const float* float_table() {
+  static float table[1 << 16];
+  static int filled;
+  for (; filled < 1 << 16; ++filled) table[filled] = to_float(T{u16(filled)});
+  return table;
+}
+
+template <typename T>
+[[UNSANITIZED]] void mma(T, float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const float* value_of = float_table<T>();
   struct Operands {
     float a[8], b[4];
   } mine;
-  for (int i = 0; i < 8; ++i) mine.a[i] = to_float(T{u16(a[i / 2] >> i % 2 * 16)});
-  for (int i = 0; i < 4; ++i) mine.b[i] = to_float(T{u16((i < 2 ? b0 : b1) >> i % 2 * 16)});
+  for (int i = 0; i < 8; ++i) mine.a[i] = value_of[u16(a[i / 2] >> i % 2 * 16)];
+  for (int i = 0; i < 4; ++i) mine.b[i] = value_of[u16((i < 2 ? b0 : b1) >> i % 2 * 16)];
   const Operands* lanes = host::gather(mine);
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) {
