@@ -19,6 +19,9 @@ MUTANTS = {f"{op.name}/{m.name}": m for op in OPS.values() for m in op.mutants()
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_mutant_gets_its_grade(name):
     suite = goldens(name.split("/")[0]).values()
+    if MUTANTS[name].grade is Grade.WRONG:
+        # The first catch ends the trial, and a small case usually makes one.
+        suite = sorted(suite, key=lambda g: sum(a.nbytes for a in (g.inputs | g.outputs).values()))
     assert try_mutant(MUTANTS[name], suite, quick=True).problem == ""
 
 
