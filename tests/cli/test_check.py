@@ -122,9 +122,10 @@ def test_stress_saves_a_failure_that_check_replays(cli, tmp_path):
 
 
 def test_a_passing_stress_counts_each_op_and_leaves_no_litter(tmp_path):
-    result = run([*KDTR, "stress", "--impl", "kdtr.reference", "--examples", "15"], tmp_path)
+    # A seventh example would come from attention's `large` strategy, and take ten seconds.
+    result = run([*KDTR, "stress", "--impl", "kdtr.reference", "--examples", "6"], tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "tree_accept: 15 exact\n" in result.stdout
+    assert "tree_accept: 6 exact\n" in result.stdout
     assert not list(tmp_path.iterdir())
 
 
