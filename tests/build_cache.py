@@ -15,18 +15,25 @@ ROOT = Path(__file__).parents[1]
 FOLDER = Path(os.environ.get("KDTR_TEST_CACHE") or ROOT / "build" / "test-cache").absolute()
 
 
-def cached(name, key, make):
+def _digest(*values):
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
+
+
+def cached(name, key, make, *, keep_older=True):
     """The path of a product, which `make(path)` writes unless one with this key exists.
 
     `repr(key)` must cover all that the product depends on: sources, flags and tool versions.
     If `make` raises, nothing is kept. A worker that needs a product in the making waits for it.
+    Without `keep_older`, a large product replaces this checkout's last one of that name.
     """
-    entry = FOLDER / hashlib.sha256(repr((name, key)).encode()).hexdigest()[:32]
+    entry = FOLDER / _digest(name, key if keep_older else ROOT)
     entry.mkdir(parents=True, exist_ok=True)
-    product = entry / name
+    product = entry / (name if keep_older else f"{_digest(key)}-{name}")
     with (entry / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not product.exists():
+            for older in entry.glob(f"*-{name}"):
+                older.unlink()
             with tempfile.TemporaryDirectory(dir=entry) as scratch:
                 make(Path(scratch) / name)
                 (Path(scratch) / name).rename(product)

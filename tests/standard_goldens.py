@@ -1,6 +1,13 @@
-"""The standard goldens, made once for each test process. Tests must not change them."""
+"""The standard goldens, made once for all workers and runs. Tests must not change them."""
 
+import hashlib
+import pickle
+from dataclasses import replace
 from functools import cache
+
+import ml_dtypes
+import numpy as np
+from build_cache import ROOT, cached
 
 from kdtr.fixtures.registry import OPS
 
@@ -9,10 +16,30 @@ ATTENTION_OPS = ["verify_attn_mla", "verify_attn_gqa"]
 LOGITS_OPS = ["draft_topk", "target_pick"]
 
 
+# The import order keeps these parts of kdtr from affecting a golden.
+ABOVE_THE_FIXTURES = {"bench", "check", "cli", "decode", "gpu", "porting", "show"}
+
+
+@cache
+def _what_goldens_depend_on():
+    package, sources = ROOT / "kdtr", hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        parts = path.relative_to(package).parts
+        if path.is_file() and parts[0] not in ABOVE_THE_FIXTURES and "__pycache__" not in parts:
+            sources.update(repr(parts).encode() + path.read_bytes())
+    return sources.hexdigest(), np.__version__, ml_dtypes.__version__
+
+
 @cache
 def goldens(op, seed=0):
     """One op's goldens by case name."""
-    return {case.name: OPS[op].generate(case, seed) for case in OPS[op].cases()}
+
+    def make(path):
+        made = [replace(OPS[op].generate(case, seed), op=None) for case in OPS[op].cases()]
+        path.write_bytes(pickle.dumps(made, protocol=4))
+
+    path = cached(f"{op}-{seed}.pickle", _what_goldens_depend_on(), make, keep_older=False)
+    return {each.name: replace(each, op=OPS[op]) for each in pickle.loads(path.read_bytes())}
 
 
 def mutant(op, name):

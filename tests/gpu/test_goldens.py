@@ -1,6 +1,7 @@
 import pytest
 from device import assert_exact, run
 from hypothesis import HealthCheck, given, settings
+from standard_goldens import goldens
 
 from kdtr.fixtures.registry import OPS
 
@@ -17,7 +18,7 @@ STRATEGIES = [
 
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_golden(op, case):
-    golden = op.generate(case, 0)
+    golden = goldens(op.name)[case.name]
     assert_exact(golden, run(op.name, golden.inputs))
 
 

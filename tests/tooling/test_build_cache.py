@@ -34,6 +34,14 @@ def test_a_failed_build_is_not_kept():
     assert build_cache.cached("x", 1, lambda path: path.write_text("all")).read_text() == "all"
 
 
+def test_a_large_product_replaces_its_last_version():
+    def product(key):
+        return build_cache.cached("x", key, lambda path: path.write_text(key), keep_older=False)
+
+    old, new = product("old"), product("new")
+    assert (old.exists(), new.read_text()) == (False, "new")
+
+
 def test_a_changed_header_or_flag_brings_a_new_program(tmp_path):
     header, source = tmp_path / "status.h", tmp_path / "main.c"
     source.write_text('#include "status.h"\nint main(void) { int unused; return STATUS; }')
