@@ -68,6 +68,10 @@ def test_imports_run_one_way(part):
             assert imported in allowed(part), f"{source} imports {name}"
 
 
+def test_the_kernels_owe_nothing_to_the_references_that_judge_them():
+    assert "reference" not in allowed("gpu")
+
+
 def test_the_spec_needs_only_numpy():
     packages = {name.split(".")[0] for part in allowed("spec") for _, name in imports(part)}
     assert packages - sys.stdlib_module_names <= {"kdtr", "numpy", "ml_dtypes"}
