@@ -29,7 +29,7 @@ jobs:
         timeout-minutes: 170
         run: >-
           kdtr stress --impl examples/python/port.py --require exact --examples 5000
-          --seed "$SEED" --save kdtr-failures --json stress.json
+          --seed "$SEED" --timeout 600 --save kdtr-failures --json stress.json
       - name: Keep the failures as goldens
         if: failure()
         uses: actions/upload-artifact@v6
