@@ -92,7 +92,8 @@ def test_a_wrong_or_skipped_case_fails(tools, built, substitute, tmp_path):
         ("main.cpp", '"stop_tokens max_commit"', '""'),
     ]:
         (sources / name).write_text((sources / name).read_text().replace(old, new))
-    substitute(f"'{tools.compile('g++', '-std=c++17', *sources.glob('*.cpp'))}'")
+    port = tools.compile("g++", "-std=c++17", "-O1", *sorted(sources.glob("*.cpp")))
+    substitute(f"'{port}'")
     passed, output = ctest(tools, built, "-R", "^tree_build/(budget-1|uniform)$|/max-commit$")
     assert passed == {FIXTURE, "tree_build/budget-1"}
     assert "tree_build/uniform is optimal" in output
