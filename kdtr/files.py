@@ -40,26 +40,18 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     # Beside the target, because a rename is atomic only within one file system.
     draft = target.with_name(f".kdtr-{secrets.token_hex(8)}.tmp")
     try:
-        with _removed_on_error(draft):
-            with open(draft, "xb") as file:
-                if old_mode is not None:
-                    draft.chmod(stat.S_IMODE(old_mode))
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
+        with open(draft, "xb") as file:
+            if old_mode is not None:
+                draft.chmod(stat.S_IMODE(old_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(draft)):
             raise
         # The caller knows the destination's name, not the draft's.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-
-
-@contextmanager
-def _removed_on_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if path.exists():
-            path.unlink()
-        raise
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,8 +1,8 @@
 """Every kernel, so that all can be compiled where there is no GPU to call them on."""
 
-from kdtr.gpu import attention
+from kdtr.gpu import attention, layouts
+from kdtr.gpu.attention.stream_k import merge_kernel
 from kdtr.gpu.cache.compact import KERNELS as KV_COMPACT
-from kdtr.gpu.layouts import masks, nodes
 from kdtr.gpu.logits import pick, topk
 from kdtr.gpu.runtime.arrays import REAL_TYPES
 from kdtr.gpu.runtime.device import DeviceProperties
@@ -10,6 +10,14 @@ from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
+
+
+def attention_kernels(target):
+    found = [attention.general_kernel(dtype) for dtype in REAL_TYPES]
+    for heads in attention.TENSOR_CORE_HEADS:
+        for tiling in attention.tilings(heads, target):
+            found += [tiling.kernel, merge_kernel(heads, tiling)]
+    return list(dict.fromkeys(found))
 
 
 def kernels(card: DeviceProperties) -> list[Kernel]:
@@ -20,7 +28,8 @@ def kernels(card: DeviceProperties) -> list[Kernel]:
         ADVANCE,
         *KV_COMPACT.values(),
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
-        *attention.kernels(card),
-        *masks.KERNELS,
-        *nodes.KERNELS.values(),
+        *attention_kernels(card),
+        *layouts.RAGGED.values(),
+        *layouts.DENSE.values(),
+        *layouts.PER_NODE.values(),
     ]

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+from pathlib import Path
 
 import click
 
@@ -14,7 +15,6 @@ from kdtr.cli.bench import bench
 from kdtr.cli.check import check
 from kdtr.cli.convert import convert
 from kdtr.cli.gen import gen
-from kdtr.cli.include import include_dir
 from kdtr.cli.mutants import mutants
 from kdtr.cli.show import show
 from kdtr.cli.stress import stress
@@ -51,11 +51,11 @@ def main() -> None:
     """Golden files, a checker and GPU kernels for DDTree speculative decoding."""
 
 
-main.add_command(gen)
-main.add_command(check)
-main.add_command(stress)
-main.add_command(show)
-main.add_command(convert)
-main.add_command(mutants)
-main.add_command(bench)
-main.add_command(include_dir)
+@main.command("include-dir")
+def include_dir() -> None:
+    """Print the folder of kdtr.h, the header for ports in C, C++ and CUDA."""
+    click.echo(Path(__file__).resolve().parents[1] / "include")
+
+
+for _command in (gen, check, stress, show, convert, mutants, bench):
+    main.add_command(_command)

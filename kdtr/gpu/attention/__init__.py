@@ -2,11 +2,10 @@
 
 import os
 
-from kdtr.gpu.attention import hopper
-from kdtr.gpu.attention import portable as portable_path
 from kdtr.gpu.attention.params import Heads, Params
-from kdtr.gpu.attention.stream_k import Tiling, merge_kernel, tiled_launches, workspace_size
-from kdtr.gpu.runtime.arrays import REAL_TYPES, CudaArray, CupyArray, require_alignment
+from kdtr.gpu.attention.stream_k import Tiling, tiled_launches, workspace_size
+from kdtr.gpu.attention.tiles import cache_maps, hopper_tiling, portable_tiling
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray, require_alignment
 from kdtr.gpu.runtime.device import DeviceProperties, device_properties, load_cupy
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
@@ -25,22 +24,13 @@ LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even onc
 FORCE_PORTABLE = "KDTR_PORTABLE"
 
 
-def _general_kernel(dtype: str) -> Kernel:
+def general_kernel(dtype: str) -> Kernel:
     return Kernel("attention/general", (("ELEMENT", dtype), ("CHANNELS", GENERAL_CHANNELS)))
 
 
-def _tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
-    tilings = hopper.tiling(heads, target), portable_path.tiling(heads, target)
-    return [tiling for tiling in tilings if tiling]
-
-
-def kernels(target: DeviceProperties) -> list[Kernel]:
-    """Every kernel that these ops can launch on such a GPU."""
-    found = [_general_kernel(dtype) for dtype in REAL_TYPES]
-    for heads in TENSOR_CORE_HEADS:
-        for tiling in _tilings(heads, target):
-            found += [tiling.kernel, merge_kernel(heads, tiling)]
-    return list(dict.fromkeys(found))
+def tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
+    both = hopper_tiling(heads, target), portable_tiling(heads, target)
+    return [tiling for tiling in both if tiling]
 
 
 def _launches(plan: Plan, portable: bool) -> list[Launch]:
@@ -49,16 +39,16 @@ def _launches(plan: Plan, portable: bool) -> list[Launch]:
     if heads not in TENSOR_CORE_HEADS:
         rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
-        return [Launch(_general_kernel(heads.dtype), grid, 32, (params.struct,))]
+        return [Launch(general_kernel(heads.dtype), grid, 32, (params.struct,))]
     for name in ("q", *params.cache_names):
         require_alignment(name, plan[name], VECTOR_BYTES)
     require_alignment("out['output']", plan["output"], VECTOR_BYTES)
     portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
     portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
     target = device_properties(plan.device)
-    if not portable and (tiling := hopper.tiling(heads, target)):
-        return tiled_launches(plan, params, tiling, hopper.cache_maps(plan, params))
-    return tiled_launches(plan, params, portable_path.tiling(heads, target))
+    if not portable and (tiling := hopper_tiling(heads, target)):
+        return tiled_launches(plan, params, tiling, cache_maps(plan, params))
+    return tiled_launches(plan, params, portable_tiling(heads, target))
 
 
 def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
@@ -72,7 +62,7 @@ def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
         device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
     target = device_properties(cuda.Device(device).id)
     served = [heads for heads in TENSOR_CORE_HEADS if heads.value_size == v_dim]
-    sizes = (workspace_size(each, tiling) for each in served for tiling in _tilings(each, target))
+    sizes = (workspace_size(each, tiling) for each in served for tiling in tilings(each, target))
     return max(sizes, default=0)
 
 

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 from kdtr.reference.tree.accept import tree_accept
 from kdtr.reference.tree.build import tree_build
 from kdtr.results import Step
+from kdtr.spec.tree import GREEDY_STEP, TREE_ACCEPT, TREE_BUILD
 from kdtr.spec.values import HostArray
 
 
@@ -41,16 +42,7 @@ def greedy_step(
         accepted_path, proposed: [B, N] int32.
         accept_len, commit_len: [B] int32.
     """
-    tree = tree_build(
-        top_log_probs, top_token_ids, root_token, budget, min_score=min_score, pad_token=pad_token
-    )
-    walk = tree_accept(
-        tree.tokens,
-        tree.next_token,
-        tree.next_sibling,
-        tree.num_nodes,
-        target_predict,
-        stop_tokens=stop_tokens,
-        max_commit=max_commit,
-    )
-    return Step(**vars(tree), **vars(walk))
+    values = dict(locals())
+    for spec, function in ((TREE_BUILD, tree_build), (TREE_ACCEPT, tree_accept)):
+        values |= vars(function(**{field.name: values[field.name] for field in spec.inputs}))
+    return Step(**{field.name: values[field.name] for field in GREEDY_STEP.outputs})
