@@ -1,6 +1,6 @@
 """What another package needs to add an op to kdtr. See docs/plugins.md."""
 
-from kdtr.fixtures.op import Case, Golden, Mutant, Op, keywords
+from kdtr.fixtures.op import Case, Golden, Illegal, Mutant, Op, Unusual, keywords
 from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.verdict import Grade, Verdict
 from kdtr.spec import Field, Limit, OpSpec, Role
@@ -11,12 +11,14 @@ __all__ = [
     "Field",
     "Golden",
     "Grade",
+    "Illegal",
     "Limit",
     "Mutant",
     "Op",
     "OpSpec",
     "Rng",
     "Role",
+    "Unusual",
     "Verdict",
     "keywords",
     "mask_words",

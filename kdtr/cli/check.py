@@ -79,7 +79,7 @@ def check(
         return
     inputs = _inputs(folder, expected_failures, judging.outputs)
     with judging.reporting("case", inputs) as report:
-        suite = whole_suite(folder, seed)
+        settings, suite = judging.settings, whole_suite(folder, seed)
         sources = select(suite, judging.op_names, globs, folder)
         if expected_failures:
             report.expected_failures = read_expected_failures(expected_failures)
@@ -88,13 +88,13 @@ def check(
             _note_oddities(folder, judging.outputs)
         with (
             _showing_failures(report, verbose),
-            judging.route.open(judging.timeout) as target,
+            settings.route.open(settings.timeout) as target,
             progress("check", len(sources)) as advance,
         ):
             for source in sources:
                 result = run_case(target, source.golden(), diagnose=True)
                 if failed := report.fails(result):
-                    result = replace(result, replay=judging.replay(result.id, folder, seed))
+                    result = replace(result, replay=settings.replay([result.id], folder, seed))
                 report.results.append(result)
                 if verbose and failed and report.is_expected(result):
                     say(f"as expected, {describe_result(result)}", "yellow")

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from kdtr.check.junit import to_junit
-from kdtr.check.replay import replay_command
 from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
+from kdtr.check.settings import Settings
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.screen import say
@@ -100,21 +100,27 @@ def judging_options(command: Command) -> Command:
     return command
 
 
-@dataclass(frozen=True)
 class Judging:
-    op_names: tuple[str, ...]
-    impl: str | None
-    command: str | None
-    require: str | None
-    timeout: float
-    json_path: Path | None
-    junit_path: Path | None
-    outputs: str | None
+    """The values of `judging_options`. Those that are not named here are fields of `Settings`."""
 
-    @property
-    def route(self) -> Route:
+    def __init__(
+        self,
+        op_names: tuple[str, ...],
+        impl: str | None,
+        command: str | None,
+        outputs: str | None,
+        json_path: Path | None,
+        junit_path: Path | None,
+        **flags: Any,
+    ) -> None:
+        self.op_names, self.outputs = op_names, outputs
+        self.json_path, self.junit_path = json_path, junit_path
+        self._targets, self._flags = (impl, command, outputs), flags
+
+    @cached_property
+    def settings(self) -> Settings:
         try:
-            return Route.choose(self.impl, self.command, self.outputs)
+            return Settings(Route.choose(*self._targets), **self._flags)
         except InputError as error:
             raise click.UsageError(str(error)) from None
 
@@ -125,12 +131,12 @@ class Judging:
         `inputs` are files that no report may replace, each with what it is.
         """
         refuse_overlap({"--json": self.json_path, "--junit": self.junit_path}, inputs)
-        report = Report("", self.require or "", list(dict.fromkeys(self.op_names)))
+        report = Report("", self._flags["require"] or "", list(dict.fromkeys(self.op_names)))
         # However this run ends, an earlier run's passing report must not be left in place.
         report.error = "the run did not finish"
         self._write(report, final=False)
         try:
-            report.target, report.require = self.route.value, self.require or self.route.pass_line
+            report.target, report.require = self.settings.route.value, self.settings.pass_line
             yield report
             report.error = ""
         except Exception as error:
@@ -142,9 +148,6 @@ class Judging:
             say(text)
         say(verdict(report, noun), "green" if report.status == PASSED else "red")
         click.get_current_context().exit(report.status)
-
-    def replay(self, case_id: str, folder: Path | None, seed: int | None = None) -> str:
-        return replay_command(case_id, folder, seed, self.route, self.require, self.timeout)
 
     def _write(self, report: Report, final: bool) -> None:
         for path, render in (self.json_path, to_json), (self.junit_path, to_junit):

@@ -44,7 +44,10 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
     from kdtr.check.stress import Stress
 
     judging = Judging(**options)
-    with judging.reporting("example", {}) as report, judging.route.start(judging.timeout) as target:
+    with (
+        judging.reporting("example", {}) as report,
+        judging.settings.route.start(judging.settings.timeout) as target,
+    ):
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
                 sweeper = Stress(target, report.fails, seed, on_example=advance)
@@ -52,7 +55,9 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
             report.results += results
             if finding:
                 result, golden = finding
-                report.results.append(replace(result, replay=judging.replay(result.id, folder)))
+                report.results.append(
+                    replace(result, replay=judging.settings.replay([result.id], folder))
+                )
                 try:
                     write_goldens(folder, [golden])
                 finally:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.replay import replay_command
-from kdtr.check.report import PASS_LINES, Report
+from kdtr.check.report import Report
 from kdtr.check.runner import run_case
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.settings import Settings, refuse_unknown
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
 from kdtr.files import StrPath
@@ -39,9 +39,9 @@ def pytest_cases(
     import pytest
 
     route = Route.choose(impl, command, outputs)
+    settings = Settings(route, require=require, timeout=timeout)
     ops, cases = ([each] if isinstance(each, str) else each for each in (ops, cases))
-    _refuse_unknown("require", [require] if require else [], PASS_LINES)
-    _refuse_unknown("ops", ops, list(known_ops()))
+    refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
     suite = whole_suite(home, seed)
     sources = select(suite, ops, cases, home)
@@ -50,7 +50,7 @@ def pytest_cases(
     entries = read_expected_failures(Path(expected_failures)) if expected_failures else []
     if stale := unmatched(entries, suite):
         raise InputError(f"stale expected failure {stale[0]}: it matches no case")
-    report = Report(route.value, require or route.pass_line, expected_failures=entries)
+    report = Report(route.value, settings.pass_line, expected_failures=entries)
 
     class Cases:
         stack = ExitStack()
@@ -74,15 +74,10 @@ def pytest_cases(
             if report.fails(result):
                 if report.is_expected(result):
                     pytest.xfail(printable(result.detail))
-                replay = replay_command(result.id, home, seed, route, require, timeout)
+                replay = settings.replay([result.id], home, seed)
                 text = describe_result(replace(result, replay=replay))
                 pytest.fail(printable(text), pytrace=False)
             if report.is_expected(result):
                 pytest.fail(printable(f"stale expected failure: {result.id} passed"), pytrace=False)
 
     return Cases
-
-
-def _refuse_unknown(name: str, given: Sequence[str], known: Sequence[str]) -> None:
-    if unknown := [each for each in given if each not in known]:
-        raise InputError(f"{name} has {unknown[0]!r}, but takes {', '.join(known)}")

@@ -58,7 +58,7 @@ VERIFY_ATTN_GQA = replace(
         _Q.alike("k_cache", "pages page_size H_kv C"),
         _Q.alike("v_cache", "pages page_size H_kv C"),
         *_REQUESTS,
-        Field("window", np.int32, optional=True),
+        Field("window", np.int32, optional=True, released=True),
     ),
     limits=_LIMITS | {"window": Limit(1)},
     derived={"W": mask_width, "v_dim": lambda sizes: sizes["C"]},

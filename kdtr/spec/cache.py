@@ -12,7 +12,7 @@ CACHE_TYPES: tuple[type[np.generic], ...] = (
     *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.bool_),
     *(np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64),
 )
-PAGE_TABLE = Field("page_table", np.int32, "B max_pages")
+PAGE_TABLE = Field("page_table", np.int32, "B max_pages", indexes="pages")
 PREFIX_LEN = Field("prefix_len", np.int32, "B")
 
 _CACHE = Field(

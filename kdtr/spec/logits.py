@@ -33,9 +33,9 @@ TARGET_PICK = OpSpec(
     "target_pick",
     inputs=(
         Field("logits", np.float32, "B N V", other_types=HALF_TYPES, strided=True),
-        Field("num_nodes", np.int32, "B", optional=True),
-        Field("temperature", np.float32, "B", optional=True),
-        Field("uniform", np.float32, "B N", optional=True),
+        Field("num_nodes", np.int32, "B", optional=True, released=True),
+        Field("temperature", np.float32, "B", optional=True, released=True),
+        Field("uniform", np.float32, "B N", optional=True, released=True),
     ),
     outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),
     limits={"V": VOCABULARY, "num_nodes": NODE_COUNT},

@@ -49,6 +49,9 @@ class Field:
     length: str = ""  # the per-request count from which an output's slots are padding
     slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis
     padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
+    indexes: str = ""  # the axis of a pool, such as "pages", that this argument's entries index
+    # An option of the first release, which `**kwargs` receives. A port must name any later one.
+    released: bool = False
 
     @cached_property
     def type_names(self) -> tuple[str, ...]:
