@@ -60,7 +60,8 @@ def judge_reply(
     The built-in kernels must give every output, padding included.
     """
     fields = golden.op.outputs
-    missing = [f.name for f in fields if f.name not in reply and (builtin or not f.optional)]
+    absent = [field for field in fields if field.name not in reply]
+    missing = [field.name for field in absent if builtin or field.is_missing_from(reply)]
     if missing:
         raise TargetError(f"did not return {', '.join(missing)}")
     given = [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]

@@ -23,9 +23,12 @@ class Report:
     error: str = ""  # why the run did not finish
     expected_failures: Sequence[str] = ()  # ids and globs
     unmatched: Sequence[str] = ()  # those of them that match no case, selected or not
+    max_mass_lost: float | None = None
 
     def fails(self, result: Result) -> bool:
         """Whether it ran and is below the pass line, expectedly or not."""
+        if self.max_mass_lost is not None and (result.mass_lost or 0) > self.max_mass_lost:
+            return True
         accepted = PASS_LINES[: PASS_LINES.index(self.require) + 1]
         return result.grade is not Grade.SKIPPED and result.grade not in accepted
 
@@ -87,6 +90,7 @@ def to_json(report: Report) -> bytes:
         "version": __version__,
         "target": report.target,
         "require": report.require,
+        "max_mass_lost": report.max_mass_lost,
         "counts": {
             grade: sum(result.examples for result in report.results if result.grade is grade)
             for grade in Grade

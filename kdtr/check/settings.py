@@ -11,6 +11,9 @@ from pathlib import Path
 from kdtr.check.report import PASS_LINES
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
+from kdtr.fixtures.verdict import TreeRule
+
+RULES = tuple(rule.value for rule in TreeRule)
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,21 @@ class Settings:
     route: Route
     require: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    rule: str = TreeRule.DDTREE.value
+    max_mass_lost: float | None = None
 
     def __post_init__(self) -> None:
         refuse_unknown("require", [self.require] if self.require else [], PASS_LINES)
+        refuse_unknown("rule", [self.rule], RULES)
+        if self.max_mass_lost is not None and not 0 <= self.max_mass_lost <= 1:
+            raise InputError(
+                f"the most mass lost is a share from 0 to 1, such as 0.05, not {self.max_mass_lost}"
+            )
 
     @property
     def pass_line(self) -> str:
-        return self.require or self.route.pass_line
+        # A limit on what `valid` trees lose would mean nothing if none of them could pass.
+        return self.require or (self.route.pass_line if self.max_mass_lost is None else "valid")
 
     def replay(self, case_ids: Sequence[str], folder: Path | None, seed: int | None = None) -> str:
         """The shell command that runs these cases again, from the same working folder."""

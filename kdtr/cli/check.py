@@ -92,7 +92,7 @@ def check(
             progress("check", len(sources)) as advance,
         ):
             for source in sources:
-                result = run_case(target, source.golden(), diagnose=True)
+                result = run_case(target, source.golden().under(settings.rule), diagnose=True)
                 if failed := report.fails(result):
                     result = replace(result, replay=settings.replay([result.id], folder, seed))
                 report.results.append(result)

@@ -11,7 +11,7 @@ import click
 
 from kdtr.check.junit import to_junit
 from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
-from kdtr.check.settings import Settings
+from kdtr.check.settings import RULES, Settings
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.screen import say
@@ -73,6 +73,21 @@ def judging_options(command: Command) -> Command:
             "--require",
             type=click.Choice(PASS_LINES),
             help="The worst grade that passes.  [default: exact for gpu, else optimal]",
+        ),
+        click.option(
+            "--rule",
+            type=click.Choice(RULES),
+            default=Settings.rule,
+            show_default=True,
+            help="What an optimal tree is best among: all trees, those that hold the rank-0 "
+            "chain, or those of its own size.",
+        ),
+        click.option(
+            "--max-mass-lost",
+            type=float,
+            metavar="F",
+            help="A valid tree that loses more than this share (0 to 1) fails. "
+            "Makes valid the default of --require.",
         ),
         click.option(
             "--timeout",
@@ -137,6 +152,7 @@ class Judging:
         self._write(report, final=False)
         try:
             report.target, report.require = self.settings.route.value, self.settings.pass_line
+            report.max_mass_lost = self.settings.max_mass_lost
             yield report
             report.error = ""
         except Exception as error:

@@ -51,7 +51,7 @@ def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
                 sweeper = Stress(target, report.fails, seed, on_example=advance)
-                results, finding = sweeper.sweep(op, examples)
+                results, finding = sweeper.sweep(op.under(judging.settings.rule), examples)
             report.results += results
             if finding:
                 result, golden = finding

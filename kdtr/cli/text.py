@@ -93,6 +93,8 @@ def verdict(report: Report, noun: str) -> str:
         parts.append(counted(len(report.stale), "stale expected failure"))
     if report.ops_not_run:
         parts.append(f"no {noun} ran for --op {', '.join(report.ops_not_run)}")
+    if report.max_mass_lost is not None:
+        parts.append(f"with at most {100 * report.max_mass_lost:g}% of a tree's mass to lose")
     word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, "NOTHING JUDGED")
     return f"{word}: {', '.join(parts)} (target {report.target}, require {report.require})"
 

@@ -28,6 +28,8 @@ def pytest_cases(
     ops: Sequence[str] = (),
     cases: Sequence[str] = (),
     require: str | None = None,
+    rule: str = Settings.rule,
+    max_mass_lost: float | None = None,
     expected_failures: StrPath | None = None,
     seed: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -39,7 +41,9 @@ def pytest_cases(
     import pytest
 
     route = Route.choose(impl, command, outputs)
-    settings = Settings(route, require=require, timeout=timeout)
+    settings = Settings(
+        route, require=require, timeout=timeout, rule=rule, max_mass_lost=max_mass_lost
+    )
     ops, cases = ([each] if isinstance(each, str) else each for each in (ops, cases))
     refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
@@ -50,7 +54,9 @@ def pytest_cases(
     entries = read_expected_failures(Path(expected_failures)) if expected_failures else []
     if stale := unmatched(entries, suite):
         raise InputError(f"stale expected failure {stale[0]}: it matches no case")
-    report = Report(route.value, settings.pass_line, expected_failures=entries)
+    report = Report(
+        route.value, settings.pass_line, expected_failures=entries, max_mass_lost=max_mass_lost
+    )
 
     class Cases:
         stack = ExitStack()
@@ -68,7 +74,7 @@ def pytest_cases(
         def test_case(self, case: Source) -> None:
             if case.op.name in ops and case.op.name not in self.target.ops:
                 pytest.fail(f"ops names {case.op.name}, but the target has none", pytrace=False)
-            result = run_case(self.target, case.golden(), diagnose=True)
+            result = run_case(self.target, case.golden().under(rule), diagnose=True)
             if result.grade is Grade.SKIPPED:
                 pytest.skip(result.detail)
             if report.fails(result):

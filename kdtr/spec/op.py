@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -52,12 +52,19 @@ class Field:
     indexes: str = ""  # the axis of a pool, such as "pages", that this argument's entries index
     # An option of the first release, which `**kwargs` receives. A port must name any later one.
     released: bool = False
+    # A port may leave this output out if it returns all of one of these groups, which imply it.
+    implied_by: tuple[tuple[str, ...], ...] = ()
 
     @cached_property
     def type_names(self) -> tuple[str, ...]:
         # torch has few operations on uint32, so a mask may hold the same bits as int32.
         others = (np.int32,) if self.role is Role.MASK else self.other_types
         return tuple(np.dtype(each).name for each in (self.dtype, *others))
+
+    def is_missing_from(self, given: Container[str]) -> bool:
+        """Whether outputs with the `given` names cannot be judged for want of this one."""
+        groups = (self.name,), *self.implied_by
+        return not self.optional and not any(all(n in given for n in each) for each in groups)
 
     def alike(self, name: str, axes: str, **changes: Any) -> Field:
         """Another field, which always has this argument's type."""

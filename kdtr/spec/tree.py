@@ -25,6 +25,7 @@ MAX_COMMIT = Field("max_commit", np.int32, "B", optional=True, released=True)
 ACCEPTED_PATH = Field("accepted_path", np.int32, "B N")
 PROPOSED = Field("proposed", np.int32, "B N")
 COMMIT_LEN = Field("commit_len", np.int32, "B")
+_SHAPES = ("next_token", "next_sibling"), ("visibility",)  # each gives a tree's shape by itself
 
 
 def mask_width(sizes: Mapping[str, int]) -> int:
@@ -55,7 +56,7 @@ TREE_BUILD = OpSpec(
     outputs=(
         NUM_NODES,
         Field("tokens", np.int32, "B N", length="num_nodes", padding="pad_token"),
-        Field("parents", np.int32, "B N", length="num_nodes", padding=-1),
+        Field("parents", np.int32, "B N", length="num_nodes", padding=-1, implied_by=_SHAPES),
         Field("depths", np.int32, "B N", optional=True, length="num_nodes"),
         Field("scores", np.float64, "B N", optional=True, length="num_nodes", padding=-np.inf),
         Field("next_token", np.int32, "B N", optional=True, length="num_nodes", padding=-1),
