@@ -1,5 +1,6 @@
 """What another package needs to add an op to kdtr. See docs/plugins.md."""
 
+from kdtr.fixtures.crossing import Crossing
 from kdtr.fixtures.op import Case, Golden, Illegal, Mutant, Op, Unusual, keywords
 from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.verdict import Grade, Verdict
@@ -8,6 +9,7 @@ from kdtr.spec.masks import mask_words, pack_mask
 
 __all__ = [
     "Case",
+    "Crossing",
     "Field",
     "Golden",
     "Grade",

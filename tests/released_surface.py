@@ -188,7 +188,9 @@ def describe_approximate(op):
     """
     described = {}
     with tempfile.TemporaryDirectory() as folder:
-        CliRunner().invoke(main, ["gen", folder, "--op", op], catch_exceptions=False)
+        CliRunner().invoke(
+            main, ["gen", folder, "--op", op, "--suite", "1"], catch_exceptions=False
+        )
         for path in sorted(Path(folder, op).glob("*.kdtr")):
             bundle = kdtr.load(path)
             names = sorted(name.removeprefix("tol/") for name in bundle if name.startswith("tol/"))

@@ -91,8 +91,8 @@ def _one_request(golden: Golden, outputs: Arrays, b: int) -> tuple[Golden, Array
     def cut(arrays: Arrays) -> Arrays:
         return {n: a if axes[n] is None else a.take([b], axes[n]) for n, a in arrays.items()}
 
-    parts = {name: cut(getattr(golden, name)) for name in ("inputs", "outputs", "tolerances")}
-    return Golden(golden.op, golden.name, golden.about, **parts), cut(outputs)
+    parts = cut(golden.inputs), cut(golden.outputs), cut(golden.tolerances)
+    return Golden(golden.op, golden.name, golden.about, *parts), cut(outputs)
 
 
 def _differing(golden: Golden, got: Arrays, other: Arrays, near: bool = False) -> Marks:

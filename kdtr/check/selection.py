@@ -7,7 +7,9 @@ from pathlib import Path
 
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
+from kdtr.fixtures.op import NEWEST_SUITE
 from kdtr.fixtures.registry import known_ops
+from kdtr.spec.values import integer
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -33,15 +35,28 @@ def unmatched(patterns: Sequence[str], sources: Sequence[Source]) -> list[str]:
 
 
 def select(
-    suite: Sequence[Source], op_names: Collection[str], globs: Sequence[str], home: Path | None
+    suite: Sequence[Source],
+    op_names: Collection[str],
+    globs: Sequence[str],
+    home: Path | None,
+    up_to: int | None = None,
 ) -> list[Source]:
     """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:
         raise InputError(f"{home or 'the standard suite'} holds no case of {', '.join(op_names)}")
+    if up_to is not None:
+        sources = up_to_suite(sources, up_to)
     if idle := unmatched(globs, sources):
         raise InputError(f"no case matches --case {idle[0]}; ids look like {sources[0].id}")
     return [each for each in sources if not globs or any(matches(each.id, g) for g in globs)]
+
+
+def up_to_suite(sources: Sequence[Source], suite: int) -> list[Source]:
+    integer("the suite", suite, 1, NEWEST_SUITE)
+    if kept := [source for source in sources if source.suite <= suite]:
+        return kept
+    raise InputError(f"every case of {sources[0].op.name} is later than suite {suite}")
 
 
 def read_expected_failures(path: Path) -> list[str]:

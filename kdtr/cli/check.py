@@ -12,7 +12,7 @@ from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
 from kdtr.check.runner import run_case
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
-from kdtr.cli.judging import Judging, judging_options
+from kdtr.cli.judging import Judging, judging_options, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_op
 from kdtr.fixtures.bundles import MANIFEST, missing_files
@@ -56,6 +56,7 @@ with the error."""
     help="Ids or globs of cases that must fail, one a line.",
 )
 @click.option("--seed", type=int, help="The standard suite's seed.  [default: 0]")
+@suite_option
 @click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")
 def check(
@@ -63,6 +64,7 @@ def check(
     globs: tuple[str, ...],
     expected_failures: Path | None,
     seed: int | None,
+    suite_number: int | None,
     listing: bool,
     verbose: bool,
     **options: Any,
@@ -74,13 +76,14 @@ def check(
     """
     judging = Judging(**options)
     if listing:
-        for source in select(whole_suite(folder, seed), judging.op_names, globs, folder):
+        suite = whole_suite(folder, seed)
+        for source in select(suite, judging.op_names, globs, folder, suite_number):
             say(source.id)
         return
     inputs = _inputs(folder, expected_failures, judging.outputs)
     with judging.reporting("case", inputs) as report:
         settings, suite = judging.settings, whole_suite(folder, seed)
-        sources = select(suite, judging.op_names, globs, folder)
+        sources = select(suite, judging.op_names, globs, folder, suite_number)
         if expected_failures:
             report.expected_failures = read_expected_failures(expected_failures)
             report.unmatched = unmatched(report.expected_failures, suite)

@@ -7,21 +7,23 @@ import click
 
 from kdtr import formats
 from kdtr.check.formatting import printable
+from kdtr.check.selection import up_to_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
-from kdtr.cli.judging import chosen_ops, op_option
+from kdtr.cli.judging import chosen_ops, op_option, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import USERS_OWN, Source, standard_suite, write_goldens
 from kdtr.fixtures.coerce import user_inputs
 from kdtr.fixtures.compare import differing_bytes
-from kdtr.fixtures.op import Golden, Op
+from kdtr.fixtures.op import NEWEST_SUITE, Golden, Op
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=GOLDEN_FOLDER)
 @op_option
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
+@suite_option
 @click.option(
     "--from",
     "file",
@@ -39,6 +41,7 @@ def gen(
     folder: Path,
     op_names: tuple[str, ...],
     seed: int | None,
+    suite_number: int | None,
     file: Path | None,
     settings: tuple[str, ...],
 ) -> None:
@@ -47,7 +50,7 @@ def gen(
     if file is None:
         if settings:
             raise InputError("--set changes the inputs of --from FILE, so it needs --from")
-        sources = standard_suite(ops, seed or 0)
+        sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
         with progress("gen", len(sources)) as advance:
             paths = write_goldens(folder, _made(sources, advance))
         megabytes = sum(path.stat().st_size for path in paths) / 1e6
@@ -57,6 +60,8 @@ def gen(
         raise InputError("--from needs exactly one --op, to say what the inputs are for")
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
+    if suite_number is not None:
+        raise InputError("--suite chooses standard cases, so it cannot go with --from")
     (path,) = write_goldens(folder, [_from_file(ops[0], file, settings)])
     say(f"wrote {path}")
 

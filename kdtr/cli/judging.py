@@ -17,7 +17,7 @@ from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, wri
 from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
 from kdtr.errors import InputError
-from kdtr.fixtures.op import Op
+from kdtr.fixtures.op import NEWEST_SUITE, Op
 from kdtr.fixtures.registry import OPS, known_ops
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -41,6 +41,13 @@ op_option = click.option(
     type=_OpName(),
     metavar="OP",
     help=f"Only this op; may be repeated. One of {', '.join(OPS)}, or a plug-in's.",
+)
+suite_option = click.option(
+    "--suite",
+    "suite_number",
+    type=click.IntRange(1, NEWEST_SUITE),
+    metavar="N",
+    help=f"Only the standard cases up to this suite.  [default: {NEWEST_SUITE}]",
 )
 
 

@@ -32,6 +32,7 @@ def pytest_cases(
     max_mass_lost: float | None = None,
     expected_failures: StrPath | None = None,
     seed: int | None = None,
+    suite: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> type:
     """A class with one test for each case. Give it a name that starts with `Test`.
@@ -47,12 +48,12 @@ def pytest_cases(
     ops, cases = ([each] if isinstance(each, str) else each for each in (ops, cases))
     refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
-    suite = whole_suite(home, seed)
-    sources = select(suite, ops, cases, home)
+    every_case = whole_suite(home, seed)
+    sources = select(every_case, ops, cases, home, suite)
     if idle := [op for op in ops if all(source.op.name != op for source in sources)]:
         raise InputError(f"no case of {idle[0]} is selected")
     entries = read_expected_failures(Path(expected_failures)) if expected_failures else []
-    if stale := unmatched(entries, suite):
+    if stale := unmatched(entries, every_case):
         raise InputError(f"stale expected failure {stale[0]}: it matches no case")
     report = Report(
         route.value, settings.pass_line, expected_failures=entries, max_mass_lost=max_mass_lost

@@ -29,7 +29,7 @@ def save_json(path, entries):
 
 def test_the_same_seed_gives_the_same_files(cli, tmp_path):
     for folder, seed in (("a", "1"), ("b", "1"), ("c", "2")):
-        cli("gen", folder, "--op", "tree_accept", "--seed", seed)
+        cli("gen", folder, "--op", "tree_accept", "--seed", seed, "--suite", "1")
     a, b, c = (contents(tmp_path / folder) for folder in "abc")
     assert a == b != c
     cases = {f"tree_accept/{case.name}.kdtr" for case in OPS["tree_accept"].cases()}

@@ -52,8 +52,8 @@ def folder(tmp_path_factory):
 def test_the_example_port(tmp_path, monkeypatch, route):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     ops = [*LOGITS_OPS, "kv_compact"]
-    found = grades(tmp_path, *(f"--op={op}" for op in ops), *route)
-    assert found == ["exact"] * sum(len(goldens(op)) for op in ops)
+    found = grades(tmp_path, *(f"--op={op}" for op in ops), *route, "--suite", "1")
+    assert found == ["exact"] * sum(g.suite == 1 for op in ops for g in goldens(op).values())
 
 
 @pytest.mark.parametrize(

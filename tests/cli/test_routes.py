@@ -43,7 +43,7 @@ def test_the_one_request_example_is_short_and_exact(cli):
     example = EXAMPLES / "one_request.py"
     assert len(example.read_text().splitlines()) < 10
     ops = "--op", "tree_build", "--op", "tree_accept", "--op", "greedy_step"
-    cli("check", "--impl", str(example), *ops, "--require", "exact")
+    cli("check", "--impl", str(example), *ops, "--require", "exact", "--suite", "1")
 
 
 def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):

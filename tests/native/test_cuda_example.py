@@ -9,7 +9,9 @@ import pytest
 
 from kdtr.fixtures.registry import OPS
 
-GOLDENS = [f"{op}/{case.name}" for op in ("tree_build", "tree_accept") for case in OPS[op].cases()]
+GOLDENS = [
+    f"{op}/{case.name}" for op in ("tree_build", "tree_accept") for case in OPS[op].standard_cases()
+]
 FIXTURE = "run-port"
 
 

@@ -79,7 +79,7 @@ def test_an_install_generates_and_checks(tmp_path, checkout, libraries, source):
         script = site / "bin" / "kdtr"
         run(sys.executable, "-S", script, *arguments, cwd=tmp_path, path=[site, libraries])
 
-    kdtr("gen", "golden", "--op", "tree_build")
+    kdtr("gen", "golden", "--op", "tree_build", "--suite", "1")
     kdtr("check", "golden", "--impl", PORT, "--json", "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["passed"]

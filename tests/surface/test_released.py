@@ -6,6 +6,8 @@ import pytest
 import released_surface as surface
 from model_extra import require_packages
 
+from kdtr.fixtures.registry import OPS
+
 RELEASED = json.loads((surface.ROOT / "fixtures" / "released.json").read_text())
 
 
@@ -62,6 +64,12 @@ def test_the_manifest_keeps_suite_1(op):
     """Another test holds the goldens to the manifest, which is rewritten when cases are added."""
     old = RELEASED["suite 1"][op]
     assert surface.digest_of_cases(op, old["cases"].split()) == old["sha256"]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_suite_1_is_closed(op):
+    names = [case.name for case in OPS[op].standard_cases() if case.suite == 1]
+    assert sorted(names) == sorted(RELEASED["suite 1"].get(op, {}).get("cases", "").split())
 
 
 @pytest.mark.parametrize("op", RELEASED["suite 1, approximate"])
