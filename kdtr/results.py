@@ -65,6 +65,23 @@ class Compacted(Generic[Array]):
 
 
 @dataclass(frozen=True)
+class LayerOutput(Generic[Array]):
+    """A recurrent layer's output at each node."""
+
+    output: Array  # [B, N, C] or [B, N, HV, CV] in the inputs' type, 0 in padding rows
+
+
+@dataclass(frozen=True)
+class ConvState(Generic[Array]):
+    conv_state: Array  # the argument itself, changed in place
+
+
+@dataclass(frozen=True)
+class DeltaState(Generic[Array]):
+    state: Array  # the argument itself, changed in place
+
+
+@dataclass(frozen=True)
 class Draft(TopK[Array], Tree[Array]):
     """What the target model's pass needs, and the table that it came from."""
 

@@ -3,6 +3,7 @@
 from kdtr.reference.attention.verify import verify_attn_gqa, verify_attn_mla
 from kdtr.reference.cache import kv_compact
 from kdtr.reference.logits import draft_topk, target_pick
+from kdtr.reference.recurrent import commit_conv, commit_delta_rule, verify_conv, verify_delta_rule
 from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
 from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
 from kdtr.reference.tree.greedy_step import greedy_step
@@ -10,6 +11,8 @@ from kdtr.reference.tree.greedy_step import greedy_step
 __all__ = [
     "DraftTree",
     "build_ddtree_tree_from_topk",
+    "commit_conv",
+    "commit_delta_rule",
     "draft_topk",
     "follow_verified_tree",
     "greedy_step",
@@ -19,4 +22,6 @@ __all__ = [
     "tree_build",
     "verify_attn_gqa",
     "verify_attn_mla",
+    "verify_conv",
+    "verify_delta_rule",
 ]

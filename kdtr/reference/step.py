@@ -9,7 +9,7 @@ import numpy as np
 from kdtr import reference
 from kdtr.results import Commit, Draft
 from kdtr.spec import HostCall
-from kdtr.spec.step import DECODE_STEP, HALVES, BaseStep
+from kdtr.spec.step import DECODE_STEP, HALVES, BaseStep, recurrent_commits
 from kdtr.spec.values import HostArray
 
 
@@ -38,15 +38,22 @@ _OWN_STAGES: dict[str, Callable[..., dict[str, HostArray]]] = {
 
 class ReferenceStep(BaseStep[HostArray]):
     def _prepare(self, arguments: dict[str, Any]) -> None:
-        self._values: dict[str, Any] = dict(
-            arguments, k=HostCall(DECODE_STEP, arguments).sizes["k"]
-        )
+        sizes = HostCall(DECODE_STEP, arguments).sizes
+        self._values: dict[str, Any] = dict(arguments, k=sizes["k"])
+        self._recurrent = recurrent_commits(arguments)
+        nothing = np.zeros((sizes["B"], sizes["N"]), np.int32)
+        for spec, own in self._recurrent.items():
+            HostCall(spec, own | {"accepted_path": nothing, "commit_len": nothing[:, 0]})
 
     def draft(self, draft_logits: HostArray) -> Draft[HostArray]:
         return Draft(**self._run("draft_logits", draft_logits, Draft))
 
     def commit(self, target_logits: HostArray) -> Commit[HostArray]:
-        return Commit(**self._run("target_logits", target_logits, Commit))
+        commit = Commit(**self._run("target_logits", target_logits, Commit))
+        for spec, own in self._recurrent.items():
+            run = getattr(reference, spec.name)
+            run(**own, accepted_path=commit.accepted_path, commit_len=commit.commit_len)
+        return commit
 
     def _run(self, half: str, logits: HostArray, result_type: type) -> dict[str, HostArray]:
         values = self._values

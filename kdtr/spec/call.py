@@ -1,6 +1,6 @@
 """Holds one call's arguments to an op's spec, with one wording for each error."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,8 +61,12 @@ class Call:
             if not field.optional:
                 raise InputError(f"{field.name} must not be None")
         elif field.axes:
-            arrays = {}
-            for label, part, axes in field.parts(value):
+            arrays, parts = {}, field.parts(value)
+            if field.layered and isinstance(value, Sequence):
+                layers = self.sizes.setdefault(field.axes.split()[0], len(parts))
+                if layers != len(parts):
+                    raise InputError(f"{field.name} has {len(parts)} layers, not {layers}")
+            for label, part, axes in parts:
                 arrays[label] = self.array(field, label, part)
                 bind_axes(self.sizes, label, arrays[label].shape, axes)
             self.arrays[field.name] = arrays
@@ -87,7 +91,9 @@ class Call:
 
     def type_name(self, field: Field) -> str:
         """An output's type."""
-        return str(self[field.typed_by].dtype) if field.typed_by else field.type_names[0]
+        if not field.typed_by:
+            return field.type_names[0]
+        return str(next(iter(self.arrays[field.typed_by].values())).dtype)
 
     def check_type(self, field: Field, label: str, array: Any) -> None:
         """`array` must have one of the field's own types."""
@@ -106,7 +112,9 @@ class HostCall(Call):
         super().__init__(spec, arguments)
         for field in spec.inputs:
             if field.name in self.arrays and field.role is not Role.BYTES:
-                self.values[field.name] = self._converted(field, self[field.name])
+                arrays = self.arrays[field.name].items()
+                parts = {label: self._converted(field, label, array) for label, array in arrays}
+                self.values[field.name] = parts.get(field.name, list(parts.values()))
 
     def array(self, field: Field, label: str, value: Any) -> HostArray:
         if all(output.name != field.name for output in self.spec.outputs):
@@ -126,13 +134,13 @@ class HostCall(Call):
             for field in self.spec.outputs
         }
 
-    def _converted(self, field: Field, array: HostArray) -> HostArray:
-        name, holds_integers = field.name, array.dtype.kind in "iu"
+    def _converted(self, field: Field, name: str, array: HostArray) -> HostArray:
+        holds_integers = array.dtype.kind in "iu"
         if field.typed_by or field.role is Role.MASK or field.type_names[0] == "bool":
             self.check_type(field, name, array)
             return array if field.typed_by else array.astype(field.dtype, copy=False)
         if "int" not in field.type_names[0]:
-            types_an_output = any(output.typed_by == name for output in self.spec.outputs)
+            types_an_output = any(output.typed_by == field.name for output in self.spec.outputs)
             if not is_real(array) and (types_an_output or not holds_integers):
                 raise wrong_type(name, array, "a real type")
             return array

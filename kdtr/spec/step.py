@@ -1,16 +1,18 @@
 """The stages of a decode step, and the constructor that its GPU and host versions share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
 import numpy as np
 
+from kdtr.errors import InputError
 from kdtr.results import Array
 from kdtr.spec.cache import KV_COMPACT, PREFIX_LEN
 from kdtr.spec.logits import DRAFT_TOPK, TARGET_PICK
 from kdtr.spec.op import Field, OpSpec, chain
+from kdtr.spec.recurrent import COMMIT_CONV, COMMIT_DELTA_RULE
 from kdtr.spec.tree import (
     COMMIT_LEN,
     DEPTHS,
@@ -61,6 +63,35 @@ _STEP = chain(
 LOGITS = {field.name: field for field in _STEP.inputs if field.name in HALVES}
 DECODE_STEP = replace(_STEP, inputs=[field for field in _STEP.inputs if field.name not in HALVES])
 
+# The commits of a hybrid model, each with the step's names for the arguments that are its alone.
+# They are calls of their own, since their `k` and their layers are not the other stages'.
+RECURRENT_COMMITS = {
+    COMMIT_CONV: {"conv_state": "conv_state", "x": "conv_x"},
+    COMMIT_DELTA_RULE: {
+        name: f"delta_{name}" for name in ("state", "k", "v", "g", "beta", "channel_g")
+    },
+}
+
+
+def recurrent_commits(arguments: Mapping[str, Any]) -> dict[OpSpec, dict[str, Any]]:
+    """The commits that a step was given arrays for, and their arguments under the ops' own names.
+
+    They run after `tree_accept`, which gives them `accepted_path` and `commit_len`.
+    """
+    commits = {}
+    for spec, own in RECURRENT_COMMITS.items():
+        given = [name for name in own.values() if arguments[name] is not None]
+        if not given:
+            continue
+        names = own | {"state_slots": "state_slots"}
+        for field in spec.inputs:
+            if field.name in names and not field.optional and arguments[names[field.name]] is None:
+                raise InputError(f"a step with {given[0]} also needs {names[field.name]}")
+        commits[spec] = {name: arguments[ours] for name, ours in names.items()}
+    if arguments["state_slots"] is not None and not commits:
+        raise InputError("a step with state_slots also needs conv_state or delta_state")
+    return commits
+
 
 class BaseStep(ABC, Generic[Array]):
     def __init__(
@@ -79,6 +110,15 @@ class BaseStep(ABC, Generic[Array]):
         max_commit: Array | None = None,
         temperature: Array | None = None,
         uniform: Array | None = None,
+        state_slots: Array | None = None,
+        conv_state: Array | Sequence[Array] | None = None,
+        conv_x: Array | Sequence[Array] | None = None,
+        delta_state: Array | Sequence[Array] | None = None,
+        delta_k: Array | Sequence[Array] | None = None,
+        delta_v: Array | Sequence[Array] | None = None,
+        delta_g: Array | Sequence[Array] | None = None,
+        delta_beta: Array | Sequence[Array] | None = None,
+        delta_channel_g: Array | Sequence[Array] | None = None,
     ) -> None:
         """Check the arguments, and allocate all that a step needs.
 
@@ -96,6 +136,11 @@ class BaseStep(ABC, Generic[Array]):
             max_commit: [B] int32, as for `tree_accept`. A request with 0 is padding.
             temperature: [B] float32, as for `target_pick`.
             uniform: [B, N] float32, as for `target_pick`.
+            state_slots: [B] int32, each request's row of a hybrid model's recurrent states.
+            conv_state, conv_x: `conv_state` and `x` of `commit_conv`, which `commit` then runs.
+                The target's pass fills `conv_x`.
+            delta_state, delta_k, delta_v, delta_g, delta_beta, delta_channel_g: likewise, the
+                arguments of `commit_delta_rule`.
         """
         self._prepare(locals())
 
