@@ -51,6 +51,21 @@ DEEPSEEK = {
     "n_group": 2,
     "topk_group": 1,
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 FAMILY_SETTINGS = {
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
@@ -61,6 +76,9 @@ FAMILY_SETTINGS = {
     "phi3": {"sliding_window": 7},
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": {"head_dim": 128},
+    "qwen3_5_moe_text": HYBRID | EXPERTS,
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": HYBRID | EXPERTS,
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "smollm3": {"no_rope_layer_interval": 2},
 }
@@ -76,7 +94,11 @@ def random_model(family, device="cpu", dtype="float32", **settings):
     settings = SMALL | FAMILY_SETTINGS.get(family, {}) | settings
     config = transformers.AutoConfig.for_model(family, **settings)
     # Plain torch, which is the same on every device and in every type.
-    experts = {"experts_implementation": "batched_mm"} if "deepseek" in family else {}
+    experts = (
+        {"experts_implementation": "batched_mm"}
+        if "deepseek" in family or EXPERTS.keys() <= settings.keys()
+        else {}
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, **experts)
     rng = np.random.default_rng(0)
     for name, weight in sorted(model.named_parameters()):
@@ -85,6 +107,8 @@ def random_model(family, device="cpu", dtype="float32", **settings):
             weight.data.copy_(torch.from_numpy(rng.normal(0, size, weight.shape)))
         if name.endswith(("q_proj.weight", "q_b_proj.weight", "q_norm.weight")):
             weight.data *= SHARPNESS
+        if name.endswith("A_log"):  # heads that remember from about 100 tokens down to one
+            weight.data.copy_(torch.linspace(-5, 0, len(weight)))
     return model.to(device, getattr(torch, dtype)).eval()
 
 
@@ -202,6 +226,38 @@ def skipped_compaction():
     """The step compacts a copy of the cache, so that no row of the real one moves."""
     tensors = loop.PagedCache.tensors
     with patch.object(loop.PagedCache, "tensors", lambda self: [t.clone() for t in tensors(self)]):
+        yield
+
+
+@contextmanager
+def siblings_as_a_chain():
+    """The recurrent layers continue from the previous slot, as kernels made for chains do."""
+    logits = target.TargetModel.logits
+
+    def broken(self, *, parents, **others):
+        chain = torch.arange(-1, parents.shape[1] - 1).to(parents).repeat(len(parents), 1)
+        return logits(self, parents=chain, **others)
+
+    with patch.object(target.TargetModel, "logits", broken):
+        yield
+
+
+@contextmanager
+def wrong_nodes_committed(op):
+    """This commit absorbs the first `commit_len` slots, and not the accepted path."""
+    step, name = loop._Loop.step, "conv_state" if op == "commit_conv" else "state"
+
+    def broken(self, *arguments):
+        pool = self._recurrent.commits()[op][name]
+        before = pool.clone()
+        draft, commit = step(self, *arguments)
+        pool.copy_(before)
+        slots = torch.arange(draft.parents.shape[1]).to(draft.parents).repeat(len(draft.parents), 1)
+        paths = {"accepted_path": slots, "commit_len": commit.commit_len}
+        self._backend.commit(op, self._recurrent.commits()[op] | paths)
+        return draft, commit
+
+    with patch.object(loop._Loop, "step", broken):
         yield
 
 

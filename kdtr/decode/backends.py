@@ -49,7 +49,7 @@ class HostStep:
         return Commit(**_tensors(self._step.commit(to_numpy("target_logits", target_logits))))
 
 
-def _reference_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
+def _reference_output(op: str, arguments: Mapping[str, Any]) -> Tensor:
     return _to_torch(getattr(reference, op)(**_shared(arguments)).output)
 
 
@@ -60,13 +60,30 @@ def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
     return output
 
 
+def _reference_commit(op: str, arguments: Mapping[str, Any]) -> None:
+    getattr(reference, op)(**_shared(arguments))
+
+
+def _kernel_recurrent(op: str, arguments: Mapping[str, Any]) -> Tensor:
+    like = arguments["x" if op == "verify_conv" else "v"]
+    output = like.new_empty(like.shape)
+    getattr(gpu, op)(**arguments, out={"output": output})
+    return output
+
+
+def _kernel_commit(op: str, arguments: Mapping[str, Any]) -> None:
+    getattr(gpu, op)(**arguments)
+
+
 class Backend(NamedTuple):
     attention: Callable[[str, Mapping[str, Any]], Tensor]  # from an op's name and its arguments
+    recurrent: Callable[[str, Mapping[str, Any]], Tensor]  # likewise, for the recurrent layers
+    commit: Callable[[str, Mapping[str, Any]], None]  # of their states, outside a step
     step: Callable[..., gpu.DecodeStep | HostStep]
 
 
-REFERENCES = Backend(_reference_attention, HostStep)
-KERNELS = Backend(_kernel_attention, gpu.DecodeStep)
+REFERENCES = Backend(_reference_output, _reference_output, _reference_commit, HostStep)
+KERNELS = Backend(_kernel_attention, _kernel_recurrent, _kernel_commit, gpu.DecodeStep)
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -13,7 +13,8 @@ from kdtr.decode.backends import HostStep, backend_for
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.recording import Recording, StepRecorder
-from kdtr.decode.support import REAL_TYPES, check_length, check_model
+from kdtr.decode.recurrent import RecurrentStates
+from kdtr.decode.support import REAL_TYPES, check_length, check_model, recurrent_layers
 from kdtr.decode.target import TargetModel
 from kdtr.errors import InputError
 from kdtr.gpu import DecodeStep
@@ -82,7 +83,9 @@ class _Loop:
         self._backend = backend_for(self._device)
         self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
         self._cache = PagedCache([n + budget for n in batch.full_lengths], page_size, self._device)
-        self._target = TargetModel(model, self._backend, self._cache)
+        modules = recurrent_layers(model)
+        self._recurrent = RecurrentStates(modules, len(batch.prompts)) if modules else None
+        self._target = TargetModel(model, self._backend, self._cache, self._recurrent)
         self._target.prefill(batch.prompts)
         self._state = batch.state(budget, self._device)
         self._steps_done = 0
@@ -103,8 +106,9 @@ class _Loop:
             positions=draft.positions.clamp(max=max(self._batch.full_lengths) - 2),
             prefix_len=state.prefix_len,
             visibility=draft.visibility,
+            parents=draft.parents,
             num_nodes=draft.num_nodes,
-            observer=recorder.attention if recorder else None,
+            observer=recorder.verify if recorder else None,
         )
         commit = self._decode_step.commit(target_logits)
         if recorder:
@@ -122,6 +126,7 @@ class _Loop:
             budget=self._budget,
             vocabulary=self._sizes["V"],
             **vars(self._state),
+            **(self._recurrent.allocate(self._budget + 1) if self._recurrent else {}),
         )
 
     def _draft_logits(self, drafted: Any) -> Tensor:

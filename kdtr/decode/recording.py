@@ -14,12 +14,17 @@ from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
 from kdtr.errors import InputError
 from kdtr.results import Commit, Draft
+from kdtr.spec import OpSpec
+from kdtr.spec.recurrent import COMMIT_CONV, COMMIT_DELTA_RULE
 from kdtr.spec.values import integer, to_numpy
+
+# The op that commits what each recurrent op has verified.
+COMMITS = {"verify_conv": COMMIT_CONV, "verify_delta_rule": COMMIT_DELTA_RULE}
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Which steps to save under `folder`, and which layers' attention and cache, counted from 0."""
+    """Which steps to save under `folder`, and which layers' ops and caches, counted from 0."""
 
     folder: str | Path
     steps: Collection[int] = (0,)
@@ -46,14 +51,21 @@ class StepRecorder:
         self._prefix_len, self._root_token = state.prefix_len.clone(), state.root_token.clone()
         self._pages, self._page_table = _pages_in_use(cache, state.prefix_len, draft.num_nodes)
         self._uncompacted: list[Tensor] = []
+        self._uncommitted: dict[OpSpec, list[dict[str, Tensor]]] = {}  # each layer's arguments
 
-    def attention(self, layer: int, op: str, arguments: Mapping[str, Any]) -> None:
-        if layer in self._recording.layers:
+    def verify(self, layer: int, op: str, arguments: Mapping[str, Any]) -> None:
+        if layer not in self._recording.layers:
+            return
+        inputs = dict(arguments)
+        if commit := COMMITS.get(op):
+            kept = {f.name: inputs[f.name].clone() for f in commit.inputs if f.name in inputs}
+            self._uncommitted.setdefault(commit, []).append(kept)
+        else:
             caches = {n: each[self._pages] for n, each in arguments.items() if n.endswith("_cache")}
             self._uncompacted += caches.values()
-            inputs = {**arguments, **caches, "page_table": self._page_table}
+            inputs.update(caches, page_table=self._page_table)
             inputs["visibility"] = to_numpy("visibility", inputs["visibility"]).view(np.uint32)
-            self._save(op, f"-layer-{layer}", **inputs)
+        self._save(op, f"-layer-{layer}", **inputs)
 
     def finish(self, draft_logits: Tensor, target_logits: Tensor, commit: Commit[Tensor]) -> None:
         state, draft = self._state, self._draft
@@ -67,13 +79,14 @@ class StepRecorder:
         self._save("target_pick", logits=target_logits, num_nodes=draft.num_nodes, **sampling)
         self._save("tree_accept", **tree, **walk)
         self._save("greedy_step", **build, **walk)
-        self._save(
-            "kv_compact",
-            cache=torch.stack(self._uncompacted),
-            page_table=self._page_table,
-            prefix_len=self._prefix_len,
-            **_fields(commit, "accepted_path commit_len"),
-        )
+        paths = _fields(commit, "accepted_path commit_len")
+        if self._uncompacted:
+            paging = {"page_table": self._page_table, "prefix_len": self._prefix_len}
+            self._save("kv_compact", cache=torch.stack(self._uncompacted), **paging, **paths)
+        for spec, layers in self._uncommitted.items():
+            layered = (f.name for f in spec.inputs if f.layered and f.name in layers[0])
+            stacked = {name: torch.stack([each[name] for each in layers]) for name in layered}
+            self._save(spec.name, **layers[0] | stacked, **paths)
 
     def _save(self, op: str, suffix: str = "", /, **inputs: Any) -> None:
         path = Path(self._recording.folder, op, f"{self._name}{suffix}.kdtr")

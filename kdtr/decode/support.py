@@ -15,6 +15,8 @@ GQA_FAMILIES = (
     *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
 )
+# Gated delta net layers between grouped-query attention layers.
+HYBRID_FAMILIES = ("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 REAL_TYPES = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -22,7 +24,7 @@ def check_model(model: Any) -> None:
     name = type(model).__name__
     if not isinstance(model, PreTrainedModel) or not model.can_generate():
         raise InputError(f"model must be a transformers causal language model, not {name}")
-    if _family(model) not in (families := GQA_FAMILIES + MLA_FAMILIES):
+    if _family(model) not in (families := GQA_FAMILIES + MLA_FAMILIES + HYBRID_FAMILIES):
         raise InputError(
             f"{name} is of the unsupported family {_family(model)!r}; "
             f"the loop runs {', '.join(sorted(families))}"
@@ -75,5 +77,18 @@ def latent_layers(model: Any) -> list[Any]:
             raise InputError(
                 "absorbed MLA needs kv_b_proj's plain weight, but it is a "
                 f"{type(layer.kv_b_proj).__name__}: dequantize it, or merge its adapter"
+            )
+    return layers
+
+
+def recurrent_layers(model: Any) -> list[Any]:
+    """The model's gated delta net modules, if it is of such a family."""
+    if _family(model) not in HYBRID_FAMILIES:
+        return []
+    layers = [module for module in model.modules() if hasattr(module, "conv1d")]
+    for layer in layers:
+        if layer.activation not in ("silu", "swish"):
+            raise InputError(
+                f"verify_conv applies SiLU, but {type(layer).__name__} has {layer.activation!r}"
             )
     return layers

@@ -1,9 +1,10 @@
-"""The target model's pass, with kdtr's attention and paged cache in place of its own."""
+"""The target model's pass, with kdtr's attention, recurrent ops and caches in place of its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from transformers import AttentionInterface
 
 from kdtr.decode.backends import Backend
 from kdtr.decode.cache import PagedCache, Slots
+from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.support import latent_layers
 from kdtr.errors import InputError
 from kdtr.spec.masks import pack_mask
@@ -22,7 +24,7 @@ PREFILL_CHUNK = 64
 IMPLEMENTATION = "kdtr"
 
 Observer = Callable[[int, str, Mapping[str, Any]], None]
-"""Called with the layer, the op and the arguments of each attention call."""
+"""Called with the layer, the op and the arguments of each call that verifies the trees."""
 
 
 @dataclass
@@ -33,6 +35,7 @@ class _Pass:
     cache: PagedCache
     slots: Slots
     requests: dict[str, Tensor]  # the arguments that all layers share
+    parents: Tensor
     observer: Observer | None
     latent: bool
     layers_done: int = field(default=0, init=False)
@@ -50,6 +53,21 @@ class _Pass:
         rows = {"kv_cache": torch.cat([latent, rotary], dim=-1)[:, 0]}
         output = self._attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
         return torch.einsum("bnhr,hvr->bnhv", output, weight[:, plain:])
+
+    def recurrent(
+        self, states: RecurrentStates, module: Any, hidden_states: Tensor, **unused: Any
+    ) -> Tensor:
+        """In place of a gated delta net module's `forward`."""
+
+        def verify(op: str, own: Mapping[str, Any]) -> Tensor:
+            arguments = {**own, "parents": self.parents, "num_nodes": self.requests["num_nodes"]}
+            if self.observer:
+                self.observer(self.layers_done, op, arguments)
+            return self.backend.recurrent(op, arguments)
+
+        output = states.forward(module, hidden_states, verify)
+        self.layers_done += 1
+        return output
 
     def _attend(
         self, op: str, q: Tensor, rows: dict[str, Tensor], scalars: dict[str, Any]
@@ -79,8 +97,10 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class TargetModel:
-    def __init__(self, model: Any, backend: Backend, cache: PagedCache) -> None:
-        self._model, self._backend, self._cache = model, backend, cache
+    def __init__(
+        self, model: Any, backend: Backend, cache: PagedCache, states: RecurrentStates | None
+    ) -> None:
+        self._model, self._backend, self._cache, self._states = model, backend, cache, states
         self._latent_layers = latent_layers(model)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -96,13 +116,22 @@ class TargetModel:
                 "positions": np.tile(np.arange(start, start + width), (batch, 1)),
                 "prefix_len": np.full(batch, start),
                 "visibility": pack_mask(np.tile(np.tri(width, dtype=bool), (batch, 1, 1))),
+                "parents": np.tile(np.arange(width) - 1, (batch, 1)),
                 "num_nodes": (lengths - start).clip(0, width),
             }
             tensors = {
                 name: torch.from_numpy(array.astype(np.int32, order="C")).to(self._model.device)
                 for name, array in arrays.items()
             }
+            if self._states:
+                self._states.allocate(width)
             self.logits(**tensors, observer=None, last_only=True)
+            if self._states:
+                # A prompt's last token is the first root, which the states must not absorb yet.
+                kept = tensors["num_nodes"].new_tensor((lengths - 1 - start).clip(0, width))
+                paths = {"accepted_path": tensors["parents"] + 1, "commit_len": kept}
+                for op, arguments in self._states.commits().items():
+                    self._backend.commit(op, arguments | paths)
 
     def logits(
         self,
@@ -111,6 +140,7 @@ class TargetModel:
         positions: Tensor,
         prefix_len: Tensor,
         visibility: Tensor,
+        parents: Tensor,
         num_nodes: Tensor,
         observer: Observer | None,
         last_only: bool = False,
@@ -124,7 +154,7 @@ class TargetModel:
         }
         slots = self._cache.slots(prefix_len, num_nodes, tokens.shape[1])
         latent = bool(self._latent_layers)
-        current = _Pass(self._backend, self._cache, slots, requests, observer, latent)
+        current = _Pass(self._backend, self._cache, slots, requests, parents, observer, latent)
         with self._plugged_in(current):
             output = self._model(
                 input_ids=tokens.long(),
@@ -150,6 +180,10 @@ class TargetModel:
             config._attn_implementation = IMPLEMENTATION
             for layer in self._latent_layers:
                 undo.enter_context(patch.object(layer, "expand_kv", _unexpanded))
+            if states := self._states:
+                for layer in states.modules:
+                    forward = partial(current.recurrent, states, layer)
+                    undo.enter_context(patch.object(layer, "forward", forward))
             yield
 
 

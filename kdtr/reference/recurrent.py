@@ -184,7 +184,7 @@ def commit_delta_rule(
 
 def silu(total: Reals) -> Reals:
     with np.errstate(over="ignore"):
-        return total / (1 + np.exp(-total))
+        return np.asarray(total / (1 + np.exp(-total)))
 
 
 def unit(vectors: HostArray, heads: int) -> Reals:

@@ -1,6 +1,7 @@
 """Holds one call's arguments to an op's spec, with one wording for each error."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,6 +141,8 @@ class HostCall(Call):
             self.check_type(field, name, array)
             return array if field.typed_by else array.astype(field.dtype, copy=False)
         if "int" not in field.type_names[0]:
+            if field.other_types:  # its layers must agree on one of them
+                self.check_type(replace(field, typed_by=field.name), name, array)
             types_an_output = any(output.typed_by == field.name for output in self.spec.outputs)
             if not is_real(array) and (types_an_output or not holds_integers):
                 raise wrong_type(name, array, "a real type")

@@ -80,15 +80,15 @@ def recurrent_commits(arguments: Mapping[str, Any]) -> dict[OpSpec, dict[str, An
     """
     commits = {}
     for spec, own in RECURRENT_COMMITS.items():
-        given = [name for name in own.values() if arguments[name] is not None]
+        given = [name for name in own.values() if arguments.get(name) is not None]
         if not given:
             continue
         names = own | {"state_slots": "state_slots"}
+        commits[spec] = values = {name: arguments.get(ours) for name, ours in names.items()}
         for field in spec.inputs:
-            if field.name in names and not field.optional and arguments[names[field.name]] is None:
+            if field.name in names and not field.optional and values[field.name] is None:
                 raise InputError(f"a step with {given[0]} also needs {names[field.name]}")
-        commits[spec] = {name: arguments[ours] for name, ours in names.items()}
-    if arguments["state_slots"] is not None and not commits:
+    if arguments.get("state_slots") is not None and not commits:
         raise InputError("a step with state_slots also needs conv_state or delta_state")
     return commits
 

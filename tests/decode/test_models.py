@@ -47,6 +47,8 @@ def test_every_family_is_lossless(family, settings):
         (lambda: torch.nn.Linear(1, 1), "causal language model, not Linear"),
         (lambda: random_model("llama").model, "causal language model, not LlamaModel"),
         (lambda: random_model("gemma2"), "unsupported family 'gemma2'"),
+        (lambda: random_model("qwen3_5_text", hidden_act="gelu"), "SiLU, but .* has 'gelu'"),
+        (lambda: random_model("qwen3_5_text", linear_conv_kernel_dim=5), "T must be from 2 to 4"),
         (lambda: random_model("llama").train(), "call model.eval"),
         (lambda: random_model("llama", dtype="float64"), "not torch.float64"),
         (lambda: random_model("llama", "meta"), "not on meta"),
@@ -87,7 +89,12 @@ def test_a_layer_with_attention_of_its_own_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "op"), [("deepseek_v3", "verify_attn_mla"), ("qwen3", "verify_attn_gqa")]
+    ("family", "op"),
+    [
+        ("deepseek_v3", "verify_attn_mla"),
+        ("qwen3", "verify_attn_gqa"),
+        ("qwen3_5_text", "verify_delta_rule"),
+    ],
 )
 def test_the_model_is_left_as_it_was_even_by_an_error(family, op, monkeypatch):
     model = random_model(family)
