@@ -13,7 +13,7 @@ from kdtr.spec.values import finite
 MAX_TAPS = 4
 NORM_EPSILON = 1e-6  # added to the sum of squares of a query or a key
 
-STATE_SLOTS = Field("state_slots", np.int32, "B")
+STATE_SLOTS = Field("state_slots", np.int32, "B", indexes="slots")
 _TREES = STATE_SLOTS, Field("parents", np.int32, "B N"), NUM_NODES
 _PATHS = ACCEPTED_PATH, COMMIT_LEN
 
