@@ -11,7 +11,7 @@ import re
 import struct
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -73,7 +73,7 @@ class _Entry(NamedTuple):
 
 def save(path: StrPath, mapping: Mapping[str, object]) -> None:
     """Write named arrays and text to `path`. If the write fails, the old file stays."""
-    parts = _encode_parts(mapping)
+    parts = encode_parts(mapping)
     with atomic_write(path) as file:
         file.writelines(parts)
 
@@ -96,7 +96,7 @@ def load(path: StrPath) -> Bundle:
 
 def encode(mapping: Mapping[str, object]) -> bytes:
     """Return the bytes that `save` would write."""
-    return b"".join(_encode_parts(mapping))
+    return b"".join(encode_parts(mapping))
 
 
 def decode(buffer: Bytes) -> Bundle:
@@ -144,16 +144,9 @@ def _padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def _encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
+def encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
     """Return the bundle in pieces, so that saving copies no array that is already laid out."""
-    if not isinstance(mapping, Mapping):
-        kind = type(mapping).__name__
-        raise InputError(
-            f"a bundle is a mapping, not {kind}; for an op's result, pass vars(result)"
-        )
-    _check_names(mapping)
-    if len(mapping) > MAX_ENTRIES:
-        raise InputError(f"{len(mapping)} entries are over the limit of {MAX_ENTRIES}")
+    _check_mapping(mapping)
     table: list[Bytes] = []
     data: list[Bytes] = []
     offset = _data_start(len(mapping))
@@ -173,8 +166,22 @@ def _encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
     return [header(crc), *table, *data]
 
 
-def _check_names(names: Iterable[object]) -> None:
-    for name in names:
+def laid_out(mapping: Mapping[str, object]) -> Bundle:
+    """What `decode(encode(mapping))` gives, with no copy of an array that is already laid out."""
+    _check_mapping(mapping)
+    arrays = {name: _encode_value(name, mapping[name])[1] for name in sorted(mapping)}
+    return arrays | {name: text for name, text in mapping.items() if isinstance(text, str)}
+
+
+def _check_mapping(mapping: Mapping[str, object]) -> None:
+    if not isinstance(mapping, Mapping):
+        kind = type(mapping).__name__
+        raise InputError(
+            f"a bundle is a mapping, not {kind}; for an op's result, pass vars(result)"
+        )
+    if len(mapping) > MAX_ENTRIES:
+        raise InputError(f"{len(mapping)} entries are over the limit of {MAX_ENTRIES}")
+    for name in mapping:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise InputError(f"cannot store the name {name!r}: {_NAME_RULE}")
 
@@ -192,7 +199,7 @@ def _encode_value(name: str, value: object) -> tuple[int, NDArray[Any]]:
         raise InputError(f"cannot store {name!r}: the container has no type {array.dtype}")
     if array.ndim > MAX_RANK:
         raise InputError(f"cannot store {name!r}: rank {array.ndim} is over {MAX_RANK}")
-    if code == _BOOL:
+    if code == _BOOL and array.view(np.uint8).max(initial=0) > 1:
         # A bool view of other memory may hold any non-zero byte for true.
         array = array.view(np.uint8) != 0
     return code, np.asarray(array, _DTYPES[code], order="C")

@@ -40,7 +40,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     # Beside the target, because a rename is atomic only within one file system.
     draft = target.with_name(f".kdtr-{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "x+b") as file:
             if old_mode is not None:
                 draft.chmod(stat.S_IMODE(old_mode))
             yield file

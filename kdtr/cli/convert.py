@@ -9,12 +9,14 @@ from kdtr.cli.screen import say
 
 
 @click.command()
-@click.argument("source", metavar="SRC", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("source", metavar="SRC", type=click.Path(path_type=Path))
 @click.argument("destination", metavar="DST", type=click.Path(dir_okay=False, path_type=Path))
 def convert(source: Path, destination: Path) -> None:
     """Write SRC's entries to DST without loss.
 
     The extensions choose the formats: .kdtr, .npz, .h5 or .hdf5, .safetensors and .json.
+    SRC may also be a torch.save file (.pt or .pth) or a folder of .npy files.
     """
+    formats.writer(destination)  # a bad name is refused before a large source is read
     formats.write(destination, formats.read(source))
     say(f"wrote {destination}")

@@ -1,5 +1,7 @@
 """Named arrays in the file formats that users already have, chosen by the file's extension."""
 
+import errno
+import mmap
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,15 +10,16 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from kdtr import container
-from kdtr.container import Bundle
+from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError, InputError
 from kdtr.files import StrPath, atomic_write
-from kdtr.formats import hdf5, json_text, npz, safetensors
-from kdtr.formats.entries import Entry, format_errors, ready
+from kdtr.formats import hdf5, json_text, npz, safetensors, torch_save
+from kdtr.formats.entries import Entry, cause_of, format_errors, ready
+from kdtr.formats.values import data_size, widened_size
 
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
-MAX_BYTES = 2 << 30  # of a file, and of its contents once unpacked
+MAX_BYTES = 2 << 30  # of a file, and of its contents once unpacked; KDTR has no limit
 
 Loaded = TypeVar("Loaded")
 
@@ -24,34 +27,48 @@ Loaded = TypeVar("Loaded")
 class _Format(NamedTuple):
     title: str
     entries: Callable[[BinaryIO], AbstractContextManager[list[Entry]]]
-    encode: Callable[[Bundle], bytes]
+    write: Callable[[BinaryIO, Bundle], None] | None = None
+    size: Callable[[Bundle], int] = data_size  # about what `write` takes
 
 
 @contextmanager
 def _kdtr_entries(file: BinaryIO) -> Iterator[list[Entry]]:
-    yield [ready(name, value) for name, value in container.decode(file.read()).items()]
+    # A mapping needs no memory, but keeps the file open for as long as its arrays live.
+    is_large = os.fstat(file.fileno()).st_size > MAX_BYTES
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+    yield [ready(name, value) for name, value in container.decode(memoryview(content)).items()]
 
 
-_HDF5 = _Format("HDF5", hdf5.entries, hdf5.encode)
+def _write_kdtr(file: BinaryIO, bundle: Bundle) -> None:
+    file.writelines(container.encode_parts(bundle))
+
+
+_KDTR = _Format("KDTR", _kdtr_entries, _write_kdtr)
+_HDF5 = _Format("HDF5", hdf5.entries, hdf5.write, widened_size)
+_TORCH = _Format("a torch.save file", torch_save.entries)
 _FORMATS = {
-    ".kdtr": _Format("KDTR", _kdtr_entries, container.encode),
-    ".npz": _Format(".npz", npz.entries, npz.encode),
+    ".kdtr": _KDTR,
+    ".npz": _Format(".npz", npz.entries, npz.write, widened_size),
     ".h5": _HDF5,
     ".hdf5": _HDF5,
-    ".safetensors": _Format("safetensors", safetensors.entries, safetensors.encode),
-    ".json": _Format("JSON", json_text.entries, json_text.encode),
+    ".safetensors": _Format("safetensors", safetensors.entries, safetensors.write),
+    ".json": _Format("JSON", json_text.entries, json_text.write, json_text.size),
+    ".pt": _TORCH,
+    ".pth": _TORCH,
 }
 
-EXTENSIONS = tuple(_FORMATS)
+EXTENSIONS = tuple(extension for extension, each in _FORMATS.items() if each.write)
+"""The formats that are both read and written."""
 
 
 def read(path: StrPath) -> Bundle:
-    """Return the file's arrays and text by name. Nothing in it is run or leads to another file.
+    """Return the arrays and text of a file, or of a folder of .npy files, by name.
 
+    Nothing in a file is run or leads to another file. An entry that is null or None is left out.
     A malformed file is a `FormatError`; one that cannot be opened is the usual `OSError`.
     """
-    with _listed(path) as entries:
-        return _load(path, entries, lambda entry: entry.load())
+    with listed(path) as entries:
+        return {name: value for name, value in load(path, entries).items() if value is not None}
 
 
 def read_only(
@@ -62,7 +79,7 @@ def read_only(
     The others are None, so that whatever else a user keeps in the file does no harm.
     With `ragged`, a JSON list of rows that differ in length becomes a list of arrays.
     """
-    with _listed(path) as entries:
+    with listed(path) as entries:
         wanted = [entry for entry in entries if entry.name.removeprefix(prefix) in names]
         loaded = _load(path, wanted, lambda entry: ((ragged and entry.load_ragged) or entry.load)())
         return {**dict.fromkeys(entry.name for entry in entries), **loaded}
@@ -70,35 +87,71 @@ def read_only(
 
 def write(path: StrPath, mapping: Mapping[str, object]) -> None:
     """Write what `kdtr.save` takes so that `read` gives it back. A failure leaves the old file."""
-    encode = _format(path).encode
+    write_bundle = writer(path)
     try:
-        # By way of the container, which checks the names and types and lays the arrays out.
-        content = encode(container.decode(container.encode(mapping)))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    _check_size(f"{path}: the file would take", len(content))
-    with atomic_write(path) as file:
-        file.write(content)
+        bundle = container.laid_out(mapping)
+        _check_size(path, "the file would take about", _format(path).size(bundle))
+        with atomic_write(path) as file:
+            write_bundle(file, bundle)
+            file.flush()
+            _check_size(path, "the file would take", os.fstat(file.fileno()).st_size)
+    except (InputError, MemoryError) as error:
+        raise InputError(f"{path}: {cause_of(error)}") from None
+
+
+def writer(path: StrPath) -> Callable[[BinaryIO, Bundle], None]:
+    """The function for the path's format. Raises for what is wrong with the path itself."""
+    found = _format(path)
+    if found.write is None:
+        raise FormatError(f"{path}: kdtr only reads this format; write .safetensors for torch")
+    if not Path(path).parent.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+    return found.write
+
+
+def files_by_stem(folder: Path) -> dict[str, list[Path]]:
+    """What `read` takes in `folder`. A format that is only read gives way to any of the others."""
+    full: dict[str, list[Path]] = {}
+    others: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("*")):
+        if path.suffix.lower() in _FORMATS:
+            kind = full if path.suffix.lower() in EXTENSIONS else others
+            kind.setdefault(path.stem, []).append(path)
+        elif path.is_dir() and npz.folder_entries(path):
+            others.setdefault(path.name, []).append(path)
+    return others | full
 
 
 def _format(path: StrPath) -> _Format:
     found = _FORMATS.get(Path(path).suffix.lower())
     if found is None:
-        raise FormatError(f"{path}: unknown format; the name must end in {', '.join(EXTENSIONS)}")
+        hint = "; for .npy files, name their folder" * (Path(path).suffix.lower() == ".npy")
+        known = ", ".join(_FORMATS)
+        raise FormatError(f"{path}: unknown format; the name must end in {known}{hint}")
     return found
 
 
 @contextmanager
-def _listed(path: StrPath) -> Iterator[list[Entry]]:
-    title, entries, _ = _format(path)
+def listed(path: StrPath) -> Iterator[list[Entry]]:
+    """The entries of a file or folder, which `load` takes until the block ends."""
+    if os.path.isdir(path):
+        if not (found := npz.folder_entries(Path(path))):
+            raise FormatError(f"{path}: a folder is read as its .npy files, but this one has none")
+        yield found
+        return
+    title, entries, *_ = _format(path)
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise FormatError(f"{path}: not a regular file")
-    _check_size(f"{path}: the file takes", status.st_size)
+    _check_size(path, "the file takes", status.st_size)
     with open(path, "rb") as file, ExitStack() as stack:
         with format_errors(f"{path}: unreadable as {title}"):
-            listed = stack.enter_context(entries(file))
-        yield listed
+            found = stack.enter_context(entries(file))
+        yield found
+
+
+def load(path: StrPath, entries: list[Entry]) -> dict[str, Value | None]:
+    return _load(path, entries, lambda entry: entry.load())
 
 
 def _load(
@@ -107,7 +160,7 @@ def _load(
     total = 0
     for entry in entries:
         total += entry.size
-        _check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
+        _check_size(path, f"entry {entry.name!r} brings the unpacked contents to", total)
     bundle: dict[str, Loaded] = {}
     for entry in entries:
         with format_errors(f"{path}: entry {entry.name!r}"):
@@ -117,6 +170,7 @@ def _load(
     return bundle
 
 
-def _check_size(subject: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise FormatError(f"{subject} {size:,} bytes, over the limit of {MAX_BYTES / 2**30:g} GiB")
+def _check_size(path: StrPath, subject: str, size: int) -> None:
+    if size > MAX_BYTES and _FORMATS.get(Path(path).suffix.lower()) is not _KDTR:
+        limit = f"{MAX_BYTES / 2**30:g} GiB, which only .kdtr files may exceed"
+        raise FormatError(f"{path}: {subject} {size:,} bytes, over the limit of {limit}")

@@ -11,12 +11,12 @@ from kdtr.errors import FormatError
 
 class Entry(NamedTuple):
     name: str
-    load: Callable[[], Value]
+    load: Callable[[], Value | None]  # None for JSON's null and Python's None
     size: int = 0  # bytes after loading, in formats where the file's own size is no bound
     load_ragged: Callable[[], Value | list[Value]] | None = None  # where rows may differ in length
 
 
-def ready(name: str, value: Value) -> Entry:
+def ready(name: str, value: Value | None) -> Entry:
     return Entry(name, lambda: value)
 
 
@@ -38,4 +38,10 @@ def format_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise FormatError(f"{subject}: {str(error) or type(error).__name__}") from error
+        raise FormatError(f"{subject}: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """In one line."""
+    kind = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+    return " ".join(str(error).splitlines()) or kind

@@ -3,7 +3,6 @@
 h5py is imported where it is used, because it is slow to import and only this format needs it.
 """
 
-import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import numpy as np
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError, InputError
 from kdtr.formats.entries import Entry, defective
-from kdtr.formats.values import as_value, from_stand_in, to_stand_in
+from kdtr.formats.values import as_value, blocks, from_stand_in, stand_in_type, stored_as, widened
 
 _TRUE_TYPE = "kdtr_dtype"  # a dataset's attribute
 
@@ -35,17 +34,21 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         yield [*_attributes(root, ""), *(entry for name in links for entry in _at(root, name))]
 
 
-def encode(bundle: Bundle) -> bytes:
+def write(file: BinaryIO, bundle: Bundle) -> None:
     import h5py
 
-    content = io.BytesIO()
-    with h5py.File(content, "w") as root:
+    for name in bundle:
+        _check_name(name, bundle)
+    with h5py.File(file, "w") as root:
         for name, value in bundle.items():
-            _check_name(name, bundle)
-            root[name], true_type = to_stand_in(value)
-            if true_type:
-                root[name].attrs[_TRUE_TYPE] = true_type
-    return content.getvalue()
+            stored, true_type = stored_as(value)
+            if isinstance(stored, str) or not true_type:
+                root[name] = stored
+                continue
+            dataset = root.create_dataset(name, stored.shape, stand_in_type(stored))
+            dataset.attrs[_TRUE_TYPE] = true_type
+            for block in blocks(stored.shape):
+                dataset[block] = widened(stored[block])
 
 
 def _check_name(name: str, bundle: Bundle) -> None:

@@ -7,14 +7,17 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 from kdtr.formats import json_numbers
 from kdtr.formats.entries import Entry, format_errors, ready
-from kdtr.formats.values import DTYPES
+from kdtr.formats.values import BLOCK, DTYPES, Array
 
 _TYPED_KEYS = ["data", "dtype", "shape"]
 _LONGEST_INTEGER = 400  # characters; no float64 has more digits
+_SAMPLE = 4096  # elements from which an array's size as text is estimated
 
 
 class _Object(tuple[tuple[str, Any], ...]):
@@ -41,19 +44,49 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
     yield list(_flattened(top, ""))
 
 
-def encode(bundle: Bundle) -> bytes:
+def write(file: BinaryIO, bundle: Bundle) -> None:
     """Strict JSON in ASCII, one entry a line."""
-    lines = [
-        f"  {json.dumps(name)}: {json.dumps(_typed(value), allow_nan=False)}"
-        for name, value in bundle.items()
-    ]
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    file.writelines(piece.encode() for piece in _pieces(bundle))
 
 
-def _typed(value: Value) -> object:
-    if isinstance(value, str):
-        return value
-    return {"dtype": value.dtype.name, "shape": value.shape, "data": json_numbers.to_lists(value)}
+def size(bundle: Bundle) -> int:
+    """About how many bytes `write` takes, going by a sample of each array."""
+    total = 0
+    for value in bundle.values():
+        if isinstance(value, str) or not value.size:
+            continue
+        sample = value.flat[np.random.default_rng(0).integers(value.size, size=_SAMPLE)]
+        total += len(_numbers(sample)) * value.size // _SAMPLE
+    return total
+
+
+def _pieces(bundle: Bundle) -> Iterator[str]:
+    yield "{\n"
+    for index, (name, value) in enumerate(bundle.items()):
+        yield ",\n" * (index > 0) + f"  {json.dumps(name)}: "
+        if isinstance(value, str):
+            yield json.dumps(value)
+        else:
+            yield f'{{"dtype": "{value.dtype.name}", "shape": {list(value.shape)}, "data": '
+            yield from _nested(value)
+            yield "}"
+    yield "\n}\n"
+
+
+def _nested(array: Array) -> Iterator[str]:
+    """An array's lists, a block at a time: as Python objects, numbers take ten times the room."""
+    if array.size <= BLOCK:
+        yield _numbers(array)
+        return
+    rows = BLOCK // array[0].size
+    for start in range(0, len(array), rows or 1):
+        yield ", " if start else "["
+        yield from [_numbers(array[start : start + rows])[1:-1]] if rows else _nested(array[start])
+    yield "]"
+
+
+def _numbers(array: Array) -> str:
+    return json.dumps(json_numbers.to_lists(array), allow_nan=False)
 
 
 def _integer(text: str) -> int | float | Decimal:
@@ -71,7 +104,7 @@ def _real(text: str) -> float | Decimal:
 def _flattened(pairs: _Object, prefix: str) -> Iterator[Entry]:
     for key, value in pairs:
         name = prefix + key
-        if isinstance(value, str):
+        if value is None or isinstance(value, str):
             yield ready(name, value)
         elif not isinstance(value, _Object):
             yield Entry(name, partial(json_numbers.bare, value), 0, partial(_load_ragged, value))

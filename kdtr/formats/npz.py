@@ -1,11 +1,12 @@
-"""numpy's .npz: a zip archive with one .npy member an array."""
+"""numpy's .npy files, one an array, in a zip archive (.npz) or in a folder."""
 
-import io
 import math
+import pickletools
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import IO, BinaryIO
 
 import numpy as np
@@ -14,10 +15,13 @@ from numpy.lib import format as npy
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 from kdtr.formats.entries import Entry
-from kdtr.formats.values import as_value, from_stand_in, to_stand_in
+from kdtr.formats.values import as_value, blocks, from_stand_in, stand_in_type, stored_as, widened
 
 _DIRECTORY_RECORD = b"PK\x01\x02"
 _TRUE_TYPE = b"kdtr_dtype="  # starts a member's comment, where numpy.load does not see it
+# How the pickle of an array ends if its only element is None.
+_ONLY_NONE = ["EMPTY_LIST", "NONE", "APPEND", "TUPLE", "BUILD", "STOP"]
+_LONGEST_NONE = 512  # bytes
 
 
 @contextmanager
@@ -34,37 +38,66 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         ]
 
 
-def encode(bundle: Bundle) -> bytes:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
+def folder_entries(folder: Path) -> list[Entry]:
+    """Every .npy file at any depth, under its path less `.npy`."""
+    return [
+        Entry(
+            path.relative_to(folder).with_suffix("").as_posix(),
+            partial(_load_file, path),
+            path.stat().st_size,
+        )
+        for path in sorted(folder.rglob("*.[nN][pP][yY]"))
+        if path.is_file()
+    ]
+
+
+def write(file: BinaryIO, bundle: Bundle) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, value in bundle.items():
-            stored, true_type = to_stand_in(value)
+            stored, true_type = stored_as(value)
+            array = np.asarray(stored)
             member = zipfile.ZipInfo(f"{name}.npy")
             member.comment = _TRUE_TYPE + true_type.encode() if true_type else b""
+            header = {"descr": stand_in_type(array).str, "fortran_order": False}
             with archive.open(member, "w", force_zip64=True) as stream:
-                npy.write_array(stream, np.asarray(stored), allow_pickle=False)
-    return content.getvalue()
+                npy.write_array_header_1_0(stream, header | {"shape": array.shape})
+                for block in blocks(array.shape):
+                    stream.write(widened(array[block]).tobytes())
 
 
-def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value:
+def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value | None:
     # zipfile unpacks the other methods without regard to the member's stated size.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise FormatError("it is not compressed with deflate, as numpy.savez_compressed does it")
     with archive.open(member) as stream:
-        _check_header(stream, member.file_size)
-        stream.seek(0)
-        value = as_value(npy.read_array(stream, allow_pickle=False))
+        value = _read_npy(stream, member.file_size)
     before, _, true_type = member.comment.partition(_TRUE_TYPE)
-    return from_stand_in(value, "" if before else true_type.decode())
+    return None if value is None else from_stand_in(value, "" if before else true_type.decode())
 
 
-def _check_header(stream: IO[bytes], size: int) -> None:
-    """numpy allocates whatever the shape asks for, and zipfile checks the CRC only at the end."""
+def _load_file(path: Path) -> Value | None:
+    with path.open("rb") as stream:
+        return _read_npy(stream, path.stat().st_size)
+
+
+def _read_npy(stream: IO[bytes], size: int) -> Value | None:
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
     if dtype.hasobject:
+        if shape == () and size <= _LONGEST_NONE and _is_none(stream.read()):
+            return None
         raise FormatError("it holds pickled objects, which are never loaded: save plain arrays")
+    # numpy allocates whatever the shape asks for, and zipfile checks the CRC only at the end.
     if spare := size - stream.tell() - math.prod(shape) * dtype.itemsize:
         amount = "more" if spare > 0 else "fewer"
         raise FormatError(f"it holds {amount} bytes than shape {list(shape)} takes")
+    stream.seek(0)
+    return as_value(npy.read_array(stream, allow_pickle=False))
+
+
+def _is_none(pickled: bytes) -> bool:
+    """numpy pickles `window=None`. Its opcodes are only listed, so nothing is run."""
+    names = [code.name for code, _, _ in pickletools.genops(pickled)]
+    steps = [name for name in names if name not in ("BINPUT", "MEMOIZE")]
+    return steps[-len(_ONLY_NONE) :] == _ONLY_NONE

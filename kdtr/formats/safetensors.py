@@ -1,18 +1,22 @@
-"""safetensors: arrays are its tensors, and text is its metadata."""
+"""safetensors: arrays are its tensors, and text is its metadata.
+
+The library checks a file's header, but the data is moved here. The library would copy it, lacks
+the 8-bit reals for numpy, and aborts the process when it runs out of memory.
+"""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from kdtr.container import Bundle
 from kdtr.errors import InputError
 from kdtr.formats.entries import Entry, defective, ready
-from kdtr.formats.values import DTYPES
+from kdtr.formats.values import DTYPES, Array
 
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8  # the header's length comes first
@@ -25,32 +29,57 @@ _TYPE_NAMES = {
     **{f"I{width}": f"int{width}" for width in (8, 16, 32, 64)},
     **{f"U{width}": f"uint{width}" for width in (8, 16, 32, 64)},
 }
+_CODES = {name: code for code, name in _TYPE_NAMES.items()}
 
 
 @contextmanager
 def entries(file: BinaryIO) -> Iterator[list[Entry]]:
-    content = file.read()
-    # The library's numpy loader lacks the 8-bit reals, so the tensors are taken as bytes.
-    tensors = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call]
+    safetensors.safe_open(file.name, "numpy")
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     # As pairs, because the library keeps only the last of two equal names.
-    length = int.from_bytes(content[:_LENGTH_BYTES], "little")
-    header = json.loads(content[_LENGTH_BYTES : _LENGTH_BYTES + length], object_pairs_hook=list)
+    header = json.loads(file.read(length), object_pairs_hook=list)
+    checked, start = dict(header), _LENGTH_BYTES + length
     yield [
         *(ready(*pair) for name, pairs in header if name == _METADATA for pair in pairs or ()),
-        *(_tensor(name, tensors[name]) for name, _ in header if name != _METADATA),
+        *(
+            _tensor(file, start, name, dict(checked[name]))
+            for name, _ in header
+            if name != _METADATA
+        ),
     ]
 
 
-def encode(bundle: Bundle) -> bytes:
+def write(file: BinaryIO, bundle: Bundle) -> None:
     texts = {name: value for name, value in bundle.items() if isinstance(value, str)}
     arrays = {name: value for name, value in bundle.items() if not isinstance(value, str)}
     if _METADATA in arrays:
         raise InputError(f"cannot store {_METADATA!r}: safetensors keeps that name for itself")
-    return safetensors.numpy.save(arrays, texts or None)
+    # The widest types come first, so that every tensor is aligned.
+    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
+    header: dict[str, object] = {_METADATA: texts} if texts else {}
+    end = 0
+    for name, array in arrays.items():
+        span = [end, end + array.nbytes]
+        end += array.nbytes
+        header[name] = {
+            "dtype": _CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    file.writelines(array.reshape(-1).view(np.uint8).data for array in arrays.values())
 
 
-def _tensor(name: str, tensor: dict[str, Any]) -> Entry:
+def _tensor(file: BinaryIO, start: int, name: str, tensor: dict[str, Any]) -> Entry:
     if tensor["dtype"] not in _TYPE_NAMES:
         return defective(name, f"a bundle has no type {tensor['dtype']}")
-    dtype = DTYPES[_TYPE_NAMES[tensor["dtype"]]]
-    return Entry(name, lambda: np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"]))
+    return Entry(name, partial(_load, file, start, tensor))
+
+
+def _load(file: BinaryIO, start: int, tensor: dict[str, Any]) -> Array:
+    first, end = tensor["data_offsets"]
+    file.seek(start + first)
+    data = np.fromfile(file, np.uint8, end - first)
+    return data.view(DTYPES[_TYPE_NAMES[tensor["dtype"]]]).reshape(tensor["shape"])

@@ -1,17 +1,20 @@
 """The types that a bundle holds, and stand-ins for those that npz and HDF5 lack."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.container import Value
+from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 
 Array = NDArray[Any]
 
 TEXT = "text"
+BLOCK = 1 << 18  # elements that are converted at a time, so that temporary copies stay small
 _INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64)
 _REALS = (np.float16, np.float32, np.float64)
 _NARROW_REALS = (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
@@ -43,29 +46,56 @@ def as_value(array: Array) -> Value:
         # numpy and h5py both store bfloat16 as two opaque bytes.
         return np.asarray(array.view(ml_dtypes.bfloat16))
     if array.dtype == np.dtype("V1"):
-        raise FormatError("its opaque bytes may be any 8-bit type: save them as float16")
+        raise FormatError(
+            "its opaque bytes may be any 8-bit type: save it with torch.save or safetensors"
+        )
     if array.dtype.name not in DTYPES:
         raise FormatError(f"a bundle has no type {array.dtype}")
     return array.astype(DTYPES[array.dtype.name], copy=False)
 
 
-def to_stand_in(value: Value) -> tuple[Value, str]:
-    """The same value in a type that plain numpy has, and the true type's name if it differs."""
+def blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover an array in row-major order, at most `BLOCK` elements each."""
+    if math.prod(shape) <= BLOCK:
+        yield (...,)
+    elif rows := BLOCK // math.prod(shape[1:]):
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in blocks(shape[1:]))
+
+
+def stored_as(value: Value) -> tuple[Value, str]:
+    """The value to store, once `widened`, and its true type's name if plain numpy lacks it."""
     if isinstance(value, str):
         # Strings in both formats end at a NUL, or drop it.
         return (np.frombuffer(value.encode(), np.uint8), TEXT) if "\0" in value else (value, "")
-    name = value.dtype.name
-    if name not in _WIDER:
-        return value, ""
-    if name not in _UPPER_HALVES:
-        return value.astype(_WIDER[name]), name
-    wide = bits(value).astype(f"u{2 * value.itemsize}")
-    wide <<= 8 * value.itemsize
-    return wide.view(_WIDER[name]), name
+    return value, value.dtype.name if value.dtype.name in _WIDER else ""
+
+
+def stand_in_type(array: Array) -> np.dtype[Any]:
+    return np.dtype(_WIDER.get(array.dtype.name, array.dtype))
+
+
+def widened(array: Array) -> Array:
+    """The same values in a type that plain numpy has."""
+    if array.dtype.name not in _UPPER_HALVES:
+        return array.astype(stand_in_type(array), copy=False)
+    wide = bits(array).astype(f"u{2 * array.itemsize}")
+    wide <<= 8 * array.itemsize
+    return wide.view(stand_in_type(array))
+
+
+def data_size(bundle: Bundle) -> int:
+    return sum(len(value) if isinstance(value, str) else value.nbytes for value in bundle.values())
+
+
+def widened_size(bundle: Bundle) -> int:
+    narrow = {name: value for name, value in bundle.items() if stored_as(value)[1] in _WIDER}
+    return data_size(bundle) + data_size(narrow)
 
 
 def from_stand_in(value: Value, name: str) -> Value:
-    """Undo `to_stand_in`. The file may have been edited since, so the values must still fit."""
+    """Undo `widened`. The file may have been edited since, so the values must still fit."""
     if not name:
         return value
     stored = "uint8" if name == TEXT else _WIDER.get(name)
@@ -73,12 +103,13 @@ def from_stand_in(value: Value, name: str) -> Value:
         raise FormatError(f"it is marked as {name!r}, which does not go with its stored type")
     if name == TEXT:
         return value.tobytes().decode()
-    dtype = DTYPES[name]
-    if name in _UPPER_HALVES:
-        narrow = np.asarray(bits(value) >> 8 * dtype.itemsize, f"u{dtype.itemsize}").view(dtype)
-    else:
-        with np.errstate(all="ignore"):
-            narrow = value.astype(dtype)
-    if not np.array_equal(bits(np.asarray(to_stand_in(narrow)[0])), bits(value)):
-        raise FormatError(f"it is marked as {name}, which cannot hold all of its values")
+    narrow = np.empty(value.shape, DTYPES[name])
+    for block in blocks(value.shape):
+        if name in _UPPER_HALVES:
+            bits(narrow)[block] = bits(value[block]) >> 8 * narrow.itemsize
+        else:
+            with np.errstate(all="ignore"):
+                narrow[block] = value[block].astype(narrow.dtype)
+        if not np.array_equal(bits(widened(narrow[block])), bits(value[block])):
+            raise FormatError(f"it is marked as {name}, which cannot hold all of its values")
     return narrow

@@ -16,8 +16,9 @@ def test_a_golden_survives_every_format_in_turn(cli, suite):
 @pytest.mark.parametrize(
     ("content", "destination", "message"),
     [
-        ('{"a": 1}', "b.pt", "b.pt: unknown format"),
-        ('{"a": 1}', "nowhere/b.npz", "nowhere/b.npz: No such file"),
+        ("unread", "b.csv", "b.csv: unknown format"),
+        ("unread", "b.pt", "b.pt: kdtr only reads this format"),
+        ("unread", "nowhere/b.npz", "nowhere/b.npz: No such file"),
         ('{"a": [null]}', "b.npz", "a.json: entry 'a': element [0] is null"),
         ('{"\\u001b": 1}', "b.kdtr", r"b.kdtr: cannot store the name '\x1b'"),
     ],

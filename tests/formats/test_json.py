@@ -50,7 +50,7 @@ def test_values(path, text, expected):
         ("[[1, 2], [3]]", r"ragged: element \[0\] has length 2, but element \[1\] has length 1"),
         ("[1, [2]]", r"ragged: element \[0\] is no list"),
         ("[[0.5, null]]", r"element \[0, 1\] is null"),
-        ("null", "it is null"),
+        ("[1, null]", r"element \[1\] is null"),
         ("[1, true]", "true, among numbers"),
         ('[1, "2"]', "the text '2'"),
         ('[{"b": 1}]', "an object"),

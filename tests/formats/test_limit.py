@@ -1,16 +1,20 @@
 """Nothing over the size limit is read, however small the file that holds it."""
 
 import os
+import tracemalloc
 import zipfile
 
 import h5py
+import ml_dtypes
 import numpy as np
 import pytest
 
-from kdtr import FormatError, formats
+from kdtr import FormatError, InputError, formats
+from kdtr.container import encode
+from kdtr.formats import json_text, values
 
 
-@pytest.mark.parametrize("extension", formats.EXTENSIONS)
+@pytest.mark.parametrize("extension", [".npz", ".h5", ".safetensors", ".json", ".pt"])
 def test_a_large_file(tmp_path, extension):
     path = tmp_path / f"x{extension}"
     path.touch()
@@ -43,10 +47,58 @@ def test_compressed_members_count_together(tmp_path, monkeypatch):
         formats.read(tmp_path / "x.npz")
 
 
-def test_what_could_not_be_read_back_is_not_written(tmp_path, monkeypatch):
+@pytest.mark.parametrize("extension", [".npz", ".h5", ".json"])
+def test_what_could_not_be_read_back_is_refused_before_writing(tmp_path, monkeypatch, extension):
+    monkeypatch.setattr(formats, "MAX_BYTES", 3000)
+    monkeypatch.setattr(formats, "atomic_write", pytest.fail)
+    with pytest.raises(FormatError, match="would take about"):
+        formats.write(tmp_path / f"x{extension}", {"a": np.zeros(1000, ml_dtypes.bfloat16)})
+
+
+def test_a_file_that_outgrows_its_estimate_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "MAX_BYTES", 2000)
-    with pytest.raises(FormatError, match="would take"):
-        formats.write(tmp_path / "x.json", {"a": np.zeros(1000, np.int8)})
+    with pytest.raises(FormatError, match="would take 3,"):
+        formats.write(tmp_path / "x.json", {"a": "x" * 3000})
+    assert not list(tmp_path.iterdir())
+
+
+def test_kdtr_files_have_no_limit(tmp_path, monkeypatch):
+    """`gen --from` writes a cache twice, so its golden may be larger than any input."""
+    monkeypatch.setattr(formats, "MAX_BYTES", 2000)
+    formats.write(tmp_path / "x.kdtr", {"a": np.arange(1000)})
+    assert formats.read(tmp_path / "x.kdtr")["a"].tolist() == list(range(1000))
+
+
+@pytest.mark.parametrize("extension", [".kdtr", ".npz", ".h5", ".safetensors"])
+def test_writing_copies_little_and_reading_once(tmp_path, extension):
+    path, array = tmp_path / f"x{extension}", np.ones((2, 2**21), ml_dtypes.bfloat16)
+    tracemalloc.start()
+    try:
+        formats.write(path, {"a": array})
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes / 2
+        assert formats.read(path)["a"].shape == array.shape
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size + 1.5 * array.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("extension", [".npz", ".h5", ".json"])
+@pytest.mark.parametrize("block", [1, 4, 11, 31])
+def test_the_block_size_changes_nothing(tmp_path, monkeypatch, extension, block):
+    bundle = {"a": np.arange(45).reshape(3, 3, 5).astype(ml_dtypes.bfloat16)}
+    for module in values, json_text:
+        monkeypatch.setattr(module, "BLOCK", block)
+    formats.write(tmp_path / f"x{extension}", bundle)
+    assert encode(formats.read(tmp_path / f"x{extension}")) == encode(bundle)
+
+
+def test_running_out_of_memory_is_one_line_and_leaves_no_file(tmp_path, monkeypatch):
+    def exhausted(array):
+        raise MemoryError
+
+    monkeypatch.setattr(formats.npz, "widened", exhausted)
+    with pytest.raises(InputError, match=r"x\.npz: out of memory$"):
+        formats.write(tmp_path / "x.npz", {"a": 1})
     assert not list(tmp_path.iterdir())
 
 

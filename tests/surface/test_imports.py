@@ -23,7 +23,7 @@ BUILDS_ON = {
     "reference": ["spec"],
     "gpu": ["spec", "layouts"],
     "spec": ["errors", "results"],
-    "formats": ["container"],
+    "formats": ["container", "spec"],
     "__init__": ["container"],
     "container": ["errors", "files"],
     "files": [],

@@ -29,10 +29,9 @@ class SavedOutputs:
         self._files: dict[str, list[Path]] = {}
         self.ops: dict[str, list[str]] = {}
         for op in known_ops().values():
-            for path in sorted((folder / op.name).glob("*")):
-                if path.suffix.lower() in formats.EXTENSIONS:
-                    self._files.setdefault(f"{op.name}/{path.stem}", []).append(path)
-                    self.ops[op.name] = [field.name for field in op.inputs if field.optional]
+            for name, paths in formats.files_by_stem(folder / op.name).items():
+                self._files[f"{op.name}/{name}"] = paths
+                self.ops[op.name] = [field.name for field in op.inputs if field.optional]
         if not self.ops:
             raise InputError(
                 f"{folder} holds no outputs: they go in {folder}/<op>/<case>, "
