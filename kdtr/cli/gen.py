@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from kdtr import formats
 from kdtr.check.formatting import printable
 from kdtr.check.selection import up_to_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
@@ -13,10 +12,9 @@ from kdtr.cli.judging import chosen_ops, op_option, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
-from kdtr.fixtures.bundles import USERS_OWN, Source, standard_suite, write_goldens
-from kdtr.fixtures.coerce import user_inputs
-from kdtr.fixtures.compare import differing_bytes
-from kdtr.fixtures.op import NEWEST_SUITE, Golden, Op
+from kdtr.fixtures.bundles import SUFFIX, Source, sha256, standard_suite, unfinished, write_goldens
+from kdtr.fixtures.op import NEWEST_SUITE, Golden
+from kdtr.fixtures.user_files import golden_from
 
 
 @click.command()
@@ -26,9 +24,17 @@ from kdtr.fixtures.op import NEWEST_SUITE, Golden, Op
 @suite_option
 @click.option(
     "--from",
-    "file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors or JSON file.",
+    "files",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors, JSON or "
+    "torch.save file or folder of .npy files, or from another op's golden; may be repeated.",
+)
+@click.option("--name", help="With --from: the case's name.  [default: the last file's stem]")
+@click.option(
+    "--prefix",
+    metavar="P",
+    help="With --from: the group or prefix under which the entries lie, if there are several.",
 )
 @click.option(
     "--set",
@@ -42,16 +48,19 @@ def gen(
     op_names: tuple[str, ...],
     seed: int | None,
     suite_number: int | None,
-    file: Path | None,
+    files: tuple[Path, ...],
+    name: str | None,
+    prefix: str | None,
     settings: tuple[str, ...],
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
     ops = chosen_ops(op_names)
-    if file is None:
-        if settings:
-            raise InputError("--set changes the inputs of --from FILE, so it needs --from")
+    if not files:
+        for flag, value in ("--set", settings or None), ("--name", name), ("--prefix", prefix):
+            if value is not None:
+                raise InputError(f"{flag} is for a case of your own, so it needs --from")
         sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
-        with progress("gen", len(sources)) as advance:
+        with unfinished(folder, sources), progress("gen", len(sources)) as advance:
             paths = write_goldens(folder, _made(sources, advance))
         megabytes = sum(path.stat().st_size for path in paths) / 1e6
         say(f"wrote {counted(len(paths), 'case')} ({megabytes:.1f} MB) to {folder}")
@@ -62,8 +71,8 @@ def gen(
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
     if suite_number is not None:
         raise InputError("--suite chooses standard cases, so it cannot go with --from")
-    (path,) = write_goldens(folder, [_from_file(ops[0], file, settings)])
-    say(f"wrote {path}")
+    name = _case_name(files[-1], name)
+    _write_own(folder, *golden_from(ops[0], name, files, prefix, settings))
 
 
 def _made(sources: list[Source], advance: Callable[[], None]) -> Iterator[Golden]:
@@ -72,20 +81,20 @@ def _made(sources: list[Source], advance: Callable[[], None]) -> Iterator[Golden
         advance()
 
 
-def _from_file(op: Op, file: Path, settings: tuple[str, ...]) -> Golden:
-    entries = formats.read_only(file, [field.name for field in op.inputs], "in/")
-    try:
-        inputs, ignored = user_inputs(op, entries, settings)
-        golden = op.golden(file.stem, USERS_OWN, inputs)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    if ignored:
-        _note(f"ignored {', '.join(ignored)}, which {op.name} does not take")
-    for name, after in golden.outputs.items():
-        if name in inputs and not differing_bytes(inputs[name], after).any():
-            _note(f"{op.name} leaves this {name} as it is, so a port that does nothing will pass")
-    return golden
+def _case_name(file: Path, name: str | None) -> str:
+    if name is None:
+        return file.resolve().name if file.is_dir() else file.stem
+    if Path(name + SUFFIX).stem != name:
+        raise InputError(f"--name {name!r}: a case's name is a file's name, with no folder")
+    return name
 
 
-def _note(text: str) -> None:
-    click.echo(printable(f"note: {text}"), err=True)
+def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
+    path = folder / f"{golden.id}{SUFFIX}"
+    before = sha256(path) if path.is_file() else None
+    write_goldens(folder, [golden])
+    if before and before != sha256(path):
+        notes.append(f"replaced another case called {golden.id}: to keep both, use --name")
+    for note in notes:
+        click.echo(printable(f"note: {note}"), err=True)
+    say(f"wrote {path}")

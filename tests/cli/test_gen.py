@@ -69,6 +69,12 @@ def test_a_users_file_becomes_a_golden(cli, name, save):
     [
         ("out --from mine.npz", "exactly one --op"),
         ("out --set budget=1", "needs --from"),
+        ("out --name x", "needs --from"),
+        ("out --prefix x", "needs --from"),
+        ("out --op tree_build --from mine.npz --name ../x", "with no folder"),
+        ("out --op tree_build --from mine.npz --name=", "with no folder"),
+        ("out --op tree_build --from mine.npz --prefix x", "lies under --prefix x"),
+        ("out --op tree_build --from mine.npz --set budget=null", "needs budget"),
         ("out --op tree_build --from mine.npz --seed 1", "cannot go with --from"),
         ("out --op tree_build --from absent.npz", "absent.npz: No such file"),
         ("out --op tree_accept --from mine.npz", "mine.npz: tree_accept needs tokens"),
@@ -94,6 +100,36 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
         before = path.read_bytes()
         assert "rename your own case" in cli("gen", folder, *second, status=2).output
         assert path.read_bytes() == before
+        assert find_bundles(tmp_path / folder)
+
+
+def test_a_second_file_with_the_same_stem(cli):
+    own = ("gen", "out", "--op", "tree_build", "--from", "mine.npz")
+    np.savez("mine.npz", **draft())
+    assert cli(*own).stderr == cli(*own).stderr == ""
+    np.savez("mine.npz", **draft(budget=1))
+    assert cli(*own, "--name", "second.try").stderr == ""
+    budgets = {each.name: each.golden().inputs["budget"] for each in find_bundles(Path("out"))}
+    assert budgets == {"mine": 3, "second.try": 1}
+    assert "replaced another case called tree_build/mine" in cli(*own).stderr
+
+
+def test_an_interrupted_folder_never_passes(cli, monkeypatch):
+    def save_one(path, bundle):
+        if list(path.parent.glob("*.kdtr")):
+            raise KeyboardInterrupt
+        kdtr.save(path, bundle)
+
+    gen = ("gen", "out", "--op", "tree_accept", "--suite", "1")
+    with monkeypatch.context() as patch:
+        patch.setattr("kdtr.fixtures.bundles.save", save_one)
+        cli(*gen, status=130)
+    np.savez("mine.npz", **draft())
+    cli("gen", "out", "--op", "tree_build", "--from", "mine.npz")
+    for folder in "out", "out/tree_accept":
+        assert "is unfinished" in cli("check", folder, "--impl", "kdtr.reference", status=2).stderr
+    cli(*gen)
+    assert len(find_bundles(Path("out"))) == len(OPS["tree_accept"].cases()) + 1
 
 
 @pytest.mark.parametrize(("path", "noted"), [([0, 1], True), ([0, 2], False)])
