@@ -1,15 +1,18 @@
 """`kdtr show`: look inside a file."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import click
 import numpy as np
 
 from kdtr import formats
+from kdtr.check.conform import judge_reply
 from kdtr.check.formatting import printable
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
@@ -19,13 +22,16 @@ from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.bundles import from_bundle
 from kdtr.fixtures.op import Arrays, Golden
-from kdtr.show.differences import Comparison, compare, conformed
+from kdtr.fixtures.verdict import Grade, Verdict
+from kdtr.show.differences import compare, conformed
+from kdtr.show.errors import errors_of
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
 from kdtr.show.text import describe_entries, listed
-from kdtr.show.tree import Forest, has_tree, tree_of
+from kdtr.show.tree import answers_with_tree, has_tree, tree_of
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
+_FILE = click.Path(path_type=Path)  # or a folder of .npy files
 _PICTURES = (".png", ".svg")
+_REQUEST = re.compile(r"\brequest (\d+)")  # how a judge names the one that decided its verdict
 
 
 @click.command()
@@ -35,9 +41,13 @@ _PICTURES = (".png", ".svg")
     "--request",
     type=click.IntRange(min=0),
     metavar="INDEX",
-    help="Which request of the batch to draw.  [default: the first that differs, or 0]",
+    help="Which request of the batch to draw.  [default: the one that fails, or 0]",
 )
-@click.option("--plot", type=_FILE, help="Draw the tree and its mask to this .png or .svg file.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the tree and its mask, or where --actual is off, to this .png or .svg file.",
+)
 @click.option(
     "--nodes",
     type=click.IntRange(min=0),
@@ -63,10 +73,13 @@ def show(
         raise InputError(f"{plot}: a plot's name must end in {' or '.join(_PICTURES)}")
     bundle = formats.read(file)
     try:
-        golden = _drawable(file, bundle)
+        golden = from_bundle(file.stem, bundle)
+        if not actual:
+            _check_drawable(golden)
     except (FormatError, InputError) as error:
         if actual or plot or request is not None:
-            raise InputError(f"{file} has no tree to draw: {error}") from None
+            lack = "nothing to compare with" if actual else "no tree to draw"
+            raise InputError(f"{file} has {lack}: {error}") from None
         _list(bundle)
         if "meta/op" in bundle:
             say(f"no tree to draw: {error}")
@@ -75,19 +88,15 @@ def show(
         raise InputError(f"--request {request}: {file} has {counted(golden.batch_size, 'request')}")
 
     look = _look(nodes, is_ascii)
-    subject: Forest | Comparison
     if actual:
-        request, subject, notes = _compared(golden, actual, request)
-        lines = draw_comparison(subject, look)
+        notes, lines = _compared(golden, actual, request, look, plot)
     else:
-        request, notes = request or 0, []
-        subject = tree_of(golden, golden.outputs, request)
-        lines = draw_tree(subject, look)
-    title = f"{golden.id}, request {request}" + f" of {golden.batch_size}" * (golden.batch_size > 1)
-    if plot:
-        _plot(plot, printable(title), subject)
+        tree = tree_of(golden, golden.outputs, request or 0)
+        notes, lines = [_title(golden, request or 0)], list(draw_tree(tree, look))
+        if plot:
+            _plotting().plot_tree(plot, notes[0], tree)
     _list(bundle)
-    _say_all(["", title, *notes, ""])
+    _say_all(["", *notes, ""])
     print(*lines, sep="\n")
     if plot:
         say(f"wrote {plot}")
@@ -102,33 +111,73 @@ def _say_all(lines: Iterable[str]) -> None:
         say(line)
 
 
-def _drawable(file: Path, bundle: Bundle) -> Golden:
-    golden = from_bundle(file.stem, bundle)
+def _title(golden: Golden, request: int | None) -> str:
+    which = f", request {request}" + f" of {golden.batch_size}" * (golden.batch_size > 1)
+    return printable(golden.id) + which * (request is not None)
+
+
+def _check_drawable(golden: Golden) -> None:
     if not has_tree(golden):
         raise InputError(f"{golden.op.name} has none")
     if not golden.batch_size:
         raise InputError("the batch is empty")
-    return golden
 
 
-def _compared(golden: Golden, file: Path, request: int | None) -> tuple[int, Comparison, list[str]]:
-    """The request to draw, its comparison, and notes on the whole batch."""
-    outputs, notes = _read_outputs(golden, file)
-    differing = [
-        each for each in range(golden.batch_size) if compare(golden, outputs, each).differs
-    ]
-    if differing:
-        notes.append(f"requests that differ: {listed(np.array(differing))}")
-    if request is None:
-        request = min(differing, default=0)
-    return request, compare(golden, outputs, request), notes
-
-
-def _read_outputs(golden: Golden, file: Path) -> tuple[Arrays, list[str]]:
+def _compared(
+    golden: Golden, file: Path, request: int | None, look: Look, plot: Path | None
+) -> tuple[list[str], list[str]]:
+    """A title with notes on the whole batch, and the lines that compare one request."""
     try:
-        return conformed(golden, read_outputs(golden, file))
+        reply = read_outputs(golden, file)
+        outputs, notes = conformed(golden, reply)
     except (InputError, TargetError) as error:
         raise InputError(f"{file}: {error}") from None
+    if not golden.batch_size:
+        raise InputError(f"{golden.id} has nothing to compare: the batch is empty")
+    spec, as_trees, verdict = golden.op.spec, answers_with_tree(golden), _verdict(golden, reply)
+    errors = [
+        errors_of(golden, outputs, field)
+        for field in spec.outputs
+        if field.name in outputs and not (as_trees and spec.batch_axis(field) is not None)
+    ]
+    differing = {each for found in errors for each in found.requests()}
+    if as_trees:
+        differing |= {b for b in range(golden.batch_size) if compare(golden, outputs, b).differs}
+    if differing:
+        notes.insert(0, f"requests that differ: {listed(np.array(sorted(differing)))}")
+    notes.append(f"graded {verdict.grade}" + f": {verdict.detail}" * bool(verdict.detail))
+    if request is None:
+        # The first request that differs may only break a tie another way.
+        named = [int(each) for each in _REQUEST.findall(verdict.detail)]
+        request = next((b for b in named if b < golden.batch_size), min(differing, default=0))
+
+    lines = [line for found in errors for line in found.describe(request)]
+    is_equal = not lines
+    has_requests = has_tree(golden) or any(spec.batch in found.axes for found in errors)
+    title = _title(golden, request if has_requests else None)
+    if as_trees:
+        comparison = compare(golden, outputs, request)
+        lines, is_equal = (
+            [*draw_comparison(comparison, look), *lines],
+            is_equal and not comparison.differs,
+        )
+        if plot:
+            _plotting().plot_comparison(plot, title, comparison)
+    else:
+        tree = tree_of(golden, golden.outputs, request) if has_tree(golden) else None
+        if tree:
+            marked = {node for found in errors for node in found.nodes(request)}
+            lines = [*draw_tree(tree, look, marked), "", *lines]
+        if plot:
+            _plotting().plot_errors(plot, title, errors, request, tree)
+    return [title, *notes], lines + ["no differences in the outputs that were compared"] * is_equal
+
+
+def _verdict(golden: Golden, reply: Arrays) -> Verdict:
+    try:
+        return judge_reply(golden, reply, False)[0]
+    except (InputError, TargetError) as error:
+        return Verdict(Grade.ERROR, str(error))
 
 
 def _look(nodes: int, is_ascii: bool) -> Look:
@@ -142,12 +191,9 @@ def _look(nodes: int, is_ascii: bool) -> Look:
     )
 
 
-def _plot(path: Path, title: str, subject: Forest | Comparison) -> None:
+def _plotting() -> ModuleType:
     try:
-        from kdtr.show.plot import plot_comparison, plot_tree
+        import kdtr.show.plot as plot
     except ImportError as error:
         raise InputError(f"--plot needs matplotlib: pip install matplotlib ({error})") from None
-    if isinstance(subject, Forest):
-        plot_tree(path, title, subject)
-    else:
-        plot_comparison(path, title, subject)
+    return plot

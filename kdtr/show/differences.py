@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,50 @@ from kdtr.fixtures.coerce import cast, describe_misfit
 from kdtr.fixtures.compare import differing_bits, excess, only_in, real_slots
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import listed, number
-from kdtr.show.tree import Forest, tree_of
+from kdtr.show.tree import LINKS, NO_PARENT, Forest, tree_of
 from kdtr.spec import Role
-from kdtr.spec.masks import unpack_mask
+from kdtr.spec.masks import pack_mask, unpack_mask
 
 Array = NDArray[Any]
 
 LISTS = {"accepted_path": "accept_len", "proposed": "commit_len"}
 """Outputs whose second axis counts steps, not nodes, and the outputs that give their lengths."""
+_ROUNDING = 1e-5  # the relative error of a score that was summed in float32
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One request's two trees, compared by node index. Padding slots are left out."""
+    """One request's two trees. Padding slots are left out."""
 
     expected: Forest
     actual: Forest
+    pairs: dict[int, int]  # for each actual node, the expected node with the same path, if any
     overall: list[str]
-    by_node: dict[int, list[str]]
+    by_node: dict[int, list[str]]  # what differs at the actual nodes that have a pair
+
+    @cached_property
+    def missing(self) -> list[int]:
+        return sorted(set(range(len(self.expected))) - set(self.pairs.values()))
+
+    @cached_property
+    def extra(self) -> list[int]:
+        return sorted(set(range(len(self.actual))) - self.pairs.keys())
+
+    @property
+    def marked(self) -> tuple[list[int], list[int]]:
+        """The nodes that differ, in the expected tree and in the actual one."""
+        paired = [self.pairs[node] for node in self.by_node]
+        return sorted([*self.missing, *paired]), sorted([*self.extra, *self.by_node])
 
     @property
     def differs(self) -> bool:
-        return bool(self.overall or self.by_node)
+        return bool(self.overall or any(self.marked))
+
+    def lines(self) -> Iterator[str]:
+        """One for each node that differs, or for each whole subtree that only one side has."""
+        yield from _subtrees(self.expected, self.missing, "missing: expected node")
+        yield from _subtrees(self.actual, self.extra, "not expected: node")
+        yield from (f"node {node}: {'; '.join(words)}" for node, words in self.by_node.items())
 
 
 def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
@@ -61,9 +84,9 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
             view[...] = only_in(real_slots(golden, field, {field.length: lengths}), view)
         if misfits.any():
             # A conversion that wraps or truncates could land on the expected value.
-            is_whole = np.dtype(field.dtype).kind in "iu"
-            stand_in = np.iinfo(usable[field.name].dtype).max if is_whole else np.nan
-            usable[field.name] = np.where(misfits, stand_in, usable[field.name])
+            kind = np.dtype(field.dtype).kind
+            stand_in = np.iinfo(usable[field.name].dtype).max if kind in "iu" else np.nan
+            usable[field.name] = np.where(misfits, stand_in, usable[field.name]).astype(field.dtype)
             notes.append(f"{describe_misfit(field, array, misfits)}; it is shown as {stand_in}")
     if not usable:
         raise InputError("; ".join(notes))
@@ -73,32 +96,101 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
 
 
 def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
-    """Compare one request. `outputs` must have gone through `conformed`."""
+    """Compare one request's own outputs, which must have gone through `conformed`."""
     expected, actual = (tree_of(golden, each, request) for each in (golden.outputs, outputs))
-    shared, most = sorted((len(expected), len(actual)))
-    only = "missing" if len(actual) < len(expected) else "not expected"
-    by_node = {node: [only] for node in range(shared, most)}
+    pairs = {node: node for node in range(min(len(expected), len(actual)))}
+    if pairs and "tokens" in outputs and "tokens" in actual.arrays:
+        pairs = _pair_by_path(expected, actual)
+    nodes, twins = np.array(sorted(pairs.items()), int).reshape(-1, 2).T
     overall: list[str] = []
-    for field in (each for each in golden.op.outputs if each.name in outputs):
+    if (moved := nodes != twins).any():
+        first = f"node {nodes[moved][0]} is the expected node {twins[moved][0]}"
+        overall.append(f"{moved.sum():,} of the shared paths lie at other indices: {first}")
+    is_same_tree = len(expected) == len(actual) == len(pairs) and not moved.any()
+    wanted = expected.arrays if is_same_tree else _renumbered(expected, actual, nodes, twins)
+
+    by_node: dict[int, list[str]] = {}
+    for field in golden.op.outputs:
         name, bounds = field.name, golden.tolerances.get(field.name)
-        if name not in expected.arrays:  # the whole batch shares it
-            got, want = outputs[name], golden.outputs[name]
-            if (marks := _marks(got, want, bounds)).any():
-                overall.append(_first_value(name, got, want, marks))
+        if name not in outputs or name not in expected.arrays:
             continue
-        got, want = actual.arrays[name], expected.arrays[name]
-        if name in LISTS or want.ndim == 0:
-            overall += _overall(name, counted_part(actual, name), counted_part(expected, name))
+        if name in LISTS or expected.arrays[name].ndim == 0:
+            got, want = counted_part(actual, name), counted_part(expected, name)
+            if name != "accepted_path" or [pairs.get(i) for i in got.tolist()] != want.tolist():
+                overall += _overall(name, got, want, name == "accepted_path")
             continue
+        got, want = actual.arrays[name][nodes], wanted[name][nodes]
+        marks = differing_bits(got, want)
         if bounds is not None:
-            bounds = golden.op.spec.by_request(field, bounds)[request, :shared]
-        for node, words in _by_node(name, got[:shared], want[:shared], bounds):
-            by_node.setdefault(node, []).append(words)
+            marks = excess(got, want, golden.op.spec.by_request(field, bounds)[request, twins]) > 1
+        elif name == "scores" and (close := marks & np.isclose(got, want, _ROUNDING, 0)).any():
+            overall.append(f"scores differ in their last digits at {close.sum():,} of the nodes")
+            marks &= ~close
+        for row in np.flatnonzero(marks.any(axis=tuple(range(1, marks.ndim)))).tolist():
+            words = _node_words(name, got[row, ...], want[row, ...], marks[row, ...])
+            by_node.setdefault(int(nodes[row]), []).append(words)
     if "accepted_path" in outputs:
-        for node in set(expected.path) ^ set(actual.path):
-            words = "accepted" if node in actual.path else "not accepted"
-            by_node.setdefault(node, []).append(words)
-    return Comparison(expected, actual, overall, dict(sorted(by_node.items())))
+        for node, twin in pairs.items():
+            if (node in actual.path) != (twin in expected.path):
+                words = "accepted" if node in actual.path else "not accepted"
+                by_node.setdefault(node, []).append(words)
+    return Comparison(expected, actual, pairs, overall, dict(sorted(by_node.items())))
+
+
+def _pair_by_path(expected: Forest, actual: Forest) -> dict[int, int]:
+    """Pairs nodes that the same tokens lead to, so that one extra node shifts nothing."""
+    wanted, given = (tree.arrays["tokens"].tolist() for tree in (expected, actual))
+    free: dict[tuple[int | None, int], list[int]] = {}
+    for node, parent in enumerate(expected.parents):
+        free.setdefault((parent, wanted[node]), []).append(node)
+    pairs = {0: 0}
+    for node in actual.depths:
+        parent = actual.parents[node]
+        # Siblings may share a token. They are then paired in index order.
+        if parent != NO_PARENT and (twins := free.get((pairs.get(parent), given[node]))):
+            pairs[node] = twins.pop(0)
+    return pairs
+
+
+def _renumbered(expected: Forest, actual: Forest, nodes: Array, twins: Array) -> Arrays:
+    """The expected arrays, as they would be with each of `twins` at its index in `nodes`."""
+    wanted = {name: array.copy() for name, array in expected.arrays.items() if array.ndim}
+    slots = max(len(expected), len(actual))
+    for name, array in wanted.items():
+        if len(array) >= slots:
+            array[nodes] = expected.arrays[name][twins]
+    implied = {"parents": np.array(actual.parents), **actual.links()}
+    for name in wanted.keys() & {"parents", *LINKS}:
+        wanted[name][: len(actual)] = implied[name]
+    if "visibility" in wanted:
+        size = len(wanted["visibility"])
+        wanted["visibility"] = pack_mask(renumbered_mask(expected, nodes, twins, size))
+    return wanted
+
+
+def renumbered_mask(expected: Forest, nodes: Array, twins: Array, size: int) -> Array:
+    mask = np.zeros((size, size), np.bool_)
+    mask[np.ix_(nodes, nodes)] = expected.mask(size)[np.ix_(twins, twins)]
+    return mask
+
+
+def _subtrees(tree: Forest, nodes: list[int], label: str) -> Iterator[str]:
+    sizes = dict.fromkeys(nodes, 1)
+    for node in reversed(tree.depths):
+        if node in sizes and tree.parents[node] in sizes:
+            sizes[tree.parents[node]] += sizes[node]
+    for top in (node for node in nodes if tree.parents[node] not in sizes):
+        path = [top]
+        while tree.parents[path[-1]] != NO_PARENT:
+            path.append(tree.parents[path[-1]])
+        parts = [f"{label} {top}"]
+        if top in tree.defects:
+            parts.append(tree.defects[top])
+        elif "tokens" in tree.arrays:
+            parts.append(f"path {listed(tree.arrays['tokens'][path[::-1]])}")
+        if "scores" in tree.arrays:
+            parts.append(f"score {tree.arrays['scores'][top]:.7g}")
+        yield ", ".join(parts) + f", and {sizes[top] - 1:,} below it" * (sizes[top] > 1)
 
 
 def counted_part(tree: Forest, name: str) -> Array:
@@ -109,8 +201,9 @@ def counted_part(tree: Forest, name: str) -> Array:
     return tree.arrays[name][: None if length is None else max(int(length), 0)]
 
 
-def _overall(name: str, got: Array, want: Array) -> Iterator[str]:
+def _overall(name: str, got: Array, want: Array, other_nodes: bool) -> Iterator[str]:
     if np.array_equal(got, want):
+        yield from [f"{name} has the expected indices, but they hold other paths"] * other_nodes
         return
     if got.ndim == 0:
         yield f"{name} is {got}, expected {want}"
@@ -121,20 +214,9 @@ def _overall(name: str, got: Array, want: Array) -> Iterator[str]:
     yield f"{name}[{start}:] is {listed(got[start:])}, expected {listed(want[start:])}"
 
 
-def _marks(got: Array, want: Array, bounds: Array | None) -> Array:
-    return differing_bits(got, want) if bounds is None else excess(got, want, bounds) > 1
-
-
-def _by_node(name: str, got: Array, want: Array, bounds: Array | None) -> Iterator[tuple[int, str]]:
-    marks = _marks(got, want, bounds)
-    for node in np.flatnonzero(marks.any(axis=tuple(range(1, marks.ndim)))).tolist():
-        if name == "visibility":
-            yield node, _mask_row(got[node], want[node])
-        else:
-            yield node, _first_value(name, got[node, ...], want[node, ...], marks[node, ...])
-
-
-def _first_value(name: str, got: Array, want: Array, marks: Array) -> str:
+def _node_words(name: str, got: Array, want: Array, marks: Array) -> str:
+    if name == "visibility":
+        return _mask_row(got, want)
     index = tuple(int(i) for i in np.unravel_index(marks.argmax(), marks.shape))
     return f"{name}{list(index) or ''} is {number(got[index])}, expected {number(want[index])}"
 

@@ -1,8 +1,9 @@
-"""A tree and its mask, or two of each, as a picture. Importing this needs matplotlib."""
+"""Pictures of trees, their masks, and where an output is off. Importing this needs matplotlib."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,23 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from kdtr.files import atomic_write
-from kdtr.show.differences import Comparison
+from kdtr.show.differences import Comparison, renumbered_mask
+from kdtr.show.errors import Errors
 from kdtr.show.tree import NO_PARENT, Forest
 
 # Blue against vermilion and amber stays apart for the colour-blind.
 _PLAIN, _ACCEPTED, _DIFFERS, _LACKING, _INK = "#aab4c0", "#1769aa", "#d5400b", "#f2b632", "#1f2933"
-_FILLS = {_PLAIN: "#f3f5f7", _ACCEPTED: "#dcecf9", _DIFFERS: "#fde4d9"}
+_FILLS = {_PLAIN: "#f3f5f7", _ACCEPTED: "#dcecf9", _DIFFERS: "#fde4d9", _LACKING: "#fdf1d0"}
 _CELLS = ("white", _PLAIN, _ACCEPTED, _LACKING, _DIFFERS)  # a later one hides an earlier one
+# An error as a multiple of its tolerance: each colour reaches up to its bound.
+_RATIOS = {
+    "equal, or padding": (0.0, "white"),
+    "up to 0.1 of the tolerance": (0.1, "#dde3ea"),
+    "within it": (1.0, _PLAIN),
+    "up to 10 times it": (10.0, _LACKING),
+    "up to 100 times": (100.0, _DIFFERS),
+    "more, or NaN": (np.inf, "#5c1400"),
+}
 _STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "kdtr", "text.parse_math": False}
 
 _MOST_LEAVES, _MOST_LEVELS = 48, 18  # a larger tree is drawn with dots instead of labels
@@ -46,19 +57,66 @@ def plot_tree(path: Path, title: str, tree: Forest) -> None:
 def plot_comparison(path: Path, title: str, comparison: Comparison) -> None:
     trees = expected, actual = [comparison.expected, comparison.actual]
     size = max(map(len, trees))
-    cells = _cells(actual, size)
-    cells[expected.mask(size) & ~actual.mask(size)] = _CELLS.index(_LACKING)
-    cells[actual.mask(size) & ~expected.mask(size)] = _CELLS.index(_DIFFERS)
+    nodes, twins = np.array(list(comparison.pairs.items()), int).reshape(-1, 2).T
+    wanted, given = renumbered_mask(expected, nodes, twins, size), actual.mask(size)
+    expected_cells, cells = _cells(expected, size), _cells(actual, size)
+    cells[wanted & ~given] = _CELLS.index(_LACKING)
+    cells[given & ~wanted] = _CELLS.index(_DIFFERS)
+    missing = comparison.missing
+    expected_cells[missing] = expected.mask(size)[missing] * _CELLS.index(_LACKING)
     width, height = _inches(trees)
     side = min(height, 1.5 * _MASK_INCHES)
     with _figure(path, title, 2 * width, height + side) as figure:
         above, below = figure.subplots(2, 2, height_ratios=[height, side])
-        _draw_tree(above[0], "expected", expected, comparison.by_node, trees)
-        _draw_tree(above[1], "actual", actual, comparison.by_node, trees)
-        _draw_mask(below[0], "expected mask", expected, _cells(expected, size))
+        _draw_tree(above[0], "expected", expected, comparison.marked[0], trees, missing)
+        _draw_tree(above[1], "actual", actual, comparison.marked[1], trees)
+        _draw_mask(below[0], "expected mask", expected, expected_cells)
         _draw_mask(below[1], "actual mask", actual, cells)
         keys = {"accepted": _ACCEPTED} if expected.path else {}
-        _legend(figure, keys | {"differs, or extra": _DIFFERS, "lacking": _LACKING})
+        _legend(figure, keys | {"differs, or extra": _DIFFERS, "missing": _LACKING})
+
+
+def plot_errors(
+    path: Path, title: str, outputs: Sequence[Errors], request: int, tree: Forest | None
+) -> None:
+    """A row of maps for each output, one for each two neighbouring axes, and then the tree."""
+    rows = [[list(pair) for pair in pairwise(each.axes)] or [each.axes] for each in outputs]
+    width, heights = _MASK_INCHES * max(2.5, *map(len, rows)), [0.85 * _MASK_INCHES] * len(rows)
+    if tree:
+        tree_width, tree_height = _inches([tree])
+        width, heights = max(width, tree_width + _MASK_INCHES), [*heights, tree_height]
+    with _figure(path, title, width, sum(heights)) as figure:
+        grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+        for index, (errors, row) in enumerate(zip(outputs, rows, strict=True)):
+            cells = grid[index].subgridspec(1, max(map(len, rows)))
+            for column, pair in enumerate(row):
+                _draw_errors(figure.add_subplot(cells[column]), errors, pair, request)
+        if tree:
+            cells = grid[-1].subgridspec(1, 2, width_ratios=[tree_width, _MASK_INCHES])
+            marked = {node for each in outputs for node in each.nodes(request)}
+            _draw_tree(figure.add_subplot(cells[0]), "tree", tree, marked, [tree])
+            _draw_mask(figure.add_subplot(cells[1]), "mask", tree, _cells(tree, len(tree)))
+        keys = {label: colour for label, (_, colour) in _RATIOS.items()}
+        has_bounds = any(each.bounds is not None for each in outputs)
+        _legend(figure, keys if has_bounds else {"equal, or padding": "white", "differs": _DIFFERS})
+
+
+def _draw_errors(axes: Axes, errors: Errors, pair: list[str], request: int) -> None:
+    is_own = errors.spec.batch in errors.axes and errors.spec.batch not in pair
+    hidden = [axis for axis in errors.axes if axis not in (*pair, errors.spec.batch)]
+    title = errors.field.name + f", request {request}" * is_own
+    axes.set_title(title + f"\nworst over {', '.join(hidden)}" * bool(hidden))
+    worst = np.atleast_2d(errors.worst(pair, request))
+    if not worst.size:
+        axes.set_axis_off()
+        return
+    bounds, colours = zip(*_RATIOS.values(), strict=True)
+    levels = np.searchsorted(bounds, worst)
+    if errors.bounds is None:
+        levels = (worst > 1) * colours.index(_DIFFERS)
+    _draw_cells(axes, levels, colours, colours.index(_LACKING))
+    rows, columns = ["", "", *pair][-2:]
+    axes.set(aspect="auto", xlabel=columns, ylabel=rows)
 
 
 @contextmanager
@@ -74,7 +132,7 @@ def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Fig
 
 
 def _legend(figure: Figure, colours: dict[str, str]) -> None:
-    if keys := [Patch(color=colour, label=label) for label, colour in colours.items()]:
+    if keys := [Patch(fc=colour, ec=_PLAIN, label=label) for label, colour in colours.items()]:
         figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
 
 
@@ -108,7 +166,12 @@ def _places(tree: Forest) -> dict[int, tuple[int, int]]:
 
 
 def _draw_tree(
-    axes: Axes, title: str, tree: Forest, differing: Collection[int], scale: list[Forest]
+    axes: Axes,
+    title: str,
+    tree: Forest,
+    differing: Collection[int],
+    scale: list[Forest],
+    missing: Collection[int] = (),
 ) -> None:
     places, accepted = _places(tree), set(tree.path)
     for colour, width in (_PLAIN, 1 if _has_labels(scale) else 0.5), (_ACCEPTED, 2.4):
@@ -122,14 +185,14 @@ def _draw_tree(
     colours = {
         node: _DIFFERS if node in differing else _ACCEPTED if node in accepted else _PLAIN
         for node in places
-    }
+    } | dict.fromkeys(missing, _LACKING)
     if _has_labels(scale):
         for node, place in places.items():
             box = {"boxstyle": "round,pad=0.3", "fc": _FILLS[colours[node]], "ec": colours[node]}
             label = _label(tree, node)
             axes.text(*place, label, ha="center", va="center", size=7.5, color=_INK, bbox=box)
     else:
-        for colour, size in (_PLAIN, 5), (_ACCEPTED, 16), (_DIFFERS, 16):
+        for colour, size in (_PLAIN, 5), (_ACCEPTED, 16), (_LACKING, 16), (_DIFFERS, 16):
             dots = np.reshape([places[node] for node in places if colours[node] == colour], (-1, 2))
             axes.scatter(dots[:, 0], dots[:, 1], size, colour, linewidths=0, zorder=2)
 
@@ -166,26 +229,33 @@ def _draw_mask(axes: Axes, title: str, tree: Forest, cells: NDArray[Any]) -> Non
     if not size:
         axes.set_axis_off()
         return
-    step = -(-size // _MOST_CELLS)
-    starts = np.arange(0, size, step)
-    pooled = np.maximum.reduceat(np.maximum.reduceat(cells, starts, 0), starts, 1)
-    edge = len(starts) * step - 0.5
+    _draw_cells(axes, cells, _CELLS, _CELLS.index(_LACKING))
+    axes.set(xlabel="sees node", ylabel="node", anchor="N")
+
+
+def _draw_cells(axes: Axes, cells: NDArray[Any], colours: Sequence[str], first_fault: int) -> None:
+    """A matrix of indices into `colours`. Where cells are pooled, the highest index shows."""
+    steps = [-(-size // _MOST_CELLS) for size in cells.shape]
+    pooled = cells
+    for dimension, step in enumerate(steps):
+        pooled = np.maximum.reduceat(pooled, range(0, cells.shape[dimension], step), dimension)
+    bottom, right = (size * step - 0.5 for size, step in zip(pooled.shape, steps, strict=True))
     axes.imshow(
         pooled,
-        ListedColormap(_CELLS),
+        ListedColormap(list(colours)),
         vmin=0,
-        vmax=len(_CELLS) - 1,
+        vmax=len(colours) - 1,
         interpolation="nearest",
-        extent=(-0.5, edge, edge, -0.5),
+        extent=(-0.5, right, bottom, -0.5),
     )
-    if size > _MOST_RULED:
-        # One small cell is easy to miss, and a difference must not be.
-        rows, columns = np.nonzero(pooled >= _CELLS.index(_LACKING))
-        colours = [_CELLS[cell] for cell in pooled[rows, columns]]
-        axes.scatter(columns * step, rows * step, 14, colours, marker="s", clip_on=False, zorder=3)
-    axes.set(xlim=(-0.5, edge), ylim=(edge, -0.5))
-    axes.set(xlabel="sees node", ylabel="node", anchor="N")
-    for axis in axes.xaxis, axes.yaxis:
+    rows, columns = np.nonzero(pooled >= first_fault)
+    if min(cells.shape) > _MOST_RULED and len(rows) <= _MOST_CELLS:
+        # A few small cells are easy to miss, and a difference must not be.
+        found = [colours[cell] for cell in pooled[rows, columns]]
+        places = columns * steps[1], rows * steps[0]
+        axes.scatter(*places, 14, found, marker="s", clip_on=False, zorder=3)
+    axes.set(xlim=(-0.5, right), ylim=(bottom, -0.5))
+    for axis, size in zip((axes.yaxis, axes.xaxis), cells.shape, strict=True):
         axis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5], min_n_ticks=1))
         if size <= _MOST_RULED:
             axis.set_ticks(np.arange(size) - 0.5, minor=True)

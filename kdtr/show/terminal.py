@@ -34,17 +34,18 @@ class _Row(NamedTuple):
     stays: bool = False  # kept when the middle of a long drawing is cut
 
 
-def draw_tree(tree: Forest, look: Look) -> Iterator[str]:
-    yield from _printed([_rows(tree, {}, look)], look)
+def draw_tree(tree: Forest, look: Look, differing: Collection[int] = ()) -> Iterator[str]:
+    yield from _printed([_rows(tree, sorted(differing), look)], look)
     for name in LISTS:
         if name in tree.arrays:
             yield f"{name}: {listed(counted_part(tree, name))}"
 
 
 def draw_comparison(comparison: Comparison, look: Look) -> Iterator[str]:
+    trees = {"expected": comparison.expected, "actual": comparison.actual}
     sides = [
-        [_Row(title, stays=True), *_rows(tree, comparison.by_node, look)]
-        for title, tree in (("expected", comparison.expected), ("actual", comparison.actual))
+        [_Row(title, stays=True), *_rows(tree, marked, look)]
+        for (title, tree), marked in zip(trees.items(), comparison.marked, strict=True)
     ]
     if look.width is None or sum(map(_width, sides)) + len(_GAP) <= look.width:
         yield from _printed(sides, look)
@@ -52,12 +53,10 @@ def draw_comparison(comparison: Comparison, look: Look) -> Iterator[str]:
         yield from (*_printed(sides[:1], look), "", *_printed(sides[1:], look))
     yield ""
     yield from comparison.overall
-    shown = list(islice(comparison.by_node.items(), look.nodes or None))
-    yield from (f"node {node}: {'; '.join(words)}" for node, words in shown)
-    if more := len(comparison.by_node) - len(shown):
-        yield f"and {more:,} more nodes differ"
-    if not comparison.differs:
-        yield "no differences in the outputs that were compared"
+    lines = list(comparison.lines())
+    yield from lines[: look.nodes or None]
+    if look.nodes and len(lines) > look.nodes:
+        yield f"and {len(lines) - look.nodes:,} more differences"
 
 
 def _rows(tree: Forest, differing: Collection[int], look: Look) -> list[_Row]:

@@ -41,6 +41,13 @@ def listed(values: NDArray[Any]) -> str:
     return f"[{', '.join(map(number, values[:_MOST_LISTED]))}{rest}]"
 
 
+def ranges(indices: NDArray[Any]) -> str:
+    """Rising indices as "0-3, 8", cut short if there are many runs."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    parts = [f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs[:_MOST_LISTED]]
+    return ", ".join(parts) + ", ..." * (len(runs) > _MOST_LISTED)
+
+
 def number(value: Any) -> str:
     """A numpy scalar in the fewest digits that tell it from its neighbours."""
     if value.dtype.kind in "biu" or value.dtype == np.float64:

@@ -14,7 +14,8 @@ from kdtr.spec import Field, Role
 from kdtr.spec.masks import unpack_mask
 
 NO_PARENT = -1
-_LINKS = {"next_token", "next_sibling"}
+LINKS = {"next_token", "next_sibling"}
+_SHAPES = {"parents", "visibility", *LINKS}  # each gives a tree's shape
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ class Forest:
             stack += self.children[node][::-1]
         return depths
 
+    def links(self) -> Arrays:
+        """The links that the parents imply, with siblings in index order."""
+        first, sibling = np.full((2, len(self)), -1, np.int32)
+        for node in range(len(self)):
+            if children := self.children[node]:
+                first[node], sibling[children[:-1]] = children[0], children[1:]
+        return {"next_token": first, "next_sibling": sibling}
+
     def mask(self, size: int) -> NDArray[np.bool_]:
         """[size, size]: the request's own mask if it has one, else each node's ancestors."""
         mask = np.zeros((size, size), np.bool_)
@@ -63,7 +72,12 @@ class Forest:
 
 def has_tree(golden: Golden) -> bool:
     names = _request_fields(golden).keys() & (golden.inputs | golden.outputs)
-    return "num_nodes" in names and bool(names & {"parents", "visibility", *_LINKS})
+    return "num_nodes" in names and bool(names & _SHAPES)
+
+
+def answers_with_tree(golden: Golden) -> bool:
+    """Whether the op builds or walks a tree, and doesn't only compute values on one."""
+    return has_tree(golden) and bool(golden.outputs.keys() & {*_SHAPES, "accepted_path"})
 
 
 def _request_fields(golden: Golden) -> dict[str, Field]:
@@ -95,7 +109,7 @@ def _parents(arrays: Arrays) -> list[int]:
     count = max(int(arrays["num_nodes"]), 0) if "num_nodes" in arrays else None
     if "parents" in arrays:
         return list(arrays["parents"][:count].tolist())
-    if arrays.keys() >= _LINKS:
+    if arrays.keys() >= LINKS:
         return _parents_by_links(
             arrays["next_token"][:count].tolist(), arrays["next_sibling"][:count].tolist()
         )

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,6 +11,7 @@ from small_suite import build_golden, step_golden
 from kdtr import formats
 from kdtr.fixtures.bundles import to_bundle
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.tree.judge.layout import Nodes, lay_out
 
 STEP = """\
 greedy_step/case, request 0 of 2
@@ -84,9 +86,89 @@ def test_the_first_request_that_differs_is_marked(cli):
     assert output.count("!") == 4
     assert output.endswith(
         "proposed[0:] is [7], expected [10]\n"
-        "node 2: tokens is 99, expected 16\n"
+        "missing: expected node 2, path [6, 14, 16], score -0.75\n"
+        "not expected: node 2, path [6, 14, 99], score -0.75\n"
         "node 3: visibility adds [2] and lacks [1]\n"
     )
+
+
+def reordered(outputs, request, order):
+    """The request's tree with the nodes `order`, in that order."""
+    parents = outputs["parents"][request, order].tolist()
+    return Nodes(
+        outputs["tokens"][request, order].tolist(),
+        [-1, *map(order.index, parents[1:])],
+        outputs["scores"][request, order].tolist(),
+    )
+
+
+def test_the_failing_request_opens_and_only_its_differing_paths_are_marked(cli):
+    golden = build_golden(budget=4)
+    larger = build_golden(budget=5).outputs
+    save(golden)
+    # Request 0 swaps two tied nodes. Request 1 drops a node, which shifts the next one.
+    trees = reordered(larger, 0, [0, 1, 3, 2, 4]), reordered(larger, 1, [0, 1, 3, 4, 5])
+    np.savez("port.npz", **lay_out(golden.inputs, trees))
+    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    assert "request 1 of 2\nrequests that differ: [0, 1]\ngraded valid" in output
+    assert output.count("!") == 2
+    assert output.endswith(
+        "node 2 is the expected node 3\n"
+        "missing: expected node 2, path [6, 14, 16], score -0.75\n"
+        "not expected: node 4, path [6, 15, 16], score -2.5\n"
+    )
+    assert "!" not in cli("show", "case.kdtr", "--actual", "port.npz", "--request", "0").output
+
+
+def test_scores_summed_in_float32_mark_no_node(cli):
+    outputs = save(build_golden())
+    np.savez("port.npz", **outputs | {"scores": outputs["scores"] * (1 + 2**-24)})
+    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    assert "!" not in output
+    assert "scores differ in their last digits at 3 of the nodes" in output
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_every_op_shows_a_right_answer_and_a_wrong_one(cli, op):
+    made = (op.generate(case, 0) for case in op.cases())
+    golden = next(each for each in made if all(array.size for array in each.outputs.values()))
+    outputs = save(golden)
+    formats.write("port.kdtr", outputs)
+    output = cli("show", "case.kdtr", "--actual", "port.kdtr").output
+    assert "graded exact\n" in output
+    assert output.endswith("no differences in the outputs that were compared\n")
+    name = next(field.name for field in op.outputs if not field.optional)
+    outputs[name].flat[0] = -77
+    formats.write("port.kdtr", outputs)
+    drawing = cli("show", "case.kdtr", "--actual", "port.kdtr").output.partition("\ngraded ")[2]
+    assert re.search(rf"\n(node 0: )?{name}(\[.*\])? is \[?-77", drawing)
+
+
+def test_where_an_attention_error_lies(cli):
+    golden = standard("verify_attn_mla", "tiny-float32")
+    output = save(golden)["output"]
+    output[1, 1:3, 1] += 1
+    np.savez("port.npz", output=output)
+    text = cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.svg").output
+    assert "request 1 of 2" in text
+    assert text.count("!") == 2
+    assert "  along N: 1-2 of 5\n  along H: 1 of 2\n  along v_dim: all 4\n" in text
+    assert "worst over v_dim" in Path("x.svg").read_text()
+
+
+def test_one_wrong_element_of_a_cache_shows_in_its_picture(cli):
+    inputs = {"page_table": [[0]], "prefix_len": [0], "accepted_path": [[0]], "commit_len": [1]}
+    cache = np.zeros((1, 500, 64), np.float16)
+    save(OPS["kv_compact"].golden("case", "", inputs | {"cache": cache}))
+    red = []
+    for value in 0.0, -0.0:
+        cache[0, 333, 7] = value
+        np.savez("port.npz", cache=cache.view(np.int16))
+        text = cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.png").output
+        pixels = np.round(imread("x.png")[..., :3] * 255)
+        red.append((pixels == [0xD5, 0x40, 0x0B]).all(axis=-1).sum())
+    assert "cache[0, 333, 7] is -0.0 (0x8000), expected 0.0 (0x0)" in text
+    assert red[1] > red[0] + 20
 
 
 def test_padding_and_absent_outputs_are_no_difference(cli):
@@ -99,7 +181,7 @@ def test_padding_and_absent_outputs_are_no_difference(cli):
 
 
 @pytest.mark.parametrize(
-    ("error", "said"), [(0.5, "no differences"), (2, "node 1: output[0, 1] is"), (np.nan, "is nan")]
+    ("error", "said"), [(0.5, "no differences"), (2, "output[0, 1, 0, 1] is"), (np.nan, "is nan")]
 )
 def test_attention_differs_only_beyond_its_tolerance(cli, error, said):
     golden = standard("verify_attn_gqa", "by-hand")
@@ -116,7 +198,7 @@ def test_attention_differs_only_beyond_its_tolerance(cli, error, said):
         ("parents", [[3, -7, 99, 3]] * 2, "parent 99 is out of range"),
         ("parents", [[-1, 2**32, 1, 0]] * 2, "4294967296 (int64), which int32 cannot hold"),
         ("parents", [0], "parents has shape [1], but should be [2, 4]"),
-        ("num_nodes", [-5, 0], "node 3: missing"),
+        ("num_nodes", [-5, 0], "missing: expected node 0, path [5], score 0, and 3 below it"),
         ("num_nodes", [10**9, 4], "num_nodes is 1000000000, expected 4"),
         ("accepted_path", [[0, 77, -3, 0]] * 2, "node 1: not accepted"),
         ("scores", [[np.nan, np.inf, 1e300, 0]] * 2, "scores is nan"),
