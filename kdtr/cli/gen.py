@@ -24,13 +24,19 @@ from kdtr.fixtures.user_files import golden_from
 @suite_option
 @click.option(
     "--from",
-    "files",
-    multiple=True,
+    "file",
     type=click.Path(path_type=Path),
     help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors, JSON or "
-    "torch.save file or folder of .npy files, or from another op's golden; may be repeated.",
+    "torch.save file or folder of .npy files, or from another op's golden.",
 )
-@click.option("--name", help="With --from: the case's name.  [default: the last file's stem]")
+@click.option(
+    "--with",
+    "more",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="With --from: a further file, whose entries win over the earlier ones; may be repeated.",
+)
+@click.option("--name", help="With --from: the case's name.  [default: the file's stem]")
 @click.option(
     "--prefix",
     metavar="P",
@@ -48,15 +54,22 @@ def gen(
     op_names: tuple[str, ...],
     seed: int | None,
     suite_number: int | None,
-    files: tuple[Path, ...],
+    file: Path | None,
+    more: tuple[Path, ...],
     name: str | None,
     prefix: str | None,
     settings: tuple[str, ...],
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
     ops = chosen_ops(op_names)
-    if not files:
-        for flag, value in ("--set", settings or None), ("--name", name), ("--prefix", prefix):
+    if file is None:
+        own = {
+            "--set": settings or None,
+            "--with": more or None,
+            "--name": name,
+            "--prefix": prefix,
+        }
+        for flag, value in own.items():
             if value is not None:
                 raise InputError(f"{flag} is for a case of your own, so it needs --from")
         sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
@@ -71,8 +84,8 @@ def gen(
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
     if suite_number is not None:
         raise InputError("--suite chooses standard cases, so it cannot go with --from")
-    name = _case_name(files[-1], name)
-    _write_own(folder, *golden_from(ops[0], name, files, prefix, settings))
+    name = _case_name(file, name)
+    _write_own(folder, *golden_from(ops[0], name, [file, *more], prefix, settings))
 
 
 def _made(sources: list[Source], advance: Callable[[], None]) -> Iterator[Golden]:

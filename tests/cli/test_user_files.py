@@ -181,8 +181,8 @@ def test_goldens_chain(gen):
     assert encode({name: tree.inputs[name] for name in topk.outputs}) == encode(topk.outputs)
 
     np.savez("x.npz", logits=np.float32([[[0, 1, 0], [1, 0, 0], [0, 0, 1], [0, 0, 1]]]))
-    gen("target_pick", "out/tree_build/x.kdtr", "--from", "x.npz")
-    walk, _ = gen("tree_accept", "out/tree_build/x.kdtr", "--from", "out/target_pick/x.kdtr")
+    gen("target_pick", "out/tree_build/x.kdtr", "--with", "x.npz")
+    walk, _ = gen("tree_accept", "out/tree_build/x.kdtr", "--with", "out/target_pick/x.kdtr")
     assert walk.outputs["proposed"].tolist() == [[1, 0, 2, -1]]
 
 
