@@ -95,7 +95,10 @@ def widened_size(bundle: Bundle) -> int:
 
 
 def from_stand_in(value: Value, name: str) -> Value:
-    """Undo `widened`. The file may have been edited since, so the values must still fit."""
+    """Undo `widened`, in the memory of `value`, which is overwritten.
+
+    The file may have been edited since it was written, so the values must still fit.
+    """
     if not name:
         return value
     stored = "uint8" if name == TEXT else _WIDER.get(name)
@@ -103,13 +106,15 @@ def from_stand_in(value: Value, name: str) -> Value:
         raise FormatError(f"it is marked as {name!r}, which does not go with its stored type")
     if name == TEXT:
         return value.tobytes().decode()
-    narrow = np.empty(value.shape, DTYPES[name])
-    for block in blocks(value.shape):
+    flat = np.require(value, requirements="CW").reshape(-1)
+    narrow = flat.view(DTYPES[name])[: flat.size]
+    for block in blocks(flat.shape):
+        wide = flat[block].copy()
         if name in _UPPER_HALVES:
-            bits(narrow)[block] = bits(value[block]) >> 8 * narrow.itemsize
+            bits(narrow)[block] = bits(wide) >> 8 * narrow.itemsize
         else:
             with np.errstate(all="ignore"):
-                narrow[block] = value[block].astype(narrow.dtype)
-        if not np.array_equal(bits(widened(narrow[block])), bits(value[block])):
+                narrow[block] = wide.astype(narrow.dtype)
+        if not np.array_equal(bits(widened(narrow[block])), bits(wide)):
             raise FormatError(f"it is marked as {name}, which cannot hold all of its values")
-    return narrow
+    return narrow.reshape(value.shape)

@@ -77,7 +77,7 @@ def test_writing_copies_little_and_reading_once(tmp_path, extension):
         formats.write(path, {"a": array})
         assert tracemalloc.get_traced_memory()[1] < array.nbytes / 2
         assert formats.read(path)["a"].shape == array.shape
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size + 1.5 * array.nbytes
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size + array.nbytes / 2
     finally:
         tracemalloc.stop()
 
