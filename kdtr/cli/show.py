@@ -170,7 +170,11 @@ def _compared(
             lines = [*draw_tree(tree, look, marked), "", *lines]
         if plot:
             _plotting().plot_errors(plot, title, errors, request, tree)
-    return [title, *notes], lines + ["no differences in the outputs that were compared"] * is_equal
+    if is_equal and verdict.grade is Grade.WRONG and not differing:
+        lines.append("no single value is out of tolerance: the grade above says what is wrong")
+    elif is_equal:
+        lines.append("no differences in the outputs that were compared")
+    return [title, *notes], lines
 
 
 def _verdict(golden: Golden, reply: Arrays) -> Verdict:

@@ -144,6 +144,15 @@ def test_every_op_shows_a_right_answer_and_a_wrong_one(cli, op):
     assert re.search(rf"\n(node 0: )?{name}(\[.*\])? is \[?-77", drawing)
 
 
+def test_a_fault_within_every_values_tolerance_is_not_called_no_difference(cli):
+    outputs = save(OPS["draft_topk"].golden("case", "", {"logits": np.zeros((1, 1, 2)), "k": 2}))
+    outputs["top_log_probs"][0, 0, 1] -= 1e-7  # splits a tie
+    np.savez("port.npz", **outputs)
+    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    assert "graded wrong" in output
+    assert output.endswith("the grade above says what is wrong\n")
+
+
 def test_where_an_attention_error_lies(cli):
     golden = standard("verify_attn_mla", "tiny-float32")
     output = save(golden)["output"]
