@@ -106,7 +106,7 @@ def from_stand_in(value: Value, name: str) -> Value:
         raise FormatError(f"it is marked as {name!r}, which does not go with its stored type")
     if name == TEXT:
         return value.tobytes().decode()
-    flat = np.require(value, requirements="CW").reshape(-1)
+    flat = np.require(value, requirements=["C", "W"]).reshape(-1)
     narrow = flat.view(DTYPES[name])[: flat.size]
     for block in blocks(flat.shape):
         wide = flat[block].copy()

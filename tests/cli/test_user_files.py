@@ -8,10 +8,12 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from small_suite import build_golden, draft
 
 import kdtr
 from kdtr import FormatError, formats
+from kdtr.cli import main
 from kdtr.container import encode
 from kdtr.fixtures.bundles import read_golden
 
@@ -73,11 +75,20 @@ def test_small_integers_are_still_numbers(gen):
     assert "logits holds int16, which was read as numbers" in notes
 
 
-def test_widening_fp8_is_noted(gen):
-    kdtr.save("x.kdtr", attention(cache=ml_dtypes.float8_e4m3fn))
+def test_widening_is_noted(gen):
+    kdtr.save("x.kdtr", {"logits": np.ones((1, 1, 2), ml_dtypes.float8_e4m3fn)})
+    assert "holds float8_e4m3fn, which was widened to float32" in gen("target_pick", "x.kdtr")[1]
+    kdtr.save("x.kdtr", attention(q=np.float32))
     golden, notes = gen("verify_attn_mla", "x.kdtr")
-    assert golden.inputs["kv_cache"].dtype == ml_dtypes.bfloat16
-    assert "kv_cache holds float8_e4m3fn, which was widened to bfloat16" in notes
+    assert golden.inputs["kv_cache"].dtype == np.float32
+    assert "kv_cache holds bfloat16, which was widened to float32, the type of q" in notes
+
+
+def test_an_fp8_cache_without_scales_is_noted_or_refused(cli):
+    kdtr.save("x.kdtr", attention(cache=ml_dtypes.float8_e4m3fn))
+    result = CliRunner().invoke(main, ["gen", "out", "--op", "verify_attn_mla", "--from", "x.kdtr"])
+    assert "float8_e4m3fn" in result.stderr
+    assert "scale" in result.stderr
 
 
 def test_a_python_float_is_rounded_but_not_to_infinity(gen):
