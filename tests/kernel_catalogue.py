@@ -4,6 +4,7 @@ from kdtr.gpu import attention, layouts
 from kdtr.gpu.attention.stream_k import merge_kernel
 from kdtr.gpu.cache.compact import KERNELS as KV_COMPACT
 from kdtr.gpu.logits import pick, topk
+from kdtr.gpu.recurrent import conv, delta
 from kdtr.gpu.runtime.arrays import REAL_TYPES
 from kdtr.gpu.runtime.device import DeviceProperties
 from kdtr.gpu.runtime.kernel import Kernel
@@ -20,6 +21,18 @@ def attention_kernels(target):
     return list(dict.fromkeys(found))
 
 
+# These have too many variants to compile them all: each type, and each extreme of size.
+RECURRENT = [
+    conv.verify_kernel("bfloat16", 4, 8),
+    conv.verify_kernel("float32", 2, 1),
+    conv.commit_kernel(2, 4, 8),
+    delta.MMA_VARIANTS[0].kernel("float16"),
+    delta.MMA_VARIANTS[-1].kernel("bfloat16"),
+    delta.Recurrence("float32", 512).verify_kernel(),
+    delta.Recurrence("bfloat16", 128).commit_kernel(),
+]
+
+
 def kernels(card: DeviceProperties) -> list[Kernel]:
     return [
         *(variant.kernel for variant in TREE_BUILD),
@@ -29,6 +42,7 @@ def kernels(card: DeviceProperties) -> list[Kernel]:
         *KV_COMPACT.values(),
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
         *attention_kernels(card),
+        *RECURRENT,
         *layouts.RAGGED.values(),
         *layouts.DENSE.values(),
         *layouts.PER_NODE.values(),

@@ -12,6 +12,8 @@ from kdtr.gpu.cache.compact import kv_compact
 from kdtr.gpu.logits.pick import target_pick
 from kdtr.gpu.logits.rows import logits_workspace_size
 from kdtr.gpu.logits.topk import draft_topk
+from kdtr.gpu.recurrent.conv import commit_conv, verify_conv
+from kdtr.gpu.recurrent.delta import commit_delta_rule, verify_delta_rule
 from kdtr.gpu.step.decode_step import DecodeStep
 from kdtr.gpu.tree.accept import tree_accept
 from kdtr.gpu.tree.build import tree_build
@@ -20,6 +22,8 @@ from kdtr.gpu.tree.greedy_step import greedy_step
 __all__ = [
     "DecodeStep",
     "attention_workspace_size",
+    "commit_conv",
+    "commit_delta_rule",
     "draft_topk",
     "greedy_step",
     "kv_compact",
@@ -30,4 +34,6 @@ __all__ = [
     "tree_build",
     "verify_attn_gqa",
     "verify_attn_mla",
+    "verify_conv",
+    "verify_delta_rule",
 ]

@@ -40,7 +40,7 @@ _CONV_LIMITS = _LIMITS | {
 _DELTA_LIMITS = _LIMITS | {
     "H": Limit(1, meaning="the key head count"),
     "HV": Limit(1, meaning="the value head count"),
-    "CK": Limit(1, meaning="the key size"),
+    "CK": Limit(1, gpu=(1, 512), meaning="the key size"),
     "CV": Limit(1, meaning="the value size"),
 }
 

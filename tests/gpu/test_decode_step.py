@@ -157,3 +157,35 @@ def test_torch_tensors(torch, how):
         tensor.copy_(torch.from_numpy(values))
 
     check_steps(state, *bound(step, lambda s: torch.empty(s, device="cuda"), fill, repeatable))
+
+
+def test_commit_also_commits_recurrent_states(cupy):
+    rng, nodes = np.random.default_rng(2), (2, BATCH, BUDGET + 1)
+    shapes = {
+        "conv_state": (2, 4, 24, 3),
+        "conv_x": (*nodes, 24),
+        "delta_state": (2, 4, 2, 5, 12),
+        "delta_k": (*nodes, 1, 12),
+        "delta_v": (*nodes, 2, 5),
+        "delta_g": (*nodes, 2),
+        "delta_beta": (*nodes, 2),
+    }
+    want = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    want |= {"delta_g": -want["delta_g"], "state_slots": np.int32([3, 0, -1])}
+    before, got, state = want["delta_state"].copy(), upload(want), upload(fresh_state())
+    step, twin = (
+        gpu.DecodeStep(**state, **got, **SIZES),
+        ReferenceStep(**fresh_state(), **want, **SIZES),
+    )
+
+    def both(name):
+        def half(logits):
+            getattr(twin, name)(logits)
+            return getattr(step, name)(cupy.asarray(logits))
+
+        return half
+
+    check_steps(state, both("draft"), both("commit"))
+    np.testing.assert_array_equal(host(got["conv_state"]), want["conv_state"])
+    np.testing.assert_allclose(host(got["delta_state"]), want["delta_state"], atol=1e-6)
+    assert (want["delta_state"] != before).any(axis=(0, 2, 3, 4)).tolist() == [1, 0, 0, 1]

@@ -224,6 +224,7 @@ inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value
 inline unsigned __float_as_uint(float value) { return host::bit_cast<unsigned>(value); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

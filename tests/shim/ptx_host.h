@@ -24,6 +24,7 @@ inline u32 pack(bfloat16, float low, float high) {
 }
 
 inline void pdl_wait() {}
+inline void pdl_launch_dependents() {}
 
 inline char* dynamic_shared() { return host::shared.data(); }
 inline u32 shared_address(const void* at) {

@@ -10,6 +10,8 @@ from kdtr.gpu.cache.compact import compact_launches
 from kdtr.gpu.logits.pick import pick_launches
 from kdtr.gpu.logits.rows import Rows, logits_workspace_size
 from kdtr.gpu.logits.topk import topk_launches
+from kdtr.gpu.recurrent.conv import ConvPlan, commit_conv_launches
+from kdtr.gpu.recurrent.delta import commit_delta_launches
 from kdtr.gpu.runtime.arrays import ArrayView, CudaArray
 from kdtr.gpu.runtime.device import is_torch, load_cupy
 from kdtr.gpu.runtime.kernel import Kernel
@@ -19,7 +21,7 @@ from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.gpu.tree.accept import accept_launches
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Commit, Draft
-from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep
+from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep, recurrent_commits
 
 POSITIONS = Kernel("step/positions")
 ADVANCE = Kernel("step/advance")
@@ -46,15 +48,20 @@ STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
     "kv_compact": compact_launches,
     "step_advance": _advance_launches,
 }
+RECURRENT_STAGES = {
+    "commit_conv": (ConvPlan, commit_conv_launches),
+    "commit_delta_rule": (Plan, commit_delta_launches),
+}
 
 
 class _Half:
     """Stages that are planned once, apart from the first, which follows its logits' layout."""
 
-    def __init__(self, plan: Plan, name: str) -> None:
+    def __init__(self, plan: Plan, name: str, last: Sequence[Launch] = ()) -> None:
         self._plan, self._field = plan, LOGITS[name]
         self._first_stage, *rest = (STAGES[stage.name] for stage in HALVES[name])
-        self._rest = bind((launch for stage in rest for launch in stage(plan)), plan.device)
+        launches = (launch for stage in rest for launch in stage(plan))
+        self._rest = bind((*launches, *last), plan.device)
         self._rows: Rows | None = None
         self._launches: list[BoundLaunch] = []
 
@@ -83,7 +90,9 @@ class DecodeStep(BaseStep[CudaArray]):
     """A decode step for a fixed batch: `draft`, then the target model's pass, then `commit`.
 
     The arrays given here stay the caller's, and are read anew by every step. `commit` updates
-    `cache`, `prefix_len` and `root_token` in place. A request whose `max_commit` is 0 is padding.
+    `cache`, `prefix_len`, `root_token` and any recurrent states in place. A request whose
+    `max_commit` is 0 is padding.
+
     Neither half synchronises or allocates, and each returns the same buffers every time: torch
     tensors if any argument here is one, and otherwise CuPy arrays.
     """
@@ -93,7 +102,16 @@ class DecodeStep(BaseStep[CudaArray]):
         rows = plan.sizes["B"] * max(plan.sizes["D"], plan.sizes["N"])
         plan.own_workspace(logits_workspace_size(rows, plan.sizes["V"]))
         self._stream = plan.stream
-        self._draft, self._commit = _Half(plan, "draft_logits"), _Half(plan, "target_logits")
+        paths = {name: plan.outputs[name] for name in ("accepted_path", "commit_len")}
+        self._recurrent: list[Plan] = []  # which keep their arrays alive
+        commits: list[Launch] = []
+        for spec, own in recurrent_commits(arguments).items():
+            plan_type, launches = RECURRENT_STAGES[spec.name]
+            self._recurrent.append(plan_type(spec, own | paths | {"stream": plan.stream}))
+            commits += launches(self._recurrent[-1])
+        plan.uses_torch |= any(each.uses_torch for each in self._recurrent)
+        self._draft = _Half(plan, "draft_logits")
+        self._commit = _Half(plan, "target_logits", commits)
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
     def bind(

@@ -1,0 +1,1 @@
+"""The recurrent layers of hybrid models: the convolution and the gated delta rule."""

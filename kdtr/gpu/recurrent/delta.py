@@ -1,0 +1,235 @@
+"""Launchers of the gated delta rule's three kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kdtr.gpu.recurrent.layers import (
+    MAX_LAYERS,
+    Layer,
+    addresses,
+    element_strides,
+    has_vector_rows,
+    layer_batches,
+    only_layer,
+)
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.device import device_properties
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.plan import Plan
+from kdtr.results import DeltaState, LayerOutput
+from kdtr.spec.limits import MAX_GPU_BUDGET
+from kdtr.spec.recurrent import COMMIT_DELTA_RULE, VERIFY_DELTA_RULE
+
+DELTA_LAYER = c_struct("DeltaLayer", {"state k v g beta channel_g": np.uint64})
+DELTA_SHAPE = c_struct(
+    "DeltaShape",
+    {
+        "state q k v": (np.int64, 3),
+        "nodes slots group heads key_dim value_dim state_is_aligned": np.int32,
+    },
+)
+
+MMA_KEY_DIM = 128
+MAX_PANEL_BLOCKS = 46  # as many as fit in 99 KB beside the largest variant's keys and queries
+RECURRENCE_THREADS = 128
+GENERAL_CTAS_PER_SM = 16  # beyond that many, a CTA takes several leaves
+
+
+class MmaVariant(NamedTuple):
+    """`verify_delta_mma.cu` for trees of up to `tiles` times 8 nodes."""
+
+    tiles: int
+    ctas_per_sm: int  # which limits the registers
+    warps: int = 8  # each takes 16 value channels
+
+    def kernel(self, dtype: str) -> Kernel:
+        blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
+        node_bytes = 4 * MMA_KEY_DIM + 36 + 4 * -(-self.tiles // 4)
+        shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
+        defines = {
+            "TYPE": dtype,
+            "TILES": self.tiles,
+            "PANEL_BLOCKS": blocks,
+            "WARPS": self.warps,
+            "CTAS_PER_SM": self.ctas_per_sm,
+            "SHARED_BYTES": shared_bytes,
+        }
+        return Kernel("recurrent/verify_delta_mma", tuple(defines.items()), shared_bytes, pdl=True)
+
+
+MMA_VARIANTS = MmaVariant(3, 2), MmaVariant(5, 2), MmaVariant(9, 2), MmaVariant(17, 1)
+
+
+class Recurrence(NamedTuple):
+    """The kernels that include `recurrence.cuh`, for one type and key size."""
+
+    dtype: str
+    key_dim: int
+
+    @property
+    def key_groups(self) -> int:
+        """In units of 32. A power of two, so that few variants are compiled."""
+        return 1 << ((self.key_dim - 1) // 32).bit_length()
+
+    @property
+    def rows(self) -> int:
+        """Of one thread, which holds up to 64 elements of the state."""
+        return min(4, 16 // self.key_groups)
+
+    def blocks(self, plan: Plan) -> int:
+        return plan.sizes["B"] * plan.sizes["HV"] * -(-plan.sizes["CV"] // (16 * self.rows))
+
+    def verify_kernel(self) -> Kernel:
+        return self._kernel("verify_delta_general", MAX_NODES=MAX_GPU_BUDGET + 1)
+
+    def commit_kernel(self) -> Kernel:
+        return self._kernel("commit_delta", MAX_LAYERS=MAX_LAYERS)
+
+    def _kernel(self, name: str, **own: int) -> Kernel:
+        shared_bytes = 8 * 4 * (3 * 32 * self.key_groups + 16 * self.rows + 4)
+        defines = {
+            "TYPE": self.dtype,
+            "KEY_GROUPS": self.key_groups,
+            "ROWS": self.rows,
+            "SHARED_BYTES": shared_bytes,
+            **own,
+        }
+        return Kernel(f"recurrent/{name}", tuple(defines.items()), shared_bytes, pdl=True)
+
+
+def _shape(plan: Plan, layer: Layer) -> NDArray[np.void]:
+    arrays = layer["state"], layer.get("q", layer["k"]), layer["k"], layer["v"]
+    members = (
+        *(element_strides(array)[:3] for array in arrays),
+        *plan.parameters("N slots"),
+        plan.sizes["HV"] // plan.sizes["H"],
+        *plan.parameters("HV CK CV"),
+        has_vector_rows(layer["state"]),
+    )
+    return np.array(members, DELTA_SHAPE)
+
+
+def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
+    if layer["v"].itemsize != 2 or plan.sizes["CK"] != MMA_KEY_DIM or "channel_g" in layer:
+        return None
+    if not all(has_vector_rows(layer[name]) for name in ("q", "k", "v", "state", "output")):
+        return None
+    for variant in MMA_VARIANTS:
+        if (
+            0 < plan.sizes["N"] <= 8 * variant.tiles
+            and plan.sizes["CV"] % (16 * variant.warps) == 0
+        ):
+            return variant
+    return None
+
+
+def verify_delta_launches(plan: Plan) -> list[Launch]:
+    layer, sizes = only_layer(plan), plan.sizes
+    arguments = (
+        addresses(DELTA_LAYER, [layer]),
+        _shape(plan, layer),
+        *plan.parameters("q state_slots parents num_nodes output"),
+        np.float32(plan["scale"]),
+    )
+    if variant := _mma_variant(plan, layer):
+        grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.warps)
+        return [Launch(variant.kernel(layer["v"].dtype), grid, 32 * variant.warps, arguments)]
+    recurrence = Recurrence(layer["v"].dtype, sizes["CK"])
+    blocks = recurrence.blocks(plan)
+    room = GENERAL_CTAS_PER_SM * device_properties(plan.device).sm_count // max(blocks, 1)
+    grid = blocks, max(1, min(sizes["N"], room))
+    return [Launch(recurrence.verify_kernel(), grid, RECURRENCE_THREADS, arguments)]
+
+
+def commit_delta_launches(plan: Plan) -> list[Launch]:
+    def launch(layers: list[Layer]) -> Launch:
+        recurrence = Recurrence(layers[0]["v"].dtype, plan.sizes["CK"])
+        arguments = (
+            addresses(DELTA_LAYER, layers, MAX_LAYERS),
+            _shape(plan, layers[0]),
+            *plan.parameters("state_slots accepted_path commit_len"),
+        )
+        grid = recurrence.blocks(plan), len(layers)
+        return Launch(recurrence.commit_kernel(), grid, RECURRENCE_THREADS, arguments)
+
+    return [launch(layers) for layers in layer_batches(plan)]
+
+
+def verify_delta_rule(
+    q: CudaArray,
+    k: CudaArray,
+    v: CudaArray,
+    g: CudaArray,
+    beta: CudaArray,
+    state: CudaArray,
+    state_slots: CudaArray,
+    parents: CudaArray,
+    num_nodes: CudaArray,
+    scale: float,
+    *,
+    channel_g: CudaArray | None = None,
+    out: object = None,
+    stream: object = None,
+) -> LayerOutput[CupyArray]:
+    """`kdtr.reference.verify_delta_rule` in one launch, with no memory besides the output.
+
+    A request whose slot is out of range is padding, and a node whose parent is not an earlier node
+    is a root.
+
+    Args:
+        q, k: [B, N, H, CK] in the type of `v`. The op scales them to unit length.
+        v: [B, N, HV, CV] bfloat16, float16 or float32. Head h uses key head h // (HV / H).
+        g: [B, N, HV] float32, the log of the decay.
+        beta: [B, N, HV] float32, the strength of the update.
+        state: [slots, HV, CV, CK] float32, the state before the root.
+        state_slots: [B] int32, each request's row of `state`.
+        parents: [B, N] int32, from `tree_build`.
+        num_nodes: [B] int32.
+        scale: multiplies the output.
+        channel_g: [B, N, HV, CK] float32, added to `g` for each key channel.
+
+    Returns:
+        output: [B, N, HV, CV] in the type of `v`.
+    """
+    plan = Plan(VERIFY_DELTA_RULE, locals())
+    return plan.run(verify_delta_launches(plan), LayerOutput)
+
+
+def commit_delta_rule(
+    state: CudaArray | Sequence[CudaArray],
+    state_slots: CudaArray,
+    k: CudaArray | Sequence[CudaArray],
+    v: CudaArray | Sequence[CudaArray],
+    g: CudaArray | Sequence[CudaArray],
+    beta: CudaArray | Sequence[CudaArray],
+    accepted_path: CudaArray,
+    commit_len: CudaArray,
+    *,
+    channel_g: CudaArray | Sequence[CudaArray] | None = None,
+    out: object = None,
+    stream: object = None,
+) -> DeltaState[Any]:
+    """`kdtr.reference.commit_delta_rule`, in place and in one launch.
+
+    A request whose slot is out of range is padding. `out` can only name `state` itself. Each
+    argument with a layer axis may also be a sequence of its layers.
+
+    Args:
+        state: [layers, slots, HV, CV, CK] float32.
+        state_slots: [B] int32, each request's own row of `state`.
+        k: [layers, B, N, H, CK] in the type of `v`.
+        v: [layers, B, N, HV, CV] bfloat16, float16 or float32.
+        g, beta: [layers, B, N, HV] float32.
+        accepted_path: [B, N] int32, from `tree_accept`.
+        commit_len: [B] int32, the nodes of the path to absorb.
+        channel_g: [layers, B, N, HV, CK] float32.
+
+    Returns:
+        state: [layers, slots, HV, CV, CK], the argument itself.
+    """
+    plan = Plan(COMMIT_DELTA_RULE, locals())
+    return plan.run(commit_delta_launches(plan), DeltaState)
