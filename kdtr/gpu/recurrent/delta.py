@@ -50,7 +50,7 @@ class MmaVariant(NamedTuple):
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
         node_bytes = 4 * MMA_KEY_DIM + 36 + 4 * -(-self.tiles // 4)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
-        defines = {
+        defines: dict[str, int | str] = {
             "TYPE": dtype,
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
@@ -91,7 +91,7 @@ class Recurrence(NamedTuple):
 
     def _kernel(self, name: str, **own: int) -> Kernel:
         shared_bytes = 8 * 4 * (3 * 32 * self.key_groups + 16 * self.rows + 4)
-        defines = {
+        defines: dict[str, int | str] = {
             "TYPE": self.dtype,
             "KEY_GROUPS": self.key_groups,
             "ROWS": self.rows,
