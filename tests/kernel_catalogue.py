@@ -14,7 +14,8 @@ from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
 
 
 def attention_kernels(target):
-    found = [attention.general_kernel(dtype) for dtype in REAL_TYPES]
+    found = [attention.general_kernel(dtype, dtype) for dtype in REAL_TYPES]
+    found += [attention.general_kernel("bfloat16", f"float8_{kind}") for kind in ("e4m3fn", "e5m2")]
     for heads in attention.TENSOR_CORE_HEADS:
         for tiling in attention.tilings(heads, target):
             found += [tiling.kernel, merge_kernel(heads, tiling)]

@@ -171,9 +171,16 @@ def verify_attn_gqa(
     num_nodes: Array,
     scale: float,
     window: int | None = None,
+    v_dim: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> dict[str, Array]:
-    """Computes and answers in float32, which is allowed whatever the type of `q`."""
-    _, page_size, kv_heads, v_dim = v_cache.shape
+    """Computes and answers in float32, which is allowed whatever the types of `q` and the cache."""
+    _, page_size, kv_heads, size = k_cache.shape
+    v_dim = v_dim or size
+    sink = np.float32(-np.inf) if sinks is None else sinks.reshape(kv_heads, -1, 1)
     group = q.shape[2] // kv_heads
     output = np.zeros((*q.shape[:3], v_dim), np.float32)
     lse = np.full(q.shape[:3], -np.inf, np.float32)
@@ -190,18 +197,23 @@ def verify_attn_gqa(
         start = max(prefix - reach + 1, 0)
         slots = np.arange(start, prefix + count)
         where = page_table[b, slots // page_size], slots % page_size
-        keys, values = k_cache[where].astype(np.float32), v_cache[where].astype(np.float32)
+        keys = k_cache[where].astype(np.float32) * k_scale
+        values = v_cache[where].astype(np.float32) * v_scale
 
         for node in nodes:
             allowed = slots > positions[node] - reach
             allowed[-count:] = sees[node] & (positions > positions[node] - reach)
             if not allowed.any():
+                lse[b, node] = np.ravel(sink)
                 continue
             queries = q[b, node].astype(np.float32).reshape(kv_heads, group, -1)
-            scores = np.where(allowed, queries @ keys.transpose(1, 2, 0) * scale, -np.inf)
-            top = scores.max(axis=2, keepdims=True)
+            scores = queries @ keys.transpose(1, 2, 0) * scale
+            if softcap is not None:
+                scores = softcap * np.tanh(scores / softcap)
+            scores = np.where(allowed, scores, -np.inf)
+            top = np.maximum(scores.max(axis=2, keepdims=True), sink)
             weights = np.exp(scores - top)
-            total = weights.sum(axis=2, keepdims=True)
+            total = weights.sum(axis=2, keepdims=True) + np.exp(sink - top)
             output[b, node] = (weights @ values.transpose(1, 0, 2) / total).reshape(-1, v_dim)
             lse[b, node] = (top + np.log(total)).ravel()
 
@@ -217,11 +229,16 @@ def verify_attn_mla(
     num_nodes: Array,
     scale: float,
     v_dim: int,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> dict[str, Array]:
     """Absorbed MLA is GQA with one KV head, whose values are the start of its keys."""
     keys = kv_cache[:, :, np.newaxis]
     values = keys[..., :v_dim]
-    return verify_attn_gqa(q, keys, values, page_table, prefix_len, visibility, num_nodes, scale)
+    requests = page_table, prefix_len, visibility, num_nodes, scale
+    return verify_attn_gqa(q, keys, values, *requests, None, v_dim, softcap, sinks, k_scale, v_scale)
 
 
 def draft_topk(logits: Array, k: int) -> dict[str, Array]:

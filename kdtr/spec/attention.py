@@ -9,11 +9,17 @@ from kdtr.errors import InputError
 from kdtr.spec.cache import PAGE_TABLE, PREFIX_LEN
 from kdtr.spec.call import Call
 from kdtr.spec.limits import INT32_MAX, MAX_GPU_POSITIONS
-from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
+from kdtr.spec.op import FP8_TYPES, HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import ANY_NODES, NODE_COUNT, NUM_NODES, VISIBILITY, mask_width
 
 _Q = Field("q", np.float32, "B N H C", other_types=HALF_TYPES, strided=True)
 _REQUESTS = PAGE_TABLE, PREFIX_LEN, VISIBILITY, NUM_NODES, Field("scale", np.float32)
+_OPTIONS = (
+    Field("softcap", np.float32, optional=True),
+    Field("sinks", np.float32, "H", optional=True),
+    Field("k_scale", np.float32, optional=True),
+    Field("v_scale", np.float32, optional=True),
+)
 _OUTPUT = _Q.alike(
     "output", "B N H v_dim", role=Role.APPROXIMATE, length="num_nodes", strided=False
 )
@@ -30,9 +36,35 @@ _LIMITS = {
 }
 
 
+def _cache(name: str, axes: str) -> Field:
+    return _Q.alike(name, axes, quantized_types=FP8_TYPES)
+
+
 def _finite_scale(call: Call) -> None:
     if math.isinf(call["scale"]):
         raise InputError(f"scale must be finite, not {call['scale']}")
+
+
+def _positive_factors(call: Call) -> None:
+    limits = np.finfo(np.float32)
+    for name in ("softcap", "k_scale", "v_scale"):
+        if call[name] is not None and not float(limits.tiny) <= call[name] <= float(limits.max):
+            raise InputError(
+                f"{name} must be positive and finite in float32, or left out, not {call[name]}"
+            )
+
+
+def _scaled_fp8(call: Call) -> None:
+    types = {f.name: str(call[f.name].dtype) for f in call.spec.inputs if f.quantized_types}
+    if not any(dtype.startswith("float8") for dtype in types.values()):
+        return
+    found = " and ".join(f"{name} has type {dtype}" for name, dtype in types.items())
+    if len(set(types.values())) > 1:
+        raise InputError(f"{found}, but they should be the same")
+    if call["q"].dtype not in ("bfloat16", "float16"):
+        raise InputError(f"{found}, so q should be bfloat16 or float16, not {call['q'].dtype}")
+    if call["k_scale"] is None and call["v_scale"] is None:
+        raise InputError(f"{found}, so give k_scale and v_scale, even if they are 1")
 
 
 def _whole_groups(call: Call) -> None:
@@ -43,11 +75,17 @@ def _whole_groups(call: Call) -> None:
 
 VERIFY_ATTN_MLA = OpSpec(
     "verify_attn_mla",
-    inputs=(_Q, _Q.alike("kv_cache", "pages page_size C"), *_REQUESTS, Field("v_dim", np.int32)),
+    inputs=(
+        _Q,
+        _cache("kv_cache", "pages page_size C"),
+        *_REQUESTS,
+        Field("v_dim", np.int32),
+        *_OPTIONS,
+    ),
     outputs=(_OUTPUT, _LSE),
     limits=_LIMITS | {"v_dim": Limit(1, within="C")},
     derived={"W": mask_width, "H_kv": lambda sizes: 1},
-    rules=(_finite_scale,),
+    rules=(_finite_scale, _positive_factors, _scaled_fp8),
 )
 
 VERIFY_ATTN_GQA = replace(
@@ -55,12 +93,14 @@ VERIFY_ATTN_GQA = replace(
     name="verify_attn_gqa",
     inputs=(
         _Q,
-        _Q.alike("k_cache", "pages page_size H_kv C"),
-        _Q.alike("v_cache", "pages page_size H_kv C"),
+        _cache("k_cache", "pages page_size H_kv C"),
+        _cache("v_cache", "pages page_size H_kv v_dim"),
         *_REQUESTS,
         Field("window", np.int32, optional=True, released=True),
+        Field("v_dim", np.int32, optional=True),
+        *_OPTIONS,
     ),
-    limits=_LIMITS | {"window": Limit(1)},
+    limits=_LIMITS | {"window": Limit(1), "v_dim": Limit(1)},
     derived={"W": mask_width, "v_dim": lambda sizes: sizes["C"]},
-    rules=(_finite_scale, _whole_groups),
+    rules=(*VERIFY_ATTN_MLA.rules, _whole_groups),
 )

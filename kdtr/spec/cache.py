@@ -1,15 +1,14 @@
 """Compaction of the paged KV cache."""
 
-import ml_dtypes
 import numpy as np
 
-from kdtr.spec.op import HALF_TYPES, Field, OpSpec, Role
+from kdtr.spec.op import FP8_TYPES, HALF_TYPES, Field, OpSpec, Role
 from kdtr.spec.tree import ACCEPTED_PATH, ANY_NODES, COMMIT_LEN, NODE_COUNT
 
 # What a bundle can hold. The op itself moves bytes, and so takes any type.
 CACHE_TYPES: tuple[type[np.generic], ...] = (
     *(np.float32, *HALF_TYPES, np.float64),
-    *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.bool_),
+    *(*FP8_TYPES, np.bool_),
     *(np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64),
 )
 PAGE_TABLE = Field("page_table", np.int32, "B max_pages", indexes="pages")

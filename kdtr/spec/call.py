@@ -48,7 +48,8 @@ class Call:
         self.sizes = _Sizes(spec, self.on_gpu)
         self.values: dict[str, Any] = {}
         self.arrays: dict[str, dict[str, Any]] = {}  # of each field, by their names in errors
-        for field in spec.inputs:
+        # An option that overrides a derived axis comes before the arrays that have that axis.
+        for field in sorted(spec.inputs, key=lambda field: field.name not in spec.derived):
             self.bind(field, arguments.get(field.name))
         for rule in spec.rules:
             rule(self)
@@ -99,6 +100,8 @@ class Call:
     def check_type(self, field: Field, label: str, array: Any) -> None:
         """`array` must have one of the field's own types."""
         allowed = (self.type_name(field),) if field.typed_by else field.type_names
+        if str(array.dtype) in (np.dtype(each).name for each in field.quantized_types):
+            return
         if field.role is not Role.BYTES and str(array.dtype) not in allowed:
             raise wrong_type(label, array, " or ".join(allowed), field.typed_by)
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kdtr.spec.call import Call
 
 HALF_TYPES = ml_dtypes.bfloat16, np.float16
+FP8_TYPES = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
 class Role(Enum):
@@ -43,7 +44,8 @@ class Field:
     optional: bool = False  # an argument with a default, or an output that a port may leave out
     default: float | None = None
     other_types: tuple[DTypeLike, ...] = ()  # allowed besides `dtype`
-    typed_by: str = ""  # the argument whose type this field always has
+    typed_by: str = ""  # the argument whose type this field has
+    quantized_types: tuple[DTypeLike, ...] = ()  # allowed besides the type of `typed_by`
     strided: bool = False  # a kernel takes any strides, as long as the last axis is contiguous
     layered: bool = False  # may also come as a sequence of arrays that lack the first axis
     length: str = ""  # the per-request count from which an output's slots are padding
@@ -79,6 +81,8 @@ class Field:
 
     def settled(self, inputs: Mapping[str, HostArray]) -> Field:
         """The field with the one type and rank that it has in a call with `inputs`."""
+        if (own := inputs.get(self.name)) is not None and own.dtype in self.quantized_types:
+            return replace(self, dtype=own.dtype, other_types=())
         chooser = inputs.get(self.typed_by or self.name)
         if chooser is None:
             return self

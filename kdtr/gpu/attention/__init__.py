@@ -24,8 +24,9 @@ LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even onc
 FORCE_PORTABLE = "KDTR_PORTABLE"
 
 
-def general_kernel(dtype: str) -> Kernel:
-    return Kernel("attention/general", (("ELEMENT", dtype), ("CHANNELS", GENERAL_CHANNELS)))
+def general_kernel(dtype: str, cache_dtype: str) -> Kernel:
+    types = ("ELEMENT", dtype), ("CACHE_ELEMENT", cache_dtype)
+    return Kernel("attention/general", (*types, ("CHANNELS", GENERAL_CHANNELS)))
 
 
 def tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
@@ -36,10 +37,11 @@ def tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
 def _launches(plan: Plan, portable: bool) -> list[Launch]:
     params = Params(plan)
     heads = params.heads
-    if heads not in TENSOR_CORE_HEADS:
+    has_options = any(plan[name] is not None for name in ("softcap", "sinks", "k_scale", "v_scale"))
+    if has_options or heads not in TENSOR_CORE_HEADS:
         rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
-        return [Launch(general_kernel(heads.dtype), grid, 32, (params.struct,))]
+        return [Launch(general_kernel(heads.dtype, params.cache_dtype), grid, 32, (params.struct,))]
     for name in ("q", *params.cache_names):
         require_alignment(name, plan[name], VECTOR_BYTES)
     require_alignment("out['output']", plan["output"], VECTOR_BYTES)
@@ -76,6 +78,10 @@ def verify_attn_mla(
     scale: float,
     v_dim: int,
     *,
+    softcap: float | None = None,
+    sinks: CudaArray | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
@@ -85,13 +91,17 @@ def verify_attn_mla(
 
     Args:
         q: [B, N, H, C] bfloat16, float16 or float32.
-        kv_cache: [pages, page_size, C] in the type of `q`, shared by all heads.
+        kv_cache: [pages, page_size, C] in the type of `q`, or float8 e4m3fn or e5m2.
+            All heads share it.
         page_table: [B, max_pages] int32.
         prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
         visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
         num_nodes: [B] int32.
         scale: multiplies the scores.
         v_dim: a cached row is the key, and its first `v_dim` elements are the value.
+        softcap: a scaled score z becomes softcap * tanh(z / softcap).
+        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
+        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
 
     Returns:
         output: [B, N, H, v_dim] in the type of `q`.
@@ -112,6 +122,11 @@ def verify_attn_gqa(
     scale: float,
     *,
     window: int | None = None,
+    v_dim: int | None = None,
+    softcap: float | None = None,
+    sinks: CudaArray | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
@@ -121,16 +136,21 @@ def verify_attn_gqa(
 
     Args:
         q: [B, N, H, C] bfloat16, float16 or float32.
-        k_cache, v_cache: [pages, page_size, H_kv, C] in the type of `q`.
+        k_cache: [pages, page_size, H_kv, C] in the type of `q`, or float8 e4m3fn or e5m2.
+        v_cache: [pages, page_size, H_kv, v_dim] in the type of `k_cache`.
         page_table: [B, max_pages] int32.
         prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
         visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
         num_nodes: [B] int32.
         scale: multiplies the scores.
         window: a node at position p sees only positions above p - window.
+        v_dim: the values' size, by default C.
+        softcap: a scaled score z becomes softcap * tanh(z / softcap).
+        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
+        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
 
     Returns:
-        output: [B, N, H, v_dim] in the type of `q`, where v_dim is C.
+        output: [B, N, H, v_dim] in the type of `q`.
         lse: [B, N, H] float32.
     """
     plan = Plan(VERIFY_ATTN_GQA, locals())

@@ -9,7 +9,7 @@
 
 constexpr int kLaneChannels = CHANNELS / kWarpSize;
 
-__device__ inline float dot(const Element* left, const Element* right, int size) {
+__device__ inline float dot(const Element* left, const CacheElement* right, int size) {
   float sum = 0.0f;
   for (int c = 0; c < size; ++c) sum += to_float(left[c]) * to_float(right[c]);
   return sum;
@@ -17,7 +17,7 @@ __device__ inline float dot(const Element* left, const Element* right, int size)
 
 extern "C" __global__ void attention_general(const AttentionParams p) {
   __shared__ float probs[kWarpSize];
-  __shared__ const Element* values[kWarpSize];  // null for a masked key
+  __shared__ const CacheElement* values[kWarpSize];  // null for a masked key
 
   const int lane = threadIdx.x, row = blockIdx.x % p.rows();
   const int kv_head = blockIdx.x / p.rows() % p.kv_heads;
@@ -26,12 +26,20 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
   const Element* query = p.query(request.index, kv_head, row);
 
   float row_max = -infinity(), row_sum = 0.0f, acc[kLaneChannels] = {};
+  if (p.sinks && node < request.nodes) {
+    // The sink is the first logit, with no value. Only one lane counts it.
+    row_max = p.sinks[kv_head * p.group + row % p.group] * kLog2E;
+    row_sum = lane == 0 && row_max > -infinity();
+  }
   const int end = node < request.nodes ? request.end_key() : 0;
   for (int begin = request.first_key(p); begin < end; begin += kWarpSize) {
     const int page = request.page(p, begin + lane), slot = p.slot(begin + lane);
     const bool seen = request.visible(p, node, begin) >> lane & 1 && in_range(page, p.pages);
-    const float score =
-        seen ? dot(query, p.keys.row(page, slot, kv_head), p.key_size) * p.scale : -infinity();
+    float score = -infinity();
+    if (seen) {
+      score = dot(query, p.keys.row(page, slot, kv_head), p.key_size) * p.scale;
+      if (p.softcap) score = p.softcap * tanhf(score / p.softcap);
+    }
     const float new_max = max(row_max, warp_max(score)), shift = softmax_shift(new_max);
     const float rescale = exp2f(row_max - shift);
     row_max = new_max;
@@ -60,7 +68,7 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
     const int channel = first_channel + i * kWarpSize;
     if (channel >= p.value_size) break;
     p.output[output_row * p.value_size + channel] =
-        from_float<Element>(acc[i] * reciprocal_or_zero(row_sum));
+        from_float<Element>(acc[i] * reciprocal_or_zero(row_sum) * p.value_scale);
   }
   if (first_channel == 0) p.lse[output_row] = (row_max + log2f(row_sum)) * kLn2;
 }

@@ -4,18 +4,24 @@
 // Query heads are packed into rows: for one request and KV head, row r is node r / group under the
 // (r % group)-th query head that shares that KV head. Scores are scaled by log2(e), so that the
 // softmax can use exp2.
-// Defined by the launcher: ELEMENT, the type of q, the caches and the output.
+// Defined by the launcher: ELEMENT, the type of q and the output, and CACHE_ELEMENT if the caches'
+// type may differ.
 #pragma once
 
 #include "runtime/warp.cuh"
 
+#ifndef CACHE_ELEMENT
+#define CACHE_ELEMENT ELEMENT
+#endif
+
 using Element = ELEMENT;
+using CacheElement = CACHE_ELEMENT;
 
 struct Cache {
-  const Element* data;
+  const CacheElement* data;
   i64 page_stride, slot_stride, head_stride;
 
-  __device__ const Element* row(int page, int slot, int head) const {
+  __device__ const CacheElement* row(int page, int slot, int head) const {
     return data + page * page_stride + slot * slot_stride + head * head_stride;
   }
 };
@@ -30,14 +36,17 @@ struct AttentionParams {
   const int* prefix_len;
   const u32* visibility;
   const int* num_nodes;
+  const float* sinks;  // null for none; natural logits, not scaled by log2(e)
   Element* output;
   float* lse;
   int batch, slots, kv_heads, group, key_size, value_size;
   int pages, page_size, max_pages;
   u32 page_multiplier;  // position / page_size is position * page_multiplier >> page_shift
   int page_shift;
-  int window;  // 0 for none
-  float scale;
+  int window;     // 0 for none
+  float scale;    // includes k_scale
+  float softcap;  // scaled by log2(e), as the scores are; 0 for none
+  float value_scale;
 
   __device__ int rows() const { return slots * group; }
 

@@ -22,6 +22,14 @@ struct float16 {
 };
 using float32 = float;
 
+// The 8-bit types of a quantized cache, likewise.
+struct float8_e4m3fn {
+  unsigned char bits;
+};
+struct float8_e5m2 {
+  unsigned char bits;
+};
+
 // Sixteen bytes: the widest load or store that one instruction makes.
 template <typename T>
 struct alignas(16) Vector {

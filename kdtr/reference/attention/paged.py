@@ -17,12 +17,15 @@ Reals = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Stream:
-    """One request's keys and values for one KV head, from the root's window to the last node."""
+    """One request's keys and values for one KV head, from the root's window to the last node.
+
+    With sinks, one more key follows. Every node sees it, and its key and value are 0.
+    """
 
     request: int
     heads: NDArray[np.intp]  # the query heads that read it
-    keys: Reals  # [keys, C]
-    values: Reals  # [keys, v_dim]
+    keys: Reals  # [keys, C], times k_scale
+    values: Reals  # [keys, v_dim], times v_scale
     visible: NDArray[np.bool_]  # [nodes, keys]
 
 
@@ -32,6 +35,11 @@ class Problem(HostCall):
     def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
         super().__init__(spec, arguments)
         self.q, self.scale, self.window = self["q"], self["scale"], self.values.get("window")
+        self.softcap, self.sinks = self["softcap"], self["sinks"]
+        self.k_scale, self.v_scale = self["k_scale"] or 1.0, self["v_scale"] or 1.0
+        if self.sinks is not None:
+            too_large = ~(self.sinks.astype(np.float64) <= np.finfo(np.float32).max)
+            refuse("sinks", self.sinks, too_large, "it must be finite in float32, or -inf for none")
         # Keys first and values last. In MLA they are one array.
         self.caches = {name: self[name] for name in self.values if name.endswith("_cache")}
         prefixes, counts = self["prefix_len"], self["num_nodes"]
@@ -49,9 +57,15 @@ class Problem(HostCall):
                 _finite_rows(name, cache, slots).reshape(len(slots[0]), -1, cache.shape[-1])
                 for name, cache in self.caches.items()
             ]
+            if self.sinks is not None:
+                rows = [np.concatenate([each, np.zeros_like(each[:1])]) for each in rows]
+                visible = np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
             for g, heads in enumerate(np.split(np.arange(self.q.shape[2]), rows[0].shape[1])):
-                wide = [each[:, g].astype(np.float64) for each in rows]
-                yield Stream(b, heads, wide[0], wide[-1][:, : self.sizes["v_dim"]], visible)
+                keys = rows[0][:, g].astype(np.float64)
+                values = rows[-1][:, g, : self.sizes["v_dim"]].astype(np.float64)
+                keys *= self.k_scale
+                values *= self.v_scale
+                yield Stream(b, heads, keys, values, visible)
 
     def _visible(self, b: int, prefix: int, nodes: int) -> NDArray[np.bool_]:
         tree = unpack_mask(self["visibility"][b, :nodes], nodes)

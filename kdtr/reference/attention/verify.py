@@ -27,18 +27,27 @@ def verify_attn_mla(
     num_nodes: ArrayLike,
     scale: float,
     v_dim: int,
+    *,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
 ) -> Attention[HostArray]:
     """Multi-head latent attention in its absorbed form.
 
     Args:
         q: [B, N, H, C] bfloat16, float16 or float32.
-        kv_cache: [pages, page_size, C] in the type of `q`, shared by all heads.
+        kv_cache: [pages, page_size, C] in the type of `q`, or float8 e4m3fn or e5m2.
+            All heads share it.
         page_table: [B, max_pages] int32.
         prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
         visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
         num_nodes: [B] int32.
         scale: multiplies the scores.
         v_dim: a cached row is the key, and its first `v_dim` elements are the value.
+        softcap: a scaled score z becomes softcap * tanh(z / softcap).
+        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
+        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
 
     Returns:
         output: [B, N, H, v_dim] in the type of `q`.
@@ -58,21 +67,31 @@ def verify_attn_gqa(
     scale: float,
     *,
     window: int | None = None,
+    v_dim: int | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
 ) -> Attention[HostArray]:
     """Grouped-query attention: head h of `q` uses head h // (H / H_kv) of the caches.
 
     Args:
         q: [B, N, H, C] bfloat16, float16 or float32.
-        k_cache, v_cache: [pages, page_size, H_kv, C] in the type of `q`.
+        k_cache: [pages, page_size, H_kv, C] in the type of `q`, or float8 e4m3fn or e5m2.
+        v_cache: [pages, page_size, H_kv, v_dim] in the type of `k_cache`.
         page_table: [B, max_pages] int32.
         prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
         visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
         num_nodes: [B] int32.
         scale: multiplies the scores.
         window: a node at position p sees only positions above p - window.
+        v_dim: the values' size, by default C.
+        softcap: a scaled score z becomes softcap * tanh(z / softcap).
+        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
+        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
 
     Returns:
-        output: [B, N, H, v_dim] in the type of `q`, where v_dim is C.
+        output: [B, N, H, v_dim] in the type of `q`.
         lse: [B, N, H] float32.
     """
     return _attend(Problem(VERIFY_ATTN_GQA, locals()))
@@ -89,14 +108,22 @@ def _attend(problem: Problem) -> Attention[HostArray]:
 
 def softmaxes(problem: Problem, stream: Stream) -> Iterator[tuple[Rows, Reals, Reals]]:
     """Log-probabilities [rows, keys] and log-sum-exps [rows] of the rows that see any key."""
-    nodes = np.flatnonzero(stream.visible.any(axis=1))
-    every_node, every_head = np.repeat(nodes, len(stream.heads)), np.tile(stream.heads, len(nodes))
+    seen = np.repeat(stream.visible.sum(axis=1, keepdims=True), len(stream.heads), axis=1)
+    if problem.sinks is not None:
+        seen -= problem.sinks[stream.heads] == -np.inf
+    every_node, columns = np.nonzero(seen)
+    every_head = stream.heads[columns]
     step = max(MOST_SCORES // len(stream.keys), 1)
     for start in range(0, len(every_node), step):
         node, head = every_node[start : start + step], every_head[start : start + step]
         q = problem.q[stream.request, node, head].astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            scores = np.where(stream.visible[node], problem.scale * (q @ stream.keys.T), -np.inf)
+            scores = problem.scale * (q @ stream.keys.T)
+            if problem.softcap is not None:
+                scores = problem.softcap * np.tanh(scores / problem.softcap)
+        scores = np.where(stream.visible[node], scores, -np.inf)
+        if problem.sinks is not None:
+            scores[:, -1] = problem.sinks[head]
         top = scores.max(axis=1, keepdims=True)
         if not (np.abs(top) <= np.finfo(np.float32).max).all():
             raise InputError(f"request {stream.request}'s scores are too large for a float32 lse")
