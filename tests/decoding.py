@@ -70,7 +70,23 @@ FAMILY_SETTINGS = {
     "deepseek_v2": DEEPSEEK,
     "deepseek_v3": DEEPSEEK,
     "gemma": {"head_dim": 32},
+    # Of transformers' own implementations, only the eager one applies the cap on every device.
+    "gemma2": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+        "sliding_window": 6,
+        "attn_logit_softcapping": 2.0,
+        "attn_implementation": "eager",
+    },
     "gemma3_text": {"head_dim": 32, "sliding_window": 6, "sliding_window_pattern": 2},
+    "gpt_oss": {
+        "head_dim": 64,
+        "sliding_window": 5,
+        "intermediate_size": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
     "mistral": {"sliding_window": 3},
     "mixtral": {"num_local_experts": 4, "intermediate_size": 16, "sliding_window": 9},
     "phi3": {"sliding_window": 7},
@@ -102,6 +118,8 @@ def random_model(family, device="cpu", dtype="float32", **settings):
     model = transformers.AutoModelForCausalLM.from_config(config, **experts)
     rng = np.random.default_rng(0)
     for name, weight in sorted(model.named_parameters()):
+        if name.endswith("sinks"):  # from a small share of the mass to most of it
+            weight.data.copy_(torch.linspace(2, 8, len(weight)))
         if weight.ndim > 1:
             size = 1 if "embed_tokens" in name else weight.shape[-1] ** -0.5
             weight.data.copy_(torch.from_numpy(rng.normal(0, size, weight.shape)))

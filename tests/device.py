@@ -17,11 +17,7 @@ def fetch(result):
 
 
 def run(op_name, inputs):
-    """CuPy has no 8-bit reals, so a cache of those goes as its bytes."""
-    types = {name: value.dtype for name, value in inputs.items() if "float8" in value.dtype.name}
-    as_bytes = {name: inputs[name].view("uint8") for name in types}
-    outputs = fetch(getattr(gpu, op_name)(**upload(inputs | as_bytes)))
-    return outputs | {name: outputs[name].view(dtype) for name, dtype in types.items()}
+    return fetch(getattr(gpu, op_name)(**upload(inputs)))
 
 
 def assert_exact(expected, outputs):

@@ -14,7 +14,8 @@ from kdtr.fixtures.op import Arrays, Golden, keywords
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade
 from kdtr.gpu.runtime.device import load_cupy
-from kdtr.spec.values import to_numpy
+from kdtr.spec.op import FP8_TYPES
+from kdtr.spec.values import HostArray, to_numpy
 
 Arguments = dict[str, Any]
 """An op's keyword arguments, with its arrays on the device."""
@@ -23,9 +24,16 @@ Arguments = dict[str, Any]
 def upload(inputs: Arrays) -> Arguments:
     """Copy to the device. Each array gets an allocation of its own."""
     return {
-        name: load_cupy().asarray(value) if isinstance(value, np.ndarray) else value
+        name: _on_device(value) if isinstance(value, np.ndarray) else value
         for name, value in keywords(inputs).items()
     }
+
+
+def _on_device(array: HostArray) -> Any:
+    """CuPy has no kernels for fp8, but can view bytes as it."""
+    if array.dtype in FP8_TYPES:
+        return load_cupy().asarray(array.view(np.uint8)).view(array.dtype)
+    return load_cupy().asarray(array)
 
 
 def download(values: Mapping[str, Any]) -> Arrays:

@@ -12,8 +12,8 @@ from kdtr.errors import InputError
 # position taken from a token's slot. The tests compare each of these with its own `generate`.
 MLA_FAMILIES = ("deepseek_v2", "deepseek_v3")
 GQA_FAMILIES = (
-    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-    *("olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama"),
+    *("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
 )
 # Gated delta net layers between grouped-query attention layers.
 HYBRID_FAMILIES = ("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")

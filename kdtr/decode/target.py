@@ -22,6 +22,10 @@ from kdtr.spec.masks import pack_mask
 
 PREFILL_CHUNK = 64
 IMPLEMENTATION = "kdtr"
+# The arguments of transformers' attention interface that are options of `verify_attn_gqa`.
+GQA_OPTIONS = {"sliding_window": "window", "softcap": "softcap", "s_aux": "sinks"}
+# Those that a model only passes along. Dropout is 0 outside training.
+NO_EFFECT = {"dropout", "position_ids", "use_cache", "output_router_logits"}
 
 Observer = Callable[[int, str, Mapping[str, Any]], None]
 """Called with the layer, the op and the arguments of each call that verifies the trees."""
@@ -88,9 +92,18 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface. It passes no mask to a custom implementation."""
     current = _current.get()
+    given = {name: each for name, each in more.items() if each is not None}
+    if unknown := given.keys() - NO_EFFECT - (set() if current.latent else GQA_OPTIONS.keys()):
+        raise InputError(
+            f"{type(module).__name__} passes {', '.join(sorted(unknown))} to attention, "
+            "which the loop cannot apply"
+        )
     if current.latent:
         return current.mla(module, q, key, value, scaling), None
-    return current.gqa(q, key, value, scale=scaling, window=more.get("sliding_window")), None
+    options = {ours: given[theirs] for theirs, ours in GQA_OPTIONS.items() if theirs in given}
+    if "sinks" in options:
+        options["sinks"] = options["sinks"].float()
+    return current.gqa(q, key, value, scale=scaling, **options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -46,7 +46,7 @@ def test_every_family_is_lossless(family, settings):
     [
         (lambda: torch.nn.Linear(1, 1), "causal language model, not Linear"),
         (lambda: random_model("llama").model, "causal language model, not LlamaModel"),
-        (lambda: random_model("gemma2"), "unsupported family 'gemma2'"),
+        (lambda: random_model("olmo"), "unsupported family 'olmo'"),
         (lambda: random_model("qwen3_5_text", hidden_act="gelu"), "SiLU, but .* has 'gelu'"),
         (lambda: random_model("qwen3_5_text", linear_conv_kernel_dim=5), "T must be from 2 to 4"),
         (lambda: random_model("llama").train(), "call model.eval"),

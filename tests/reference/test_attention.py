@@ -9,6 +9,7 @@ import pytest
 from kdtr import InputError
 from kdtr.reference import tree_build, verify_attn_gqa, verify_attn_mla
 from kdtr.reference.attention import verify as attention
+from kdtr.spec.op import FP8_TYPES
 
 PREFIXES = [0, 3, 11]
 SLOTS = 40
@@ -149,6 +150,54 @@ def test_the_output_has_the_type_of_q(dtype):
     assert result.output[0, 1, 0].tolist() == [0.25] * 4 + [0, 0]
 
 
+def scalar_heads(values, parents, keys=None, dtype=np.float32, cache_type=None, **options):
+    """Both ops on heads of one channel, with q = 1 and no prefix: each node's output and lse."""
+    rows = [1]
+    for node, parent in enumerate(parents[1:], 1):
+        rows.append(rows[parent] | 1 << node)
+    pairs = np.array([values, keys or [0] * len(values)], cache_type or dtype).T[None]
+    q = np.tile(np.array([0, 1], dtype), (1, len(values), 1, 1))
+    requests = [[0]], [0], np.array(rows, np.uint32).reshape(1, -1, 1), [len(values)], 1.0
+    mla = verify_attn_mla(q, pairs, *requests, 1, **options)
+    caches = pairs[:, :, None], pairs[:, :, None, :1]
+    gqa = verify_attn_gqa(q, *caches, *requests, v_dim=1, **options)
+    assert (mla.output.tolist(), mla.lse.tolist()) == (gqa.output.tolist(), gqa.lse.tolist())
+    return gqa.output.ravel().tolist(), gqa.lse.ravel().tolist()
+
+
+def test_a_sink_joins_each_rows_sum_once():
+    output, lse = scalar_heads([2, 4], [-1, 0], sinks=[0.0])
+    assert (output, lse) == ([1, 2], pytest.approx(np.log([2, 3])))
+    assert scalar_heads([2, 4], [-1, 0], sinks=[-np.inf])[0] == [2, 3]
+
+
+def test_a_sink_is_neither_scaled_nor_capped():
+    _, lse = scalar_heads([2], [-1], sinks=[9.0], softcap=1.0, k_scale=0.5)
+    assert lse == pytest.approx([np.logaddexp(9, 0)])
+
+
+def test_a_row_that_sees_nothing_has_its_sink_as_lse():
+    result = verify_attn_gqa(**small(prefix_len=[0], visibility=mask(1, 0, 5, 0)), sinks=[3, -2])
+    assert result.lse[0, [1, 3]].tolist() == [[3, -2], [-np.inf, -np.inf]]
+    assert not result.output[0, 1].any()
+
+
+def test_the_cap_comes_after_both_scales_and_before_the_mask():
+    output, _ = scalar_heads([0, 1], [-1, 0], [0, 8], softcap=2.0, k_scale=0.5)
+    assert output == pytest.approx([0, 0.8730], abs=1e-4)
+
+
+@pytest.mark.parametrize("fp8", FP8_TYPES)
+def test_an_fp8_cache(fp8):
+    output, _ = scalar_heads([2, 4, 8], [-1, 0, 0], None, np.float16, fp8, v_scale=0.5)
+    assert output == [1, 1.5, 2.5]
+
+
+def fp8_caches(k_type=FP8_TYPES[0], v_type=FP8_TYPES[0], q_type=np.float16):
+    caches = {"k_cache": small(k_type)["k_cache"], "v_cache": small(v_type)["v_cache"]}
+    return caches | {"q": small(q_type)["q"]}
+
+
 def test_an_empty_batch():
     empty = {name: np.asarray(value)[:0] for name, value in small().items() if name != "scale"}
     assert verify_attn_gqa(**empty, scale=1).output.shape == (0, 4, 2, 6)
@@ -180,6 +229,17 @@ def test_an_empty_batch():
         ({"scale": np.inf}, "scale must be finite"),
         ({"scale": np.nan}, "scale must not be NaN"),
         ({"window": 0}, "window must be from 1"),
+        ({"v_dim": 5}, r"v_cache has shape \[3, 2, 1, 6\], .* v_dim=5\]"),
+        ({"softcap": 0}, "softcap must be positive and finite in float32, or left out, not 0"),
+        ({"k_scale": -1}, "k_scale must be positive"),
+        ({"v_scale": 1e39}, "v_scale must be positive and finite"),
+        ({"sinks": [0.0]}, r"sinks has shape \[1\], but should be \[H=2\]"),
+        ({"sinks": [0, np.nan]}, r"sinks\[1\] is nan"),
+        ({"sinks": [np.inf, 0]}, r"sinks\[0\] is inf"),
+        (fp8_caches(), "float8_e4m3fn, so give k_scale and v_scale"),
+        (fp8_caches(q_type="f4") | {"k_scale": 1}, "q should be bfloat16 or float16, not float32"),
+        (fp8_caches(v_type="f2") | {"k_scale": 1}, "v_cache has type float16, but they should be"),
+        (fp8_caches(*FP8_TYPES) | {"k_scale": 1}, "float8_e5m2, but they should be the same"),
     ],
 )
 def test_refusals(changes, message):

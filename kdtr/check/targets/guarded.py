@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.memory import Memory
 from kdtr.fixtures.op import Arrays, Op, keywords
+from kdtr.spec import Role
 
 # As every byte of a value, this is NaN or huge in any type. 0xFF would make -1, a right answer.
 POISON = 0x7F
@@ -66,7 +67,8 @@ def call_guarded(
         arena.view(before, name)[...] = value
 
     block = memory.upload(before)
-    views = {name: arena.view(block, name, memory.dtype) for name in arena.spans}
+    types = {field.name: memory.movable for field in op.inputs if field.role is Role.BYTES}
+    views = {name: arena.view(block, name, types.get(name) or memory.dtype) for name in arena.spans}
     arguments = keywords(inputs) | {name: views[name] for name in arrays}
     if out:
         arguments["out"] = {name: views[name] for name in writable if name not in arrays}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
+from kdtr.spec.op import FP8_TYPES
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Memory:
     dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
     wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
     on_device: bool = False
+    movable: Callable[[np.dtype[Any]], Any] | None = None  # `dtype`, where only the bytes count
 
 
 def memory_for(kind: object) -> Memory:
@@ -38,8 +40,8 @@ def _cupy() -> Memory:
     return Memory(
         cupy.asarray,
         lambda block: block.get(),
-        # Only a cache can be fp8, and its bytes serve where CuPy lacks the type.
-        lambda dtype: np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype,
+        # CuPy can hold and view fp8, but not index or assign it.
+        movable=lambda dtype: np.dtype(np.uint8) if dtype in FP8_TYPES else dtype,
         wait=lambda: cupy.cuda.Device().synchronize(),
         on_device=True,
     )
