@@ -238,7 +238,9 @@ def verify_attn_mla(
     keys = kv_cache[:, :, np.newaxis]
     values = keys[..., :v_dim]
     requests = page_table, prefix_len, visibility, num_nodes, scale
-    return verify_attn_gqa(q, keys, values, *requests, None, v_dim, softcap, sinks, k_scale, v_scale)
+    return verify_attn_gqa(
+        q, keys, values, *requests, None, v_dim, softcap, sinks, k_scale, v_scale
+    )
 
 
 def draft_topk(logits: Array, k: int) -> dict[str, Array]:
