@@ -42,6 +42,19 @@ def goldens(op, seed=0):
     return {each.name: replace(each, op=OPS[op]) for each in pickle.loads(path.read_bytes())}
 
 
+@cache
+def _crossed_golden(op, name):
+    return OPS[op].generate(next(case for case in OPS[op].crossed_cases() if case.name == name), 0)
+
+
+def crossed_goldens(op, keep=lambda choice: True):
+    """Suite 2's crossed goldens whose choice passes `keep`, cheapest first, made when reached."""
+    crossing = OPS[op].crossing
+    for name, choice in sorted(crossing.choices.items(), key=lambda each: crossing.cost(each[1])):
+        if keep(choice):
+            yield _crossed_golden(op, name)
+
+
 def mutant(op, name):
     return next(each for each in OPS[op].mutants() if each.name == name)
 

@@ -15,7 +15,7 @@ permissions:
 jobs:
   stress:
     runs-on: ubuntu-24.04
-    timeout-minutes: 180
+    timeout-minutes: 240
     env:
       SEED: ${{ inputs.seed || github.run_id }}
     steps:
@@ -24,6 +24,11 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install .
+      - name: Check the example port and every mutant on the whole suite
+        run: |
+          kdtr check --impl examples/python/port.py --require exact
+          kdtr mutants --index
+          kdtr mutants --quick
       - name: Stress the example port with seed ${{ env.SEED }}
         # Shorter than the job's limit, so that failures found before a hang are still kept.
         timeout-minutes: 170

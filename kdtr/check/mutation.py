@@ -1,10 +1,12 @@
 """Proof that the suite catches bugs, and passes sound ports: every mutant on every case."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
+from kdtr.fixtures.index_mutants import index_bugs, reach
 from kdtr.fixtures.op import Arrays, Golden, Mutant
 from kdtr.fixtures.verdict import Grade
 
@@ -45,3 +47,16 @@ def try_mutant(mutant: Mutant, goldens: Iterable[Golden], *, quick: bool = False
         if quick and is_bug and grade.rank >= mutant.grade.rank:
             break
     return Trial(mutant, caught_by)
+
+
+def try_index_mutants(goldens: Sequence[Golden], step: int = 1) -> Iterator[Trial]:
+    """Every `step`-th index mutant of one op, each until a golden catches it."""
+    goldens = sorted(goldens, key=_effort)
+    for bug in islice(index_bugs(goldens[0].op, reach(goldens)), 0, None, step):
+        yield try_mutant(bug.mutant, filter(bug.applies, goldens), quick=True)
+
+
+def _effort(golden: Golden) -> int:
+    if (crossing := golden.op.crossing) and golden.name in crossing.choices:
+        return crossing.cost(crossing.choices[golden.name])
+    return sum(a.nbytes for a in (*golden.inputs.values(), *golden.outputs.values()))

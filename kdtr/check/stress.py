@@ -6,18 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
-from hypothesis.strategies import SearchStrategy, builds, integers, sampled_from
+from hypothesis.strategies import SearchStrategy
 
 from kdtr.check.runner import Result, missing_op, run_case
 from kdtr.check.targets.base import Target
 from kdtr.container import encode
 from kdtr.fixtures.op import Arrays, Golden, Op
-from kdtr.fixtures.rng import Rng
+from kdtr.fixtures.strategies import all_strategies
 from kdtr.fixtures.verdict import Grade
 
 SHRINK_SECONDS = 30.0
@@ -53,7 +52,7 @@ class Stress:
             return [Result(op.name, "stress", Grade.SKIPPED, reason, examples=examples)], None
         results: list[Result] = []
         with _temporary_hypothesis_home():
-            strategies = op.strategies() or {"cases": _reseeded_cases(op)}
+            strategies = all_strategies(op)
             for done, (name, strategy) in enumerate(strategies.items()):
                 # A strategy that runs out of distinct examples leaves its share to the rest.
                 left = examples - sum(result.examples for result in results)
@@ -141,10 +140,6 @@ class _Search:
         unchecked = tuple(dict.fromkeys(tally.unchecked + result.unchecked))
         self.tallies[key] = replace(tally, examples=tally.examples + 1, unchecked=unchecked)
         self.stress.on_example()
-
-
-def _reseeded_cases(op: Op) -> SearchStrategy[Any]:
-    return builds(lambda case, seed: case.make(Rng(seed)), sampled_from(op.cases()), integers(0))
 
 
 @contextmanager

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import click
 
-from kdtr.check.mutation import Trial, try_mutant
+from kdtr.check.mutation import Trial, try_index_mutants, try_mutant
 from kdtr.check.report import FAILED, PASSED
 from kdtr.cli.destinations import JSON_REPORT_OR_DASH, write_report
-from kdtr.cli.judging import chosen_ops, op_option
+from kdtr.cli.judging import chosen_ops, op_option, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.files import json_bytes
-from kdtr.fixtures.op import Op
+from kdtr.fixtures.op import NEWEST_SUITE, Op
 
 MOST_LISTED = 4
 
@@ -21,6 +21,8 @@ MOST_LISTED = 4
 @click.command()
 @op_option
 @click.option("--quick", is_flag=True, help="Stop each bug at the first case that catches it.")
+@click.option("--index", is_flag=True, help="Run the generated index bugs, not the listed mutants.")
+@suite_option
 @click.option(
     "--json",
     "json_path",
@@ -32,21 +34,28 @@ MOST_LISTED = 4
 )
 @click.pass_context
 def mutants(
-    ctx: click.Context, op_names: tuple[str, ...], quick: bool, json_path: Path | None
+    ctx: click.Context,
+    op_names: tuple[str, ...],
+    quick: bool,
+    index: bool,
+    suite_number: int | None,
+    json_path: Path | None,
 ) -> None:
     """Run known bugs and sound variants through the standard suite.
 
     Exits with 1 if a bug survives or a sound variant fails.
     """
     ops, trials = chosen_ops(op_names), {}
-    if not any(op.mutants() for op in ops):
+    if not index and not any(op.mutants() for op in ops):
         raise InputError(f"there are no mutants of {', '.join(op_names)}")
+    running = _trials(ops, quick, index, suite_number or NEWEST_SUITE)
     if json_path == Path("-"):
-        trials = dict(_trials(ops, quick))
+        trials = dict(running)
         click.echo(_as_json(trials), nl=False)
     else:
-        with progress("mutants", sum(len(op.mutants()) for op in ops)) as advance:
-            for name, trial in _trials(ops, quick):
+        total = None if index else sum(len(op.mutants()) for op in ops)
+        with progress("mutants", total) as advance:
+            for name, trial in running:
                 trials[name] = trial
                 say(_describe(name, trial), "red" if trial.problem else None)
                 advance()
@@ -56,11 +65,12 @@ def mutants(
     ctx.exit(FAILED if _problems(trials) else PASSED)
 
 
-def _trials(ops: list[Op], quick: bool) -> Iterator[tuple[str, Trial]]:
+def _trials(ops: list[Op], quick: bool, index: bool, suite: int) -> Iterator[tuple[str, Trial]]:
     for op in ops:
-        goldens = [op.generate(case, 0) for case in op.cases()]
-        for mutant in op.mutants():
-            yield f"{op.name}/{mutant.name}", try_mutant(mutant, goldens, quick=quick)
+        if goldens := [op.generate(case, 0) for case in op.standard_cases() if case.suite <= suite]:
+            listed = (try_mutant(mutant, goldens, quick=quick) for mutant in op.mutants())
+            for trial in try_index_mutants(goldens) if index else listed:
+                yield f"{op.name}/{trial.mutant.name}", trial
 
 
 def _problems(trials: dict[str, Trial]) -> list[str]:

@@ -19,7 +19,7 @@ def say(text: str, colour: str | None = None) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[], None]]:
     """Give a function to call after each of `total` steps."""
     if not sys.stdout.isatty():
         yield lambda: None

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
-from standard_goldens import goldens, quick_strategies
+from standard_goldens import crossed_goldens, goldens, quick_strategies
 
 from kdtr.check.mutation import answer, try_mutant
 from kdtr.cli import main
@@ -18,10 +19,12 @@ MUTANTS = {f"{op.name}/{m.name}": m for op in OPS.values() for m in op.mutants()
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_mutant_gets_its_grade(name):
-    suite = goldens(name.split("/")[0]).values()
+    op = name.split("/")[0]
+    suite = goldens(op).values()
     if MUTANTS[name].grade is Grade.WRONG:
         # The first catch ends the trial, and a small case usually makes one.
         suite = sorted(suite, key=lambda g: sum(a.nbytes for a in (g.inputs | g.outputs).values()))
+        suite = chain(suite, crossed_goldens(op))
     assert try_mutant(MUTANTS[name], suite, quick=True).problem == ""
 
 
@@ -53,7 +56,7 @@ def test_mutants_answer_any_inputs_and_change_nothing(op):
 def run(monkeypatch, mutant, *arguments):
     op = OPS["tree_accept"]
     monkeypatch.setitem(OPS, op.name, replace(op, mutants=lambda: [mutant]))
-    return CliRunner().invoke(main, ["mutants", "--op", op.name, *arguments])
+    return CliRunner().invoke(main, ["mutants", "--op", op.name, "--suite", "1", *arguments])
 
 
 BUG = MUTANTS["tree_accept/stop-0-ignored"]

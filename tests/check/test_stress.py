@@ -12,7 +12,7 @@ from kdtr.fixtures.registry import OPS
 
 def op_with(**budgets):
     strategies = {name: each.map(draft) for name, each in budgets.items()}
-    return replace(OPS["tree_build"], strategies=lambda: strategies)
+    return replace(OPS["tree_build"], strategies=lambda: strategies, crossing=None)
 
 
 @dataclass

@@ -4,15 +4,21 @@ from hypothesis import HealthCheck, given, settings
 from standard_goldens import goldens
 
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.strategies import all_strategies
 
 pytestmark = pytest.mark.gpu
 
 CASES = [pytest.param(op, c, id=f"{op.name}/{c.name}") for op in OPS.values() for c in op.cases()]
-ONLY_ON_A_GPU = {"large": pytest.mark.hardware}
+CROSSED = [
+    pytest.param(op, case, id=f"{op.name}/{case.name}")
+    for op in OPS.values()
+    for case in op.crossed_cases()
+]
+ONLY_ON_A_GPU = dict.fromkeys(("large", "crossed"), pytest.mark.hardware)
 STRATEGIES = [
     pytest.param(op, strategy, id=f"{op.name}/{name}", marks=ONLY_ON_A_GPU.get(name, ()))
     for op in OPS.values()
-    for name, strategy in op.strategies().items()
+    for name, strategy in all_strategies(op).items()
 ]
 
 
@@ -20,6 +26,15 @@ STRATEGIES = [
 def test_golden(op, case):
     golden = goldens(op.name)[case.name]
     assert_exact(golden, run(op.name, golden.inputs))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(("op", "case"), CROSSED)
+def test_crossed(op, case, monkeypatch):
+    golden = op.generate(case, 0)
+    for portable in "01" if "attn" in op.name else "0":
+        monkeypatch.setenv("KDTR_PORTABLE", portable)
+        assert_exact(golden, run(op.name, golden.inputs))
 
 
 @pytest.mark.parametrize(("op", "strategy"), STRATEGIES)
