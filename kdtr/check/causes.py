@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kdtr.check.runner import Result
+from kdtr.fixtures.verdict import Grade
 
+CONVINCING_SHARE = 1 / 4  # of the cases with one symptom, for a diagnosis to fit
+_CONVINCING_COUNT = 3  # or this many of them
 _MOST_DIAGNOSES = 3
 
 
@@ -28,19 +31,29 @@ def explanations(results: Sequence[Result], run: Sequence[Result] = ()) -> dict[
 
 
 def group_by_cause(results: Sequence[Result]) -> list[Group]:
-    """Results of one cause stay together, and so do causes that one diagnosis wholly explains."""
-    by_cause: dict[object, list[Result]] = {}
+    """A group's results need the same kind of input, and share a diagnosis or else a symptom."""
+    by_symptom: dict[object, list[Result]] = {}
     for result in results:
-        by_cause.setdefault((result.grade, result.cause), []).append(result)
+        # An error's cause names its place in the port, which two ops may share.
+        op = "" if result.grade is Grade.ERROR else result.op
+        by_symptom.setdefault((op, result.grade, result.cause, result.needs), []).append(result)
     by_bug: dict[object, list[Result]] = {}
-    for cause, members in by_cause.items():
-        whole = [each for each, n in explanations(members, results).items() if n == len(members)]
-        by_bug.setdefault(whole[0] if whole else cause, []).extend(members)
+    for symptom, members in by_symptom.items():
+        while members:
+            diagnosis, count = next(iter(explanations(members, results).items()), ("", 0))
+            # One small case among many may fit a bug by chance.
+            if count < min(len(members) * CONVINCING_SHARE, _CONVINCING_COUNT):
+                by_bug.setdefault(symptom, []).extend(members)
+                break
+            explained = [each for each in members if diagnosis in each.diagnoses]
+            by_bug.setdefault((diagnosis, members[0].needs), []).extend(explained)
+            members = [each for each in members if diagnosis not in each.diagnoses]
     groups = [
         Group(sorted(members, key=lambda result: result.size), explanations(members, results))
         for members in by_bug.values()
     ]
-    return sorted(groups, key=lambda group: -len(group.results))
+    # What an engine would meet comes first.
+    return sorted(groups, key=lambda group: (group.results[0].unusual, -len(group.results)))
 
 
 def _tally(results: Iterable[Result]) -> Counter[str]:

@@ -53,30 +53,39 @@ class _Output:
 
 
 def judge_reply(
-    golden: Golden, reply: Mapping[str, object], builtin: bool
+    golden: Golden, reply: Mapping[str, object], builtin: bool, padding: bool = False
 ) -> tuple[Verdict, Arrays]:
     """The verdict, and the outputs as the judge saw them. Raises if they cannot be judged.
 
     The built-in kernels must give every output, padding included.
     """
-    fields = golden.op.outputs
-    absent = [field for field in fields if field.name not in reply]
-    missing = [field.name for field in absent if builtin or field.is_missing_from(reply)]
-    if missing:
-        raise TargetError(f"did not return {', '.join(missing)}")
-    given = [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
+    given, padding = _convert_all(golden, reply, builtin), padding or builtin
     outputs = {each.field.name: each.with_junk() for each in given}
-    verdict = golden.op.judge(golden, outputs, builtin)
+    verdict = golden.op.judge(golden, outputs, padding)
 
     for output in given:
 
         def matters(misfit: int, output: _Output = output) -> bool:
             other = outputs | {output.field.name: output.with_junk(misfit + 1)}
-            return golden.op.judge(golden, other, builtin) != verdict
+            return golden.op.judge(golden, other, padding) != verdict
 
         if (count := output.misfits.size) and matters(count - 1):
             raise TargetError(output.describe(bisect_left(range(count - 1), True, key=matters)))
     return verdict, outputs
+
+
+def conformed(golden: Golden, reply: Mapping[str, object], builtin: bool) -> Arrays:
+    """The outputs in the op's types and shapes, unjudged."""
+    return {each.field.name: each.with_junk() for each in _convert_all(golden, reply, builtin)}
+
+
+def _convert_all(golden: Golden, reply: Mapping[str, object], builtin: bool) -> list[_Output]:
+    fields = golden.op.outputs
+    absent = [field for field in fields if field.name not in reply]
+    missing = [field.name for field in absent if builtin or field.is_missing_from(reply)]
+    if missing:
+        raise TargetError(f"did not return {', '.join(missing)}")
+    return [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
 
 
 def _convert(golden: Golden, field: Field, value: object) -> _Output:

@@ -17,13 +17,18 @@ def printable(text: str) -> str:
 def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
     """`diagnoses` replace the result's own, where other cases have narrowed them down."""
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
+    findings = {"needs": result.needs, "also": result.also}
+    lines += [f"{label}: {text}" for label, text in findings.items() if text]
     if result.mass_lost:
         lines.append(f"mass lost: {percent(result.mass_lost)}")
     lines += [
         f"diagnosis: {each}" for each in (result.diagnoses if diagnoses is None else diagnoses)
     ]
     if result.replay:
-        lines.append(f"about: {result.about}")
+        # The bug that a case was written to hunt says nothing of why this port fails it.
+        if holds := result.about.partition("Hunts ")[0].strip():
+            lines.append(f"the case holds: {holds}")
         lines += [f"printed: {line}" for line in result.log.splitlines()]
+        lines += [f"show: {result.show}"] * bool(result.show)
         lines.append(f"replay: {result.replay}")
     return "\n".join(lines)

@@ -42,8 +42,9 @@ def _add_result(case: Element, report: Report, result: Result) -> None:
     if result.grade is Grade.SKIPPED:
         _add(case, "skipped", message=result.detail)
     elif not report.fails(result):
-        unchecked = f"\nunchecked: {', '.join(result.unchecked)}" if result.unchecked else ""
-        _add(case, "system-out", text + unchecked)
+        gaps = {"unchecked": result.unchecked, "unknown": result.unknown, "untried": result.untried}
+        lines = [f"{kind}: {', '.join(found)}" for kind, found in gaps.items() if found]
+        _add(case, "system-out", "\n".join([text, *lines]))
     elif report.is_expected(result):
         _add(case, "skipped", text, type="xfail", message=f"expected failure: {result.detail}")
     else:
@@ -60,4 +61,8 @@ def _troubles(report: Report) -> list[tuple[str, str, str]]:
         (f"expected failure {entry}", "failure", f"stale expected failure {entry}: {why}")
         for entry, why in report.stale.items()
     ]
+    if report.strict:
+        troubles += [
+            (f"--strict {kind}", "failure", "; ".join(found)) for kind, found in report.gaps.items()
+        ]
     return troubles if troubles or report.ran else [("run", "error", "no case ran")]

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from kdtr.check.ragged import to_batch
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.guarded import call_guarded
@@ -19,6 +21,7 @@ from kdtr.fixtures.op import Arrays, Op
 from kdtr.fixtures.registry import OPS, known_ops
 
 Function = Callable[..., object]
+_LONGEST_NAME = 51  # that fits in a bundle after "out/"
 
 
 class PortFunction:
@@ -52,12 +55,15 @@ class PortFunction:
             and field.name in parameters
             and parameters[field.name].default is inspect.Parameter.empty
         }
-        self._unknown = [
+        self.unknown_parameters = [
             name
             for name, each in parameters.items()
-            if name not in self._takes
-            and each.default is each.empty
-            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if name not in self._takes and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
+        self._unknown = [
+            name
+            for name in self.unknown_parameters
+            if parameters[name].default is inspect.Parameter.empty
         ]
 
     @property
@@ -75,13 +81,16 @@ class PortFunction:
             f"{', '.join(required)} (kdtr.porting wraps functions of one request)"
         )
 
-    def __call__(self, inputs: Arrays) -> Arrays:
-        result = call_guarded(self._op, self._call, inputs, self._memory, out="out" in self._takes)
-        layout = self._op.output_layout(inputs)
-        return {
-            field.name: to_batch(self._op.spec, field, result[field.name], layout[field.name][0])
-            for field in self._op.outputs
-            if result.get(field.name) is not None
+    def __call__(self, inputs: Arrays, layout: str = "") -> Arrays:
+        """An output that the op lacks comes back empty, so that its name can be reported."""
+        op, out = self._op, "out" in self._takes
+        result = call_guarded(op, self._call, inputs, self._memory, out=out, layout=layout)
+        given = {name: value for name, value in result.items() if value is not None}
+        shapes = op.output_layout(inputs)
+        return {ascii(str(name))[1:-1][:_LONGEST_NAME]: np.empty(0) for name in given} | {
+            field.name: to_batch(op.spec, field, given[field.name], shapes[field.name][0])
+            for field in op.outputs
+            if field.name in given
         }
 
     def _call(self, **arguments: object) -> object:

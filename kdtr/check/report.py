@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field
 
 from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
-from kdtr.check.runner import Result
+from kdtr.check.runner import MISSING_OP, Result
 from kdtr.check.selection import matches
 from kdtr.files import json_bytes
 from kdtr.fixtures.verdict import Grade
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 PASS_LINES = ("exact", "optimal", "valid")  # best first
+SKIP = "skip"
 
 
 @dataclass
@@ -24,6 +25,10 @@ class Report:
     expected_failures: Sequence[str] = ()  # ids and globs
     unmatched: Sequence[str] = ()  # those of them that match no case, selected or not
     max_mass_lost: float | None = None
+    profile: str = "full"
+    strict: bool = False
+    unknown_ops: Sequence[str] = ()  # the target's, that kdtr doesn't know
+    stopped_early: bool = False  # at a failure, so that nothing is known of the rest
 
     def fails(self, result: Result) -> bool:
         """Whether it ran and is below the pass line, expectedly or not."""
@@ -73,12 +78,39 @@ class Report:
         return [op for op in self.named_ops if op not in ran]
 
     @property
+    def gaps(self) -> dict[str, list[str]]:
+        """What went unchecked in the ops that the target has, by kind. `strict` allows none."""
+        gaps = {"unknown name": dict.fromkeys(self.unknown_ops)}
+        for result in self.results:
+            for kind, each in gaps_of(result):
+                gaps.setdefault(kind, {})[each] = None
+        return {kind: list(found) for kind, found in gaps.items() if found}
+
+    @property
+    def fails_only_on_unusual_input(self) -> bool:
+        failed = [result for result in self.results if self.fails(result)]
+        only = bool(failed and self.passes) and all(result.unusual for result in failed)
+        return only and not self.stopped_early
+
+    @property
     def status(self) -> int:
         if self.error or not self.results:
             return UNJUDGED
-        if self.ops_not_run or self.failures or self.stale:
+        if self.ops_not_run or self.failures or self.stale or (self.strict and self.gaps):
             return FAILED
         return PASSED if self.ran else UNJUDGED
+
+
+def gaps_of(result: Result) -> list[tuple[str, str]]:
+    """The kind and the name of each thing that went unchecked."""
+    is_skipped = result.grade is Grade.SKIPPED and result.cause != MISSING_OP
+    kinds = {
+        SKIP: [result.detail] * is_skipped,
+        "unchecked output": result.unchecked,
+        "unknown name": result.unknown,
+        "untried kernel check": result.untried,
+    }
+    return [(kind, f"{result.op}: {each}") for kind, found in kinds.items() for each in found]
 
 
 def to_json(report: Report) -> bytes:
@@ -91,6 +123,9 @@ def to_json(report: Report) -> bytes:
         "target": report.target,
         "require": report.require,
         "max_mass_lost": report.max_mass_lost,
+        "profile": report.profile,
+        "strict": report.strict,
+        "gaps": report.gaps,
         "counts": {
             grade: sum(result.examples for result in report.results if result.grade is grade)
             for grade in Grade

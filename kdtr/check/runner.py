@@ -1,20 +1,25 @@
-"""Runs one golden on one target, whichever op it is of."""
+"""Makes one call of a target on one golden, whichever op it is of, and grades the answer."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from kdtr.check import diagnosis
 from kdtr.check.conform import judge_reply
-from kdtr.check.targets.base import Fault, Target, TargetError
+from kdtr.check.names import unknown_names
+from kdtr.check.targets.base import Fault, Target, TargetError, Unsupported
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
-from kdtr.fixtures.op import Golden
+from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, Verdict
 
+MISSING_OP = "the target lacks the op"  # the cause of such a skip
+
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
+
+Reply = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -32,53 +37,100 @@ class Result:
     mass_lost: float | None = None
     diagnoses: tuple[str, ...] = ()  # known bugs and variants that give this very answer
     size: int = 0  # bytes of inputs and outputs
+    unknown: tuple[str, ...] = ()  # names that the target uses and kdtr doesn't know
+    untried: tuple[str, ...] = ()  # calls of the kernel profile that were not made, and why
+    needs: str = ""  # what the failure shows only with: unusual input, a layout, an earlier call
+    unusual: bool = False  # whether that is something that the realistic profile leaves out
+    also: str = ""  # a second finding, apart from the first
+    after: tuple[str, ...] = ()  # globs of the cases that must run first for it to fail
+    show: str = ""  # the command that draws a failed case beside its saved answer
 
     @property
     def id(self) -> str:
         return f"{self.op}/{self.case}"
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """A result, with the call that led to it."""
+
+    golden: Golden
+    result: Result
+    reply: Reply | None = None  # as it came
+    outputs: Arrays | None = None  # as the judge saw them
+
+    def noting(self, **changes: object) -> "Attempt":
+        return replace(self, result=replace(self.result, **changes))  # type: ignore[arg-type]
+
+    def diagnosed(self) -> "Attempt":
+        """An answer that is not exact is compared with known ones, which is slow."""
+        if self.outputs is None or self.result.grade in (Grade.EXACT, Grade.ERROR):
+            return self
+        return self.noting(diagnoses=tuple(diagnosis.diagnose(self.golden, self.outputs)))
+
+
 def run_case(target: Target | SavedOutputs, golden: Golden, *, diagnose: bool = False) -> Result:
-    """With `diagnose`, an answer that is not exact is compared with known ones, which is slow."""
+    made = attempt(target, golden)
+    return (made.diagnosed() if diagnose else made).result
+
+
+def attempt(
+    target: Target | SavedOutputs,
+    golden: Golden,
+    call: Callable[[], Reply] | None = None,
+    judge: Callable[[Golden, Reply, bool], tuple[Verdict, Arrays | None]] = judge_reply,
+) -> Attempt:
+    """`call` replaces the plain call of the target."""
     result = Result(golden.op.name, golden.name, Grade.SKIPPED, about=golden.about)
+    if golden.op.name not in target.ops:
+        return Attempt(golden, missing_op(target, result))
     if lacking := _lacking(target, golden):
-        return replace(result, detail=lacking)
-    outputs = None
+        return Attempt(golden, replace(result, detail=lacking))
+    reply = outputs = None
     try:
-        if isinstance(target, SavedOutputs):
+        if call:
+            reply = call()
+        elif isinstance(target, SavedOutputs):
             reply = target.read(golden)
         else:
             reply = target.call(golden.op.name, golden.inputs)
-        verdict, outputs = judge_reply(golden, reply, target.builtin)
-        left_out = tuple(field.name for field in golden.op.outputs if field.name not in reply)
-        result = replace(result, unchecked=left_out)
+        result = replace(result, unknown=unknown_names("output", reply, golden.outputs))
+        verdict, outputs = judge(golden, reply, target.builtin)
+        result = replace(result, unchecked=tuple(n for n in golden.outputs if n not in reply))
+    except Unsupported as refusal:
+        return Attempt(golden, replace(result, detail=f"unsupported: {refusal}"))
     except Fault as fault:
         verdict = Verdict(Grade.WRONG, str(fault))
     except (TargetError, InputError) as error:
         verdict = Verdict(Grade.ERROR, str(error), getattr(error, "cause", ""))
-    result = replace(result, grade=verdict.grade, detail=verdict.detail, size=_size(golden))
-    if verdict.grade is Grade.EXACT:
-        return result
-    if diagnose and outputs is not None and verdict.grade is not Grade.ERROR:
-        result = replace(result, diagnoses=tuple(diagnosis.diagnose(golden, outputs)))
-    cause = verdict.cause or _PARTICULARS.sub("_", verdict.detail.partition("\n")[0])
-    return replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log())
+    result = replace(result, grade=verdict.grade, detail=verdict.detail, size=size_of(golden))
+    if verdict.grade is not Grade.EXACT:
+        cause = verdict.cause or without_numbers(verdict.detail)
+        result = replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log())
+    return Attempt(golden, result, reply, outputs)
 
 
-def _size(golden: Golden) -> int:
+def without_numbers(detail: str) -> str:
+    return _PARTICULARS.sub("_", detail.partition("\n")[0])
+
+
+def size_of(golden: Golden) -> int:
     return sum(array.nbytes for array in (*golden.inputs.values(), *golden.outputs.values()))
 
 
-def missing_op(target: Target | SavedOutputs, op: str) -> str:
-    """The reason for skipping an op that the target lacks."""
-    return f"the target has no {op}{_unknown(target.ops, known_ops())}"
+def missing_op(target: Target | SavedOutputs, skip: Result) -> Result:
+    """`skip`, with the reason that the target lacks its op."""
+    detail = f"the target has no {skip.op}{_unknown(target.ops, known_ops())}"
+    return replace(skip, detail=detail, cause=MISSING_OP)
 
 
 def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
     """Why the target cannot take this case, if it cannot."""
     op = golden.op
-    if op.name not in target.ops:
-        return missing_op(target, op.name)
+    if isinstance(target, SavedOutputs):
+        # A folder that was complete for an earlier suite must still pass.
+        is_new = golden.suite > 1 and not target.has(golden)
+        return f"no file answers it, and it is from suite {golden.suite}" if is_new else ""
     names = [
         field.name
         for field in op.inputs
@@ -94,4 +146,4 @@ def _unknown(offered: Iterable[str], known: Container[str]) -> str:
     if not names:
         return ""
     hint = ": separate names with spaces" * any(re.search(r"\w[,;|]", name) for name in names)
-    return f"; its hello names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"
+    return f"; it names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"

@@ -11,8 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from kdtr.check.ports import PortFunction, load_port
-from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.process import PROTOCOL
+from kdtr.check.targets.python import BUILTIN
 from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
 from kdtr.fixtures.registry import known_ops
 
@@ -34,7 +35,11 @@ def main(impl: str, plugin_folders: list[str]) -> None:
     except (Exception, SystemExit) as error:
         send(encode({"error": _describe(error)}))
         return
-    ops = {f"ops/{op}": " ".join(each.optional_arguments) for op, each in functions.items()}
+    ops = {
+        # The kernels have parameters of their own, such as `stream`.
+        f"ops/{op}": " ".join(each.optional_arguments + each.unknown_parameters * (impl != BUILTIN))
+        for op, each in functions.items()
+    }
     send(encode({"protocol": np.int32(PROTOCOL), **ops}))
     while header := requests.read(HEADER_SIZE):
         request = decode(header + requests.read(framed_size(header) - HEADER_SIZE))
@@ -57,7 +62,10 @@ def _answer(function: PortFunction, request: Bundle) -> bytes:
         if name.startswith("in/")
     }
     try:
-        return encode({f"out/{name}": value for name, value in function(inputs).items()})
+        outputs = function(inputs, str(request.get("meta/layout", "")))
+        return encode({f"out/{name}": value for name, value in outputs.items()})
+    except Unsupported as refusal:
+        return encode({"unsupported": str(refusal).encode(errors="backslashreplace").decode()})
     except Fault as fault:
         return encode({"fault": str(fault)})
     except Exception as error:

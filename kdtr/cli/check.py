@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kdtr.check.examiner import Examiner, in_profile
 from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
-from kdtr.check.runner import run_case
+from kdtr.check.saving import checked, refuse_as_destination
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
+from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, judging_options, suite_option
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted, describe_group, describe_op
+from kdtr.cli.text import counted, describe_group, describe_ops
 from kdtr.fixtures.bundles import MANIFEST, missing_files
 from kdtr.fixtures.registry import known_ops
 
@@ -28,7 +29,8 @@ only to stderr, whose end is shown with a failure.
   request  read from stdin: the text `meta/op`, and `in/<argument>` for each
            argument, batched; scalars have rank 0.
   reply    one for each request: `out/<output>` for each output, batched. Or
-           the text `error`; or the text `fault`, if you wrote out of bounds.
+           the text `error`; or the text `fault`, if you wrote out of bounds;
+           or the text `unsupported`, the reason to skip this case.
 Exit when stdin ends. After a crash, a timeout, an error or a fault, kdtr
 starts the command again for the next case, unless an entry `intact` comes
 with the error."""
@@ -57,6 +59,12 @@ with the error."""
 )
 @click.option("--seed", type=int, help="The standard suite's seed.  [default: 0]")
 @suite_option
+@click.option(
+    "--save-outputs",
+    type=GOLDEN_FOLDER,
+    metavar="DIR3",
+    help="Keep the target's answers there, as --outputs and `show --actual` read them.",
+)
 @click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")
 def check(
@@ -65,6 +73,7 @@ def check(
     expected_failures: Path | None,
     seed: int | None,
     suite_number: int | None,
+    save_outputs: Path | None,
     listing: bool,
     verbose: bool,
     **options: Any,
@@ -78,7 +87,8 @@ def check(
     if listing:
         suite = whole_suite(folder, seed)
         for source in select(suite, judging.op_names, globs, folder, suite_number):
-            say(source.id)
+            if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
+                say(source.id)
         return
     inputs = _inputs(folder, expected_failures, judging.outputs)
     with judging.reporting("case", inputs) as report:
@@ -89,23 +99,32 @@ def check(
             report.unmatched = unmatched(report.expected_failures, suite)
         if folder:
             _note_oddities(folder, judging.outputs)
+        if save_outputs:
+            refuse_as_destination(save_outputs, settings.route)
+        if settings.profile == "kernel" and settings.route.flag != "--impl":
+            say("note: only --impl can be given strided arrays and far offsets", "yellow")
         with (
             _showing_failures(report, verbose),
             settings.route.open(settings.timeout) as target,
             progress("check", len(sources)) as advance,
         ):
+            examiner = Examiner(target, settings, report.fails, stored=folder is not None)
+            report.unknown_ops = examiner.unknown_ops
             for source in sources:
-                result = run_case(target, source.golden().under(settings.rule), diagnose=True)
-                if failed := report.fails(result):
-                    result = replace(result, replay=settings.replay([result.id], folder, seed))
+                result = checked(examiner, source, folder, seed, save_outputs)
+                advance()
+                if result is None:
+                    continue
+                failed = report.fails(result)
                 report.results.append(result)
                 if verbose and failed and report.is_expected(result):
                     say(f"as expected, {describe_result(result)}", "yellow")
                 elif verbose:
                     say(describe_result(result), "red" if failed else None)
-                advance()
-        for op in dict.fromkeys(result.op for result in report.results):
-            say(describe_op(report, op, "case"))
+        for text in describe_ops(report, (result.op for result in report.results), "case"):
+            say(text)
+        if left_out := len(sources) - len(report.results):
+            say(f"the realistic profile leaves out {counted(left_out, 'case')}")
 
 
 def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dict[Path, str]:

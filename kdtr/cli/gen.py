@@ -5,10 +5,11 @@ from pathlib import Path
 
 import click
 
+from kdtr.check.examiner import in_profile
 from kdtr.check.formatting import printable
 from kdtr.check.selection import up_to_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
-from kdtr.cli.judging import chosen_ops, op_option, suite_option
+from kdtr.cli.judging import chosen_ops, op_option, profile_option, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
@@ -22,6 +23,7 @@ from kdtr.fixtures.user_files import golden_from
 @op_option
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
 @suite_option
+@profile_option
 @click.option(
     "--from",
     "file",
@@ -54,6 +56,7 @@ def gen(
     op_names: tuple[str, ...],
     seed: int | None,
     suite_number: int | None,
+    profile: str,
     file: Path | None,
     more: tuple[Path, ...],
     name: str | None,
@@ -74,12 +77,14 @@ def gen(
                 raise InputError(f"{flag} is for a case of your own, so it needs --from")
         sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
         with unfinished(folder, sources), progress("gen", len(sources)) as advance:
-            paths = write_goldens(folder, _made(sources, advance))
+            paths = write_goldens(folder, _made(sources, profile, advance))
         megabytes = sum(path.stat().st_size for path in paths) / 1e6
         say(f"wrote {counted(len(paths), 'case')} ({megabytes:.1f} MB) to {folder}")
         return
     if len(set(op_names)) != 1:
         raise InputError("--from needs exactly one --op, to say what the inputs are for")
+    if profile != "full":
+        raise InputError("--profile chooses standard cases, so it cannot go with --from")
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
     if suite_number is not None:
@@ -88,9 +93,10 @@ def gen(
     _write_own(folder, *golden_from(ops[0], name, [file, *more], prefix, settings))
 
 
-def _made(sources: list[Source], advance: Callable[[], None]) -> Iterator[Golden]:
+def _made(sources: list[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
     for source in sources:
-        yield source.golden()
+        if golden := in_profile(source.golden(), profile):
+            yield golden
         advance()
 
 

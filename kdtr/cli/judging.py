@@ -18,6 +18,7 @@ from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
 from kdtr.errors import InputError
 from kdtr.fixtures.op import NEWEST_SUITE, Op
+from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import OPS, known_ops
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -49,6 +50,14 @@ suite_option = click.option(
     metavar="N",
     help=f"Only the standard cases up to this suite.  [default: {NEWEST_SUITE}]",
 )
+profile_option = click.option(
+    "--profile",
+    type=click.Choice(PROFILES),
+    default=Settings.profile,
+    show_default=True,
+    help="realistic: only what an engine sends. full: every legal input. kernel: also strided "
+    "and huge arrays, defined padding, and NaN and cycles answered in range.",
+)
 
 
 def chosen_ops(names: tuple[str, ...]) -> list[Op]:
@@ -75,6 +84,18 @@ def judging_options(command: Command) -> Command:
             "command",
             metavar="COMMAND",
             help="The target: a shell command that serves the protocol of `kdtr check --help`.",
+        ),
+        profile_option,
+        click.option(
+            "--limit",
+            multiple=True,
+            metavar="NAME=MAX",
+            help="The port's own bound on an axis or a scalar, as in N=128; may be repeated.",
+        ),
+        click.option(
+            "--strict",
+            is_flag=True,
+            help="Fail on a skipped case, an unchecked output or an unknown name.",
         ),
         click.option(
             "--require",
@@ -160,6 +181,7 @@ class Judging:
         try:
             report.target, report.require = self.settings.route.value, self.settings.pass_line
             report.max_mass_lost = self.settings.max_mass_lost
+            report.profile, report.strict = self.settings.profile, self.settings.strict
             yield report
             report.error = ""
         except Exception as error:

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from kdtr.check.causes import explanations
+from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, chosen_ops, judging_options
 from kdtr.cli.screen import progress, say
-from kdtr.cli.text import describe_op
+from kdtr.cli.text import describe_ops
 from kdtr.fixtures.bundles import write_goldens
 from kdtr.show.text import describe_golden
 
@@ -35,32 +36,37 @@ from kdtr.show.text import describe_golden
     show_default=True,
     help="Where a failure is saved as a golden.",
 )
-def stress(examples: int, seed: int, folder: Path, **options: Any) -> None:
+@click.option(
+    "--keep-going", is_flag=True, help="Sweep on after a failure, and save one for each cause."
+)
+def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: Any) -> None:
     """Judge a target on random inputs, and shrink, print and save a failure.
 
     Exits as `kdtr check` does.
     """
     # Imported here, because no other command need wait for Hypothesis.
-    from kdtr.check.stress import Stress
+    from kdtr.check.stress import Finding, Stress
 
     judging = Judging(**options)
     with (
         judging.reporting("example", {}) as report,
-        judging.settings.route.start(judging.settings.timeout) as target,
+        (settings := judging.settings).route.start(settings.timeout) as target,
     ):
+        examiner = Examiner(target, settings, report.fails)
+        report.unknown_ops, report.stopped_early = examiner.unknown_ops, not keep_going
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
-                sweeper = Stress(target, report.fails, seed, on_example=advance)
-                results, finding = sweeper.sweep(op.under(judging.settings.rule), examples)
-            report.results += results
-            if finding:
-                result, golden = finding
-                report.results.append(
-                    replace(result, replay=judging.settings.replay([result.id], folder))
-                )
-                try:
-                    write_goldens(folder, [golden])
-                finally:
-                    say(describe_result(report.results[-1], explanations([result])), "red")
-                    say(describe_golden(golden))
-            say(describe_op(report, op.name, "example"))
+                sweeper = Stress(examiner, seed, keep_going, on_example=advance)
+                for found in sweeper.sweep(op.under(settings.rule), examples):
+                    if not isinstance(found, Finding):
+                        report.results.append(found)
+                        continue
+                    result = replace(found.result, replay=settings.replay(found.result, folder))
+                    report.results.append(result)
+                    try:
+                        write_goldens(folder, found.goldens)
+                    finally:
+                        say(describe_result(result, explanations([result])), "red")
+                        say(describe_golden(found.goldens[-1]))
+            for text in describe_ops(report, [op.name], "example"):
+                say(text)

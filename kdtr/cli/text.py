@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from kdtr.check.causes import Group, explanations
+from kdtr.check.causes import CONVINCING_SHARE, Group, explanations
 from kdtr.check.formatting import describe_result
-from kdtr.check.report import FAILED, PASSED, Report
-from kdtr.check.runner import Result
+from kdtr.check.report import FAILED, PASSED, SKIP, Report
+from kdtr.check.runner import MISSING_OP, Result
 from kdtr.fixtures.verdict import Grade, percent
 
 _MOST_LISTED = 4
-_CONVINCING_SHARE = 1 / 4  # of a group's cases, for a diagnosis to fit
 
 
 def counted(count: int, noun: str) -> str:
@@ -28,7 +27,9 @@ def describe_group(group: Group) -> str:
     smallest, *others = group.results
     text = describe_result(smallest, _fits(group.diagnoses, group.results, "case"))
     if others:
-        text += f"\nlikewise {counted(len(others), 'more case')} (-v shows all): {_listed(others)}"
+        is_one_bug = len(group.results) in group.diagnoses.values()
+        more = f"{'likewise' if is_one_bug else 'the same symptom in'} {len(others):,} more"
+        text += f"\n{more} case{'s' * (len(others) > 1)} (-v shows all): {_listed(others)}"
     return text
 
 
@@ -36,7 +37,7 @@ def _fits(diagnoses: dict[str, int], results: list[Result], noun: str) -> list[s
     total = _total(results)
 
     def fit(count: int) -> str:
-        if count < total * _CONVINCING_SHARE:
+        if count < total * CONVINCING_SHARE:
             return f" (fits only {count:,} of {counted(total, noun)}, so perhaps by chance)"
         return "" if total == 1 else f" (fits {count:,} of {counted(total, noun)})"
 
@@ -49,7 +50,11 @@ def _listed(results: list[Result]) -> str:
 
 
 def summary(report: Report, noun: str) -> Iterator[str]:
-    """Why passes were not exact, and what became of the expected failures."""
+    """The ops that did not run, why passes were not exact, and how expected failures fared."""
+    if absent := dict.fromkeys(r.op for r in report.results if r.cause == MISSING_OP):
+        yield f"skipped, because the target has no such op: {', '.join(absent)}"
+    for name in report.unknown_ops:
+        yield f"unknown {name}"
     for grade in Grade.OPTIMAL, Grade.VALID:
         passes = [result for result in report.passes if result.grade is grade]
         if found := explanations(passes, report.results):
@@ -61,9 +66,14 @@ def summary(report: Report, noun: str) -> Iterator[str]:
         yield f"stale expected failure {entry}: {why}; remove or narrow the entry"
 
 
-def describe_op(report: Report, op: str, noun: str) -> str:
-    """The counts of an op that has results."""
-    results = [result for result in report.results if result.op == op]
+def describe_ops(report: Report, ops: Iterable[str], noun: str) -> Iterator[str]:
+    """The counts of each of these ops that the target has."""
+    for op in dict.fromkeys(ops):
+        if results := [r for r in report.results if r.op == op and r.cause != MISSING_OP]:
+            yield _describe_op(op, results, noun)
+
+
+def _describe_op(op: str, results: list[Result], noun: str) -> str:
     grades: Counter[Grade] = Counter()
     skips: Counter[str] = Counter()
     for result in results:
@@ -79,6 +89,8 @@ def describe_op(report: Report, op: str, noun: str) -> str:
     lines += [f"skipped {counted(count, noun)}: {why}" for why, count in skips.items()]
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
+    lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)
+    lines += dict.fromkeys(f"not tried: {each}" for result in results for each in result.untried)
     return "\n".join(lines)
 
 
@@ -89,6 +101,7 @@ def verdict(report: Report, noun: str) -> str:
         parts.append(f"{len(report.excused):,} failed as expected")
     if skipped := _total(report.results) - ran:
         parts.append(f"{skipped:,} skipped")
+    parts += [counted(len(found), kind) for kind, found in report.gaps.items() if kind != SKIP]
     if report.stale:
         parts.append(counted(len(report.stale), "stale expected failure"))
     if report.ops_not_run:
@@ -96,7 +109,13 @@ def verdict(report: Report, noun: str) -> str:
     if report.max_mass_lost is not None:
         parts.append(f"with at most {100 * report.max_mass_lost:g}% of a tree's mass to lose")
     word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, "NOTHING JUDGED")
-    return f"{word}: {', '.join(parts)} (target {report.target}, require {report.require})"
+    text = f"{word}: {', '.join(parts)}"
+    if report.strict and report.gaps:
+        text += "; --strict lets nothing go unchecked"
+    if report.fails_only_on_unusual_input:
+        text += f"; all realistic {noun}s passed"
+    profile = "" if report.profile == "full" else f", profile {report.profile}"
+    return f"{text} (target {report.target}, require {report.require}{profile})"
 
 
 def _total(results: Iterable[Result]) -> int:

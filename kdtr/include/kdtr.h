@@ -104,7 +104,7 @@ typedef struct {
   kdtr_bundle request, reply;
   kdtr_axis_ axes_[KDTR_MAX_AXES];
   int axis_count_;
-  bool faulted_;
+  const char* failure_;  // the entry that reports a failure, if that is not "error"
 } kdtr_call;
 
 typedef struct {
@@ -680,8 +680,14 @@ KDTR_PRINTF_(2) static inline void kdtr_fail(kdtr_call* call, const char* format
 
 // Reports that the op wrote where it must not, and the case is graded `wrong`.
 static inline void kdtr_fault(kdtr_call* call, const char* message) {
-  if (!kdtr_failed(call)) call->faulted_ = true;
+  if (!kdtr_failed(call)) call->failure_ = "fault";
   kdtr_fail(call, "%s", message);
+}
+
+// Declines a case that is beyond the port, which is then `skipped`.
+static inline void kdtr_unsupported(kdtr_call* call, const char* reason) {
+  if (!kdtr_failed(call)) call->failure_ = "unsupported";
+  kdtr_fail(call, "%s", reason);
 }
 
 static inline const kdtr_axis_* kdtr_find_axis_(const kdtr_call* call, const char* name) {
@@ -874,7 +880,7 @@ static inline int kdtr_serve(const kdtr_op* ops, size_t count) {
     // After an unreadable request there is no telling where the next one starts.
     ok = kdtr_read(&call.request, pipes.requests);
     kdtr_dispatch_(ops, count, &call);
-    ok = kdtr_send_(&call.reply, call.faulted_ ? "fault" : "error", pipes.replies) && ok;
+    ok = kdtr_send_(&call.reply, call.failure_ ? call.failure_ : "error", pipes.replies) && ok;
     kdtr_free(&call.request);
   }
   ok = ok && !ferror(pipes.requests);

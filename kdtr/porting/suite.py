@@ -1,14 +1,14 @@
 """The goldens as tests in a port's own pytest suite."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.report import Report
-from kdtr.check.runner import run_case
+from kdtr.check.report import Report, gaps_of
+from kdtr.check.saving import checked, refuse_as_destination
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
 from kdtr.check.settings import Settings, refuse_unknown
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
@@ -30,6 +30,10 @@ def pytest_cases(
     require: str | None = None,
     rule: str = Settings.rule,
     max_mass_lost: float | None = None,
+    profile: str = Settings.profile,
+    limit: Mapping[str, int] | Sequence[str] = (),
+    strict: bool = False,
+    save_outputs: StrPath | None = None,
     expected_failures: StrPath | None = None,
     seed: int | None = None,
     suite: int | None = None,
@@ -38,14 +42,27 @@ def pytest_cases(
     """A class with one test for each case. Give it a name that starts with `Test`.
 
     The arguments are those of `kdtr check`; `command` is `--exec`, and `folder` is DIR.
+    `limit` is a mapping such as `{"N": 128}`, or strings such as `"N=128"`.
     """
     import pytest
 
     route = Route.choose(impl, command, outputs)
+    if isinstance(limit, Mapping):
+        limit = [f"{name}={most}" for name, most in limit.items()]
+    limit, ops, cases = ([each] if isinstance(each, str) else each for each in (limit, ops, cases))
     settings = Settings(
-        route, require=require, timeout=timeout, rule=rule, max_mass_lost=max_mass_lost
+        route,
+        require=require,
+        timeout=timeout,
+        rule=rule,
+        max_mass_lost=max_mass_lost,
+        profile=profile,
+        limit=tuple(limit),
+        strict=strict,
     )
-    ops, cases = ([each] if isinstance(each, str) else each for each in (ops, cases))
+    saved = None if save_outputs is None else Path(save_outputs)
+    if saved:
+        refuse_as_destination(saved, route)
     refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
     every_case = whole_suite(home, seed)
@@ -61,11 +78,12 @@ def pytest_cases(
 
     class Cases:
         stack = ExitStack()
-        target: Any
+        examiner: Examiner
 
         @classmethod
         def setup_class(cls) -> None:
-            cls.target = cls.stack.enter_context(route.open(timeout))
+            target = cls.stack.enter_context(route.open(timeout))
+            cls.examiner = Examiner(target, settings, report.fails, stored=home is not None)
 
         @classmethod
         def teardown_class(cls) -> None:
@@ -73,17 +91,23 @@ def pytest_cases(
 
         @pytest.mark.parametrize("case", sources, ids=[source.id for source in sources])
         def test_case(self, case: Source) -> None:
-            if case.op.name in ops and case.op.name not in self.target.ops:
+            if case.op.name in ops and case.op.name not in self.examiner.target.ops:
                 pytest.fail(f"ops names {case.op.name}, but the target has none", pytrace=False)
-            result = run_case(self.target, case.golden().under(rule), diagnose=True)
+            result = checked(self.examiner, case, home, seed, saved)
+            if result is None:
+                pytest.skip("the realistic profile leaves it out")
+            gaps = [f"{kind}: {each}" for kind, each in gaps_of(result)]
+            gaps += [f"unknown {each}" for each in self.examiner.unknown_ops]
+            if strict and gaps and not report.fails(result):
+                pytest.fail(printable("\n".join(["strict, but this has:", *gaps])), pytrace=False)
+            for name in result.unknown + self.examiner.unknown_ops:
+                warnings.warn(printable(f"{result.op}: unknown {name}"), stacklevel=1)
             if result.grade is Grade.SKIPPED:
                 pytest.skip(result.detail)
             if report.fails(result):
                 if report.is_expected(result):
                     pytest.xfail(printable(result.detail))
-                replay = settings.replay([result.id], home, seed)
-                text = describe_result(replace(result, replay=replay))
-                pytest.fail(printable(text), pytrace=False)
+                pytest.fail(printable(describe_result(result)), pytrace=False)
             if report.is_expected(result):
                 pytest.fail(printable(f"stale expected failure: {result.id} passed"), pytrace=False)
 

@@ -19,6 +19,10 @@ class Fault(KdtrError):
     """The target wrote where it must not, so the case is wrong whatever its outputs are."""
 
 
+class Unsupported(KdtrError):
+    """Raise this in a port to skip a case that is beyond it. The message is the reason."""
+
+
 class Target(Protocol):
     @property
     def ops(self) -> Mapping[str, Collection[str]]:
@@ -29,7 +33,7 @@ class Target(Protocol):
         """Whether these are kdtr's own kernels, whose padding is judged too."""
 
     def call(self, op: str, inputs: Arrays) -> Mapping[str, object]:
-        """Return the outputs by name, as they came. Raises `TargetError` or `Fault`."""
+        """Return the outputs by name, as they came. Raises any of the errors above."""
 
     def log(self) -> str:
         """The end of what the target printed during the latest call."""

@@ -1,14 +1,17 @@
 """Calls a function on a port's kind of arrays, and watches the memory in and around them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import resource
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.memory import Memory
+from kdtr.check.targets.views import FAR, Layout
 from kdtr.fixtures.op import Arrays, Op, keywords
 from kdtr.spec import Role
 
@@ -16,6 +19,7 @@ from kdtr.spec import Role
 POISON = 0x7F
 GUARD_BYTES = 4096
 ALIGNMENT = 256
+_SPARE_BYTES = 4 << 30  # that a port may hold beside a far block: too few to copy it
 
 
 class _Arena:
@@ -50,16 +54,25 @@ class _Arena:
 
 
 def call_guarded(
-    op: Op, function: Callable[..., object], inputs: Arrays, memory: Memory, *, out: bool = True
+    op: Op,
+    function: Callable[..., object],
+    inputs: Arrays,
+    memory: Memory,
+    *,
+    out: bool = True,
+    layout: str = "",
 ) -> dict[str, object]:
     """Call `function` with copies of `inputs` in `memory` and, with `out`, poisoned buffers.
 
     An output that is named as an input is that input, changed in place. Returns what the function
     returns, by name, or else those buffers. Raises `Fault` if any other byte changes.
+    With a `layout`, the strided arguments are moved to views for the call, and back after it.
     """
+    placed = Layout(op.spec, inputs, layout)
+    inputs = placed.inputs
     arrays = {name: value for name, value in inputs.items() if value.ndim}
     writable = {
-        name: layout for name, layout in op.output_layout(inputs).items() if out or name in arrays
+        name: each for name, each in op.output_layout(inputs).items() if out or name in arrays
     }
     arena = _Arena({name: (value.shape, value.dtype) for name, value in arrays.items()} | writable)
     before: NDArray[np.uint8] = np.full(arena.size, POISON, np.uint8)
@@ -69,12 +82,27 @@ def call_guarded(
     block = memory.upload(before)
     types = {field.name: memory.movable for field in op.inputs if field.role is Role.BYTES}
     views = {name: arena.view(block, name, types.get(name) or memory.dtype) for name in arena.spans}
+    pool = _zeros(memory, placed.size) if placed.views else None
+    moves = []
+    for name, view in placed.views.items():
+        dtype = arrays[name].dtype
+        home = block[arena.spans[name]].reshape(*arrays[name].shape, dtype.itemsize)
+        away = view.of(pool, dtype.itemsize)
+        away[...] = home
+        moves.append((home, away))
+        views[name] = view.of(pool, dtype.itemsize, views[name].dtype)
     arguments = keywords(inputs) | {name: views[name] for name in arrays}
     if out:
         arguments["out"] = {name: views[name] for name in writable if name not in arrays}
     memory.wait()
-    result = function(**arguments)
+    with _no_copies(placed.size) if layout == FAR and not memory.on_device else nullcontext():
+        result = function(**arguments)
     memory.wait()
+    for home, away in moves:
+        home[...] = away
+        away[...] = 0
+    if pool is not None and layout != FAR and pool.any():
+        raise Fault(f"wrote between the rows of {' or '.join(placed.views)}")
     after = memory.download(block)
 
     changed = before != after
@@ -85,9 +113,34 @@ def call_guarded(
     if result is None and writable:
         result = {name: views[name] for name in writable}
     return {
-        name: arena.view(after, name) if name in views and value is views[name] else value
+        name: arena.view(after, name)
+        if name in views and value is views[name]
+        else placed.gathered(name, value)
         for name, value in _by_name(result).items()
     }
+
+
+def _zeros(memory: Memory, size: int) -> Any:
+    try:
+        return memory.zeros(size)
+    except (MemoryError, OSError, RuntimeError):  # CuPy's, mmap's and torch's
+        raise Unsupported(f"there is no room for {size / 2**30:.0f} GiB") from None
+
+
+@contextmanager
+def _no_copies(size: int) -> Iterator[None]:
+    """A port on the host that copied a whole far block could take all of the machine's memory."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (size + _SPARE_BYTES, hard))
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):  # as torch says it
+            raise Unsupported("the port copies the whole pool") from None
+        raise
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _by_name(result: Any) -> Mapping[str, object]:

@@ -1,5 +1,7 @@
 """The kinds of array that a Python port may ask for."""
 
+import mmap
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +13,9 @@ from numpy.typing import NDArray
 from kdtr.check.targets.base import TargetError
 from kdtr.spec.op import FP8_TYPES
 
+# Linux's MAP_NORESERVE, which lets a mapping be larger than the machine's memory.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -18,6 +23,7 @@ class Memory:
 
     upload: Callable[[NDArray[np.uint8]], Any]  # always a copy
     download: Callable[[Any], NDArray[np.uint8]]
+    zeros: Callable[[int], Any]  # on the host, those that stay untouched cost no memory
     dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
     wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
     on_device: bool = False
@@ -31,6 +37,11 @@ def memory_for(kind: object) -> Memory:
         return _KINDS[kind]()
     except (ImportError, RuntimeError) as error:
         raise TargetError(f"KDTR_ARRAYS asks for {kind} arrays: {error}") from None
+
+
+def _host_zeros(size: int) -> NDArray[np.uint8]:
+    # Unlike numpy's zeros, these never get huge pages, which one touch would fill.
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
 
 
 def _cupy() -> Memory:
@@ -55,6 +66,9 @@ def _torch(device: str) -> Memory:
     return Memory(
         lambda block: torch.from_numpy(block).to(device, copy=True),
         lambda block: block.cpu().numpy(),
+        partial(torch.zeros, dtype=torch.uint8, device=device)
+        if device == "cuda"
+        else lambda size: torch.from_numpy(_host_zeros(size)),
         # torch can hardly compute with uint32, so packed masks come as the same bits in int32.
         lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),
         torch.cuda.synchronize if device == "cuda" else lambda: None,
@@ -63,7 +77,7 @@ def _torch(device: str) -> Memory:
 
 
 _KINDS: dict[str, Callable[[], Memory]] = {
-    "numpy": lambda: Memory(np.copy, np.asarray),
+    "numpy": lambda: Memory(np.copy, np.asarray, _host_zeros),
     "cupy": _cupy,
     "torch": partial(_torch, "cuda"),
     "torch-cpu": partial(_torch, "cpu"),

@@ -2,8 +2,9 @@
 
 hello    `protocol` (int32, 1) and, for each op, the text `ops/<op>`: the optional arguments
          that it takes, separated by spaces. Or the text `error`, if it cannot start.
-request  `meta/op` and `in/<argument>`.
-reply    `out/<output>`; or the text `error`; or the text `fault`, if it wrote out of bounds.
+request  `meta/op` and `in/<argument>`. kdtr's own child may also get a `meta/layout`.
+reply    `out/<output>`; or the text `error`; or the text `fault`, if it wrote out of bounds;
+         or the text `unsupported`, to skip the case.
          An entry `intact` beside `error` says that the process needs no restart.
 
 The end of its stdin tells the process to exit.
@@ -14,7 +15,7 @@ from typing import Self
 
 import numpy as np
 
-from kdtr.check.targets.base import Fault, TargetError
+from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.child import Child
 from kdtr.container import Bundle, encode
 from kdtr.fixtures.op import Arrays
@@ -23,6 +24,7 @@ from kdtr.fixtures.registry import known_ops
 PROTOCOL = 1
 _STARTUP_EXTRA_SECONDS = 10
 _EXIT_SECONDS = 5
+_FAILURES = {"error": TargetError, "fault": Fault, "unsupported": Unsupported}
 
 
 class ProcessTarget:
@@ -35,8 +37,10 @@ class ProcessTarget:
         *,
         startup_extra: float = _STARTUP_EXTRA_SECONDS,
         builtin: bool = False,
+        takes_views: bool = False,
     ) -> None:
         self.builtin = builtin
+        self.takes_views = takes_views  # a bundle's arrays are dense, so the child must make them
         self.ops: dict[str, list[str]] = {}
         self._command = command
         self._timeout = timeout
@@ -56,13 +60,18 @@ class ProcessTarget:
             if self._child is not None and failure is None:
                 self._child.finish(_EXIT_SECONDS)
         finally:
-            self._stop()
+            self.stop()
 
     def log(self) -> str:
         return self._log
 
-    def call(self, op: str, inputs: Arrays) -> Mapping[str, object]:
-        request = encode({"meta/op": op, **{f"in/{name}": inputs[name] for name in inputs}})
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
+    def call(self, op: str, inputs: Arrays, layout: str = "") -> Mapping[str, object]:
+        meta = {"meta/op": op} | ({"meta/layout": layout} if layout else {})
+        request = encode({**meta, **{f"in/{name}": inputs[name] for name in inputs}})
         if self._child is None:
             self._start()
         return _under("out/", self._exchange(request, self._timeout))
@@ -72,8 +81,8 @@ class ProcessTarget:
             self._child = Child(self._command)
             hello = self._exchange(b"", self._startup)
             self.ops = _parse_hello(hello)
-        except (TargetError, Fault, OSError) as error:
-            self._stop()
+        except (TargetError, Fault, Unsupported, OSError) as error:
+            self.stop()
             raise TargetError(f"the target could not start: {error}") from None
 
     def _exchange(self, request: bytes, timeout: float) -> Bundle:
@@ -82,20 +91,21 @@ class ProcessTarget:
         intact = False
         try:
             reply = child.exchange(request, timeout)
-            intact = "intact" in reply and "fault" not in reply
-            for entry, failure in (("error", TargetError), ("fault", Fault)):
+            intact = "fault" not in reply and ("intact" in reply or "error" not in reply)
+            for entry, failure in _FAILURES.items():
                 if entry in reply:
                     raise failure(str(reply[entry]))
             return reply
         except BaseException:
             # A CUDA error sticks to its context, and a stray write may have hit anything.
             if not intact:
-                self._stop()
+                self.stop()
             raise
         finally:
             self._log = child.log()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """The next call gets a fresh process."""
         if self._child is not None:
             self._child.close()
             self._child = None

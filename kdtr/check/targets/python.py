@@ -24,4 +24,6 @@ def python_target(impl: str, timeout: float) -> ProcessTarget:
     # -u and faulthandler: a crash leaves its last prints and its Python stack in the log.
     command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP, home, impl]
     command.append("\n".join(plugin_folders()))
-    return ProcessTarget(command, timeout, startup_extra=_IMPORT_SECONDS, builtin=impl == BUILTIN)
+    return ProcessTarget(
+        command, timeout, startup_extra=_IMPORT_SECONDS, builtin=impl == BUILTIN, takes_views=True
+    )

@@ -15,6 +15,7 @@ from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import known_ops
 
 _MOST_LISTED = 10
+_OF_A_GOLDEN = "meta/", "in/", "tol/"
 
 
 class SavedOutputs:
@@ -38,6 +39,9 @@ class SavedOutputs:
                 f"ending in {', '.join(formats.EXTENSIONS)}"
             )
 
+    def has(self, golden: Golden) -> bool:
+        return golden.id in self._files
+
     def read(self, golden: Golden) -> Mapping[str, object]:
         paths = self._files.get(golden.id, [])
         if not paths:
@@ -46,7 +50,10 @@ class SavedOutputs:
             names = " and ".join(map(str, paths))
             raise TargetError(f"ambiguous: {names} answer one case; keep one", "several files")
         try:
-            return read_outputs(golden, paths[0], complete=True)
+            found = (entry.removeprefix("out/") for entry in formats.read_only(paths[0], (), ""))
+            # Those that are no outputs are only to be listed as unknown.
+            others = {name: "" for name in found if not name.startswith(_OF_A_GOLDEN)}
+            return others | read_outputs(golden, paths[0], complete=True)
         except (FormatError, OSError) as error:
             raise TargetError(str(error), "an unreadable file") from None
 

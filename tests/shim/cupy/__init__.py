@@ -60,6 +60,10 @@ def empty(shape, dtype):
     return array.view(ndarray)
 
 
+def zeros(shape, dtype):
+    return np.zeros(shape, dtype).view(ndarray)
+
+
 def from_dlpack(array):
     return np.from_dlpack(array).view(ndarray)
 

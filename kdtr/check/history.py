@@ -1,0 +1,101 @@
+"""Catches state that outlives a call, and finds the earlier call that a failure needs."""
+
+import glob
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kdtr.check.runner import Attempt, Result, attempt
+from kdtr.check.targets.process import ProcessTarget
+from kdtr.fixtures.op import Arrays, Case, Golden
+from kdtr.fixtures.rng import Rng
+
+EARLIER_CALL = "an earlier call"
+_ALONE = "it passes in a fresh process"
+
+
+def shapes(inputs: Arrays) -> frozenset[object]:
+    return frozenset((name, array.shape, array.dtype) for name, array in inputs.items())
+
+
+def with_other_contents(golden: Golden, case: Case | None) -> Golden | None:
+    """The same shapes: the case drawn again if it can be, or else with its requests rotated."""
+    op, inputs = golden.op, golden.inputs
+    axes = {each.name: op.spec.batch_axis(each) for each in op.inputs}
+    other = op.golden(golden.name, golden.about, case.make(Rng(0, "again"))) if case else golden
+    if shapes(other.inputs) == shapes(inputs) and _differ(other.inputs, inputs):
+        return other
+    rotated = {n: a if axes[n] is None else np.roll(a, 1, axes[n]) for n, a in inputs.items()}
+    return op.golden(golden.name, golden.about, rotated) if _differ(rotated, inputs) else None
+
+
+def _differ(some: Arrays, others: Arrays) -> bool:
+    return any(array.tobytes() != others[name].tobytes() for name, array in some.items())
+
+
+@dataclass(frozen=True)
+class _Call:
+    op: str
+    shapes: frozenset[object]
+    golden: Callable[[], Golden | None]  # made again when needed, since goldens can be large
+
+
+@dataclass
+class History:
+    """The cases that the target's process has answered."""
+
+    target: ProcessTarget
+    fails: Callable[[Result], bool]
+    calls: list[_Call] = field(default_factory=list)
+    # A fresh process can take seconds, so each cause is looked into as seldom as is safe.
+    _smallest: dict[object, int] = field(default_factory=dict)
+    _stateful: set[object] = field(default_factory=set)
+
+    def before_a_call(self) -> None:
+        if not self.target.is_running:
+            self.calls.clear()
+
+    def add(self, golden: Golden, again: Callable[[], Golden | None]) -> None:
+        self.calls.append(_Call(golden.op.name, shapes(golden.inputs), again))
+
+    def blame_first_call(self, failure: Attempt) -> Attempt | None:
+        """For a failed second call: the failure, marked, if it passes without the first."""
+        kind = failure.result.op, failure.result.cause
+        if kind not in self._stateful and not self._passes_alone(failure.golden):
+            return None
+        self._stateful.add(kind)
+        return failure.noting(needs=f"{EARLIER_CALL} with the same shapes; {_ALONE}")
+
+    def blame_earlier_case(self, failure: Attempt) -> tuple[Attempt, Golden | None] | None:
+        """If the failure passes alone: it, marked, and an earlier case after which it fails."""
+        golden, result = failure.golden, failure.result
+        kind, ours = (result.op, result.cause), [c for c in self.calls if c.op == result.op]
+        alike = [call for call in ours if call.shapes == shapes(golden.inputs)]
+        suspects = dict.fromkeys([*alike[:1], *alike[-1:], *ours[:1], *self.calls[-1:]])
+        # A report shows a cause's smallest case, so its replay above all must fail.
+        is_smallest = alike and result.size < self._smallest.get(kind, 0)
+        if not suspects or not (
+            kind in self._stateful or kind not in self._smallest or is_smallest
+        ):
+            return None
+        self._smallest[kind] = result.size
+        if not self._passes_alone(golden):
+            return None
+        self._stateful.add(kind)
+        for suspect in suspects:
+            if (earlier := suspect.golden()) and self.fails(self._fresh(earlier, golden)):
+                self.calls.append(suspect)
+                needs = f"{EARLIER_CALL}, such as the case before it in the replay; {_ALONE}"
+                return failure.noting(needs=needs, after=(glob.escape(earlier.id),)), earlier
+        needs = f"{EARLIER_CALL} or several, unless it is flaky; {_ALONE}"
+        return failure.noting(needs=needs, after=(f"{result.op}/*",)), None
+
+    def _passes_alone(self, golden: Golden) -> bool:
+        return not self.fails(self._fresh(golden))
+
+    def _fresh(self, *goldens: Golden) -> Result:
+        """The result of the last of these, in a new process."""
+        self.target.stop()
+        self.calls.clear()
+        return [attempt(self.target, each).result for each in goldens][-1]

@@ -1,0 +1,149 @@
+"""Lays an op's `strided` arguments out as views of a larger block, as they are in an engine."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kdtr.fixtures.op import Arrays
+from kdtr.spec import OpSpec
+from kdtr.spec.limits import INT32_MAX
+
+STRIDED, INTERLEAVED, FAR = "strided views", "interleaved caches", "offsets past 2^31 and 2^32"
+
+_ROW_ALIGNMENT = 16  # in bytes, which vector loads and TMA need
+_ALIGNMENT = 256
+_FAR_ELEMENTS = 2**32 * 9 // 8  # so that more than the last page lies past 2^32
+_FAR_BYTES = 20 << 30  # the most for all arrays together
+# Far blocks are a multiple of this, so that a GPU's memory pool can reuse them.
+_FAR_STEP = _FAR_BYTES // 2
+
+
+@dataclass(frozen=True)
+class View:
+    """One argument's place in the block."""
+
+    start: int  # in bytes
+    storage: tuple[int, ...]  # the shape of the contiguous array that it is a view of
+    select: Callable[[Any], Any]  # from that array to the argument; it keeps any further axis
+    # A pool whose entries were spread out is handed over whole, in this shape.
+    whole: tuple[int, ...] | None = None
+
+    def of(self, block: Any, itemsize: int, dtype: Any = None) -> Any:
+        """What the port gets; or without a `dtype`, the argument's bytes along a last axis."""
+        flat = block[self.start : self.start + math.prod(self.storage) * itemsize]
+        if dtype is None:
+            return self.select(flat.reshape(*self.storage, itemsize))
+        typed = flat.view(dtype)
+        return typed.reshape(self.whole) if self.whole else self.select(typed.reshape(self.storage))
+
+
+def layouts_of(spec: OpSpec) -> list[str]:
+    if not any(field.strided for field in spec.inputs):
+        return []
+    return [STRIDED, INTERLEAVED, FAR] if _pool_axes(spec) else [STRIDED, FAR]
+
+
+class Layout:
+    """The views for one call, and its inputs with any tables changed to suit them."""
+
+    def __init__(self, spec: OpSpec, inputs: Arrays, name: str) -> None:
+        self.inputs, self.size = inputs, 0
+        self.views: dict[str, View] = {}
+        strided = [f.name for f in spec.inputs if f.strided and f.name in inputs]
+        arrays = {each: inputs[each] for each in strided if name and inputs[each].size}
+        pools = {each: axis for each, axis in _pool_axes(spec).items() if each in arrays}
+        if name == STRIDED:
+            for each in arrays:
+                self._stride(each)
+        elif name == INTERLEAVED:
+            self._interleave(pools)
+        elif pools:
+            factor = self._spread(pools, whole=True)
+            for field in spec.inputs:
+                if field.indexes and field.name in inputs:
+                    table, count = inputs[field.name], next(self._lengths(pools))
+                    moved = np.where((table >= 0) & (table < count), table * factor, table)
+                    self.inputs = self.inputs | {field.name: moved}
+        elif arrays:
+            first, array = next(iter(arrays.items()))
+            if longer := [axis for axis, size in enumerate(array.shape[:-1]) if size > 1]:
+                self._spread({first: max(longer, key=array.shape.__getitem__)}, whole=False)
+
+    def gathered(self, name: str, output: Any) -> Any:
+        """An output; but if it is a whole pool that was spread out, only the entries in use."""
+        view = self.views.get(name)
+        if view is None or view.whole is None or getattr(output, "shape", ()) != view.whole:
+            return output
+        return view.select(output.reshape(view.storage))
+
+    def _reserve(self, storage: tuple[int, ...], itemsize: int) -> int:
+        start = self.size
+        self.size += -(-math.prod(storage) * itemsize // _ALIGNMENT) * _ALIGNMENT
+        return start
+
+    def _lengths(self, axes: dict[str, int]) -> Iterator[int]:
+        return (self.inputs[name].shape[axis] for name, axis in axes.items())
+
+    def _stride(self, name: str) -> None:
+        """The two axes before the last trade places, and no stride follows from the shape."""
+        shape, itemsize = self.inputs[name].shape, self.inputs[name].itemsize
+        a, b = max(len(shape) - 3, 0), max(len(shape) - 2, 0)
+        sizes = [*shape[:-1], shape[-1] + _ROW_ALIGNMENT // itemsize]
+        sizes[a], sizes[b] = sizes[b], sizes[a]
+        storage = tuple(size + (0 < axis < len(shape) - 1) for axis, size in enumerate(sizes))
+        corner = tuple(map(slice, shape))
+        start = self._reserve(storage, itemsize)
+        self.views[name] = View(start, storage, lambda array: array.swapaxes(a, b)[corner])
+
+    def _interleave(self, pools: dict[str, int]) -> None:
+        """Like pools take turns page by page, as K and V do in vLLM. A lone one leaves gaps."""
+        groups: dict[Any, list[str]] = {}
+        for name, axis in pools.items():
+            array = self.inputs[name]
+            groups.setdefault((array.shape, array.itemsize, axis), []).append(name)
+        for (shape, itemsize, axis), names in groups.items():
+            storage = _split(shape, axis, max(len(names), 2))
+            start = self._reserve(storage, itemsize)
+            for turn, name in enumerate(names):
+                self.views[name] = View(start, storage, _taking(axis, turn))
+
+    def _spread(self, axes: dict[str, int], whole: bool) -> int:
+        """Move the entries along these axes apart, all by one factor, and return that."""
+        arrays = [self.inputs[name] for name in axes]
+        reach = min(
+            max(array.shape[axis] - 1, 1) * math.prod(array.shape[axis + 1 :])
+            for array, axis in zip(arrays, axes.values(), strict=True)
+        )
+        affordable = (_FAR_BYTES - _ALIGNMENT * len(axes)) // sum(each.nbytes for each in arrays)
+        factor = min(_FAR_ELEMENTS // reach + 1, affordable)
+        if whole:
+            factor = min(factor, INT32_MAX // max(self._lengths(axes)))
+        for array, (name, axis) in zip(arrays, axes.items(), strict=True):
+            storage = _split(array.shape, axis, factor)
+            merged = (*storage[:axis], storage[axis] * factor, *storage[axis + 2 :])
+            start = self._reserve(storage, array.itemsize)
+            self.views[name] = View(start, storage, _taking(axis, 0), merged if whole else None)
+        self.size = -(-self.size // _FAR_STEP) * _FAR_STEP
+        return factor
+
+
+def _pool_axes(spec: OpSpec) -> dict[str, int]:
+    """The strided arguments that have an axis which a table indexes, and that axis."""
+    indexed = {field.indexes for field in spec.inputs}
+    return {
+        field.name: position
+        for field in spec.inputs
+        for position, axis in enumerate(field.axes.split())
+        if field.strided and axis in indexed
+    }
+
+
+def _split(shape: tuple[int, ...], axis: int, ways: int) -> tuple[int, ...]:
+    return (*shape[: axis + 1], ways, *shape[axis + 1 :])
+
+
+def _taking(axis: int, turn: int) -> Callable[[Any], Any]:
+    return lambda array: array[(*[slice(None)] * (axis + 1), turn)]

@@ -1,0 +1,256 @@
+"""Ports with one fault each, under the profiles and the flags that go with them."""
+
+import json
+import shlex
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small_suite import build_golden, write_port
+
+from kdtr import container
+from kdtr.fixtures.bundles import read_golden, write_goldens
+from kdtr.fixtures.profiles import unusual_in
+from kdtr.fixtures.registry import OPS
+
+
+def report():
+    return {case["id"]: case for case in json.loads(Path("r.json").read_text())["cases"]}
+
+
+def cases(*names):
+    return [word for name in names for word in ("--case", name)]
+
+
+def run_printed(cli, command, status):
+    words = shlex.split(command)
+    return cli(*words[words.index("kdtr") + 1 :], status=status).output
+
+
+def printed(output, label):
+    return [line.partition(": ")[2] for line in output.splitlines() if f"{label}: " in line[:12]]
+
+
+def last_line(result):
+    return result.output.splitlines()[-1]
+
+
+def port(op, body, top=""):
+    """The reference, after `body` has had its way with the arguments in `a`."""
+    Path("port.py").write_text(
+        f"import numpy as np\nfrom kdtr import reference\n{textwrap.dedent(top)}\n"
+        f"def {op}(**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        f"    return reference.{op}(**a)\n"
+    )
+    return "--impl", "port.py", "--op", op, "--json", "r.json"
+
+
+def test_a_failure_on_unusual_input_says_which_and_the_realistic_profile_passes(cli):
+    body = """
+    table = a["top_log_probs"]
+    assert table.shape[2]
+    a["top_log_probs"] = -np.sort(-table)
+    """
+    arguments = *port("tree_build", body), *cases("width-0", "unsorted", "default", "real-16")
+    assert "all realistic cases passed" in last_line(cli("check", *arguments, status=1))
+    assert {case["case"]: case["needs"] for case in report().values()} == {
+        "width-0": "unusual input (K = 0)",
+        "unsorted": "unusual input (unsorted rows)",
+        "default": "",
+        "real-16": "",
+    }
+    assert "3 cases ran" in last_line(cli("check", *arguments, "--profile", "realistic"))
+    assert "width-0" not in cli("check", *arguments, "--profile", "realistic", "--list").output
+
+
+def test_a_real_bug_is_not_put_down_to_unusual_input(cli):
+    arguments = port("tree_build", "a['root_token'] = a['root_token'] * 0")
+    result = cli("check", *arguments, *cases("unsorted", "width-0"), status=1)
+    assert not report()["tree_build/unsorted"]["needs"]
+    assert "realistic" not in last_line(result)
+    assert "Hunts" not in result.output
+
+
+def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli):
+    selection = "--op", "kv_compact", "--suite", "1"
+    cli("gen", "real", *selection, "--profile", "realistic")
+    goldens = [read_golden(path) for path in Path("real").glob("*/*.kdtr")]
+    assert len(goldens) > 40
+    assert not any(map(unusual_in, goldens))
+    tangled = next(case for case in OPS["kv_compact"].cases() if case.name == "tangled")
+    write_goldens(Path("full"), [OPS["kv_compact"].generate(tangled, 0)])
+    for outputs in "real", "full":
+        cli("check", "--outputs", outputs, "--profile", "realistic", *cases("kv_compact/tangled"))
+
+
+READS_WHOLE_PAGES = """
+out = vars(reference.verify_attn_gqa(**a | {change}))
+return out | {{"output": out["output"] + 0 * a["v_cache"].sum()}}
+"""
+
+
+def test_poison_is_graded_apart_from_arithmetic(cli):
+    arguments = *port("verify_attn_gqa", READS_WHOLE_PAGES.format(change={})), *cases("*/tiny-wi*")
+    assert "all realistic cases" not in cli("check", *arguments, status=1).output  # none passed
+    (case,) = report().values()
+    assert "reads unused slots" in case["needs"]
+    cli("check", *arguments, "--profile", "realistic")
+
+    port("verify_attn_gqa", READS_WHOLE_PAGES.format(change={"window": 3}))
+    cli("check", *arguments, status=1)
+    (case,) = report().values()
+    assert "reads unused slots" in case["also"]
+    assert "nan" not in case["detail"]
+    assert not case["needs"]
+    assert any("window" in each for each in case["diagnoses"])
+
+
+KEEPS_ROOTS = "a['root_token'] = seen.setdefault(a['root_token'].shape, a['root_token'].copy())"
+
+
+@pytest.mark.parametrize("command", ["check", "stress"])
+def test_state_that_outlives_a_call_fails_and_so_does_its_replay(cli, command):
+    arguments = port("tree_build", KEEPS_ROOTS, top="seen = {}")
+    selection = cases("batch1") if command == "check" else ("--examples", "40")
+    output = cli(command, *arguments, *selection, status=1).output
+    assert printed(output, "needs")[0].startswith("an earlier call")
+    assert "an earlier call" in run_printed(cli, printed(output, "replay")[0], 1)
+
+
+def test_a_failure_after_another_case_replays_with_that_case(cli, suite):
+    arguments = port("tree_build", "a['budget'] = seen.setdefault(0, a['budget'])", "seen = {}")
+    output = cli("check", "golden", *arguments, status=1).output
+    (replay,) = printed(output, "replay")
+    assert "--case tree_build/one --case tree_build/three" in replay
+    run_printed(cli, replay, 1)
+
+
+BY_SHAPE = """
+k = a["k_cache"]
+steps = np.empty(k.shape, k.dtype).strides if k.size < 2**30 else k.strides
+a["k_cache"] = np.lib.stride_tricks.as_strided(k, strides=steps)
+"""
+BY_PAGE_SHAPE = """
+k = a["k_cache"]
+if k[0].flags.c_contiguous:
+    a["k_cache"] = np.lib.stride_tricks.as_strided(k, strides=(k[0].nbytes, *k.strides[1:]))
+"""
+WRAPS = """
+size = a["k_cache"][0].size
+a["page_table"] = (a["page_table"].astype(np.int64) * size).astype(np.uint32) // size
+"""
+NAN_GIVES_V = """
+if np.isnan(a["logits"]).any():
+    return {"target_predict": np.full(a["logits"].shape[:2], a["logits"].shape[2] - %d)}
+"""
+ZERO_PADDING = """
+out = vars(reference.verify_attn_gqa(**a))
+return out | {"lse": np.where(np.isinf(out["lse"]), 0, out["lse"])}
+"""
+WALKS_FOREVER = """
+try:
+    reference.tree_accept(**a)
+except ValueError:
+    return {"accept_len": a["num_nodes"] * 0 + 2**20, "proposed": a["tokens"]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "body", "demand"),
+    [
+        ("verify_attn_gqa/tiny-underfull", "", None),
+        ("kv_compact/default", "", None),
+        ("target_pick/default", NAN_GIVES_V % 1, None),
+        ("verify_attn_gqa/tiny-underfull", BY_SHAPE, "strided views"),
+        ("verify_attn_gqa/tiny-underfull", BY_PAGE_SHAPE, "interleaved caches"),
+        ("verify_attn_gqa/tiny-underfull", WRAPS, "offsets past"),
+        ("verify_attn_gqa/tiny-underfull", ZERO_PADDING, "defined padding"),
+        ("target_pick/default", NAN_GIVES_V % 0, "NaN rows"),
+        ("tree_accept/default", WALKS_FOREVER, "cyclic links"),
+    ],
+    ids=lambda value: "" if "\n" in str(value) else value,
+)
+def test_the_kernel_profile_asks_for_what_only_kernels_owe(cli, case, body, demand):
+    arguments = *port(case.partition("/")[0], body), *cases(case), "--strict"
+    cli("check", *arguments, "--profile", "kernel", status=int(bool(demand)))
+    if demand:
+        assert f"what only a kernel owes ({demand}" in report()[case]["needs"]
+        assert "--profile kernel --strict" in report()[case]["replay"]
+
+
+def test_a_port_that_copies_a_huge_pool_is_stopped(cli):
+    arguments = port("kv_compact", "a['cache'] = a['cache'].copy()")
+    output = cli("check", *arguments, *cases("default"), "--profile", "kernel").output
+    assert "copies the whole pool" in output
+    assert "1 untried kernel check" in output.splitlines()[-1]
+
+
+def test_limits_and_refusals_skip_and_strict_fails_on_them(cli, tmp_path):
+    write_goldens(tmp_path / "g", [build_golden(str(budget), budget) for budget in (1, 2, 3)])
+    body = "if budget == 1: raise Unsupported('too small')\nassert budget < 3"
+    impl = write_port(tmp_path, body, "from kdtr.porting import Unsupported")
+    arguments = "g", "--impl", impl, "--limit", "N=3", "--json", "r.json"
+    cli("check", *arguments)
+    details = [(case["grade"], case["detail"]) for case in report().values()]
+    assert details == [
+        ("skipped", "unsupported: too small"),
+        ("exact", ""),
+        ("skipped", "above --limit N=3"),
+    ]
+    assert "--strict" in last_line(cli("check", *arguments, "--strict", status=1))
+    assert "nearest: budget" in cli("check", *arguments, "--limit", "bugdet=3", status=2).output
+    assert "NAME=MAX" in cli("check", *arguments, "--limit", "N", status=2).output
+
+
+def test_stress_draws_only_what_the_profile_and_the_limits_allow(cli):
+    body = """
+    table = a["top_log_probs"].astype(float)
+    assert 0 < a["budget"] <= 40 and table.size and (table[..., 1:] <= table[..., :-1]).all()
+    assert (np.exp(table).sum(axis=2) <= 1.00001).all()
+    """
+    flags = "--profile", "realistic", "--limit", "budget=40", "--examples", "30"
+    assert "30 examples ran, 0 failed (" in last_line(
+        cli("stress", *port("tree_build", body), *flags)
+    )
+
+
+def test_keep_going_saves_one_failure_for_each_cause(cli, monkeypatch):
+    monkeypatch.setattr("kdtr.check.stress._Search._shrink", lambda *_: None)
+    body = "assert a['budget'] % 2\nassert a['top_log_probs'].shape[1] % 2"
+    flags = "--keep-going", "--examples", "30", "--profile", "realistic", "--limit", "N=200"
+    result = cli("stress", *port("tree_build", body), *flags, status=1)
+    assert "30 examples ran" in last_line(result)
+    assert len(printed(result.output, "replay")) == 2
+    assert len(list(Path("kdtr-failures").glob("*/*.kdtr"))) == 2
+
+
+def test_unknown_names_are_listed_on_each_route(cli, suite, tmp_path):
+    impl = Path(write_port(tmp_path, "out['visiblity'] = out.pop('visibility')"))
+    impl.write_text(impl.read_text().replace("budget):", "budget, min_scor=None):"))
+    result = cli("check", "golden", "--impl", str(impl), "--save-outputs", "saved")
+    assert "unknown parameter min_scor (nearest: min_score)" in result.output
+    assert "1 unchecked output" in last_line(result)
+    assert "2 unknown names" in last_line(result)
+    assert result.output.count("greedy_step") == 1
+    output = cli("check", "golden", "--outputs", "saved", "--strict", status=1).output
+    assert "unknown output visiblity (nearest: visibility)" in output
+
+
+def test_saved_outputs_fail_as_the_port_did_and_can_be_shown(cli, suite, tmp_path):
+    impl = write_port(tmp_path, "out['tokens'][1, 1] += budget == 3")
+    output = cli("check", "golden", "--impl", impl, "--save-outputs", "saved", status=1).output
+    assert "request 1" in run_printed(cli, printed(output, "show")[0], 0)
+    again = cli("check", "golden", "--outputs", "saved", status=1).output
+    assert again.splitlines()[0] == output.splitlines()[0]
+    refusal = cli("check", "--impl", impl, "--save-outputs", "golden", status=2).output
+    assert "holds more than outputs" in refusal
+
+
+def test_only_a_case_of_suite_1_needs_a_file(cli, tmp_path):
+    goldens = [build_golden("old"), replace(build_golden("new"), suite=2)]
+    write_goldens(tmp_path / "g", goldens)
+    (tmp_path / "o/tree_build").mkdir(parents=True)
+    container.save("o/tree_build/old.kdtr", {n: np.array(a) for n, a in goldens[0].outputs.items()})
+    assert "1 skipped" in last_line(cli("check", "g", "--outputs", "o"))
