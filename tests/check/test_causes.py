@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from kdtr.check.causes import explanations, group_by_cause
 from kdtr.check.runner import Result
 from kdtr.fixtures.verdict import Grade
@@ -14,15 +16,19 @@ def test_a_diagnosis_that_fits_by_chance_gives_way():
     assert explanations(run[:1], run) == {"y": 1}
 
 
-def test_causes_merge_only_under_a_diagnosis_that_fits_all_their_cases():
+def test_a_group_holds_one_diagnosis_or_else_one_symptom():
     run = [
         failure("large", "mask", "x", size=9),
         failure("small", "links", "zx", size=1),
         failure("medium", "mask", "x", size=5),
         failure("other", "token", "x"),
         failure("unknown", "token"),
+        failure("second", "mask", "y"),
+        replace(failure("odd", "token"), needs="unusual input", unusual=True),
     ]
     assert [([r.case for r in g.results], g.diagnoses) for g in group_by_cause(run)] == [
-        (["small", "medium", "large"], {"x": 3}),
-        (["other", "unknown"], {"x": 1}),
+        (["other", "small", "medium", "large"], {"x": 4}),
+        (["second"], {"y": 1}),
+        (["unknown"], {}),
+        (["odd"], {}),
     ]

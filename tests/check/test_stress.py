@@ -4,7 +4,10 @@ import pytest
 from hypothesis import strategies as st
 from small_suite import draft
 
-from kdtr.check.stress import Stress
+from kdtr.check.examiner import Examiner
+from kdtr.check.settings import Settings
+from kdtr.check.stress import Finding, Stress
+from kdtr.check.targets.route import Route
 from kdtr.container import encode
 from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
@@ -35,7 +38,11 @@ class Recording:
 
 
 def sweep(target, op, examples, **options):
-    return Stress(target, lambda result: result.grade == "wrong", **options).sweep(op, examples)
+    examiner = Examiner(target, Settings(Route("--impl", "")), lambda r: r.grade == "wrong")
+    results = list(Stress(examiner, **options).sweep(op, examples))
+    if isinstance(results[-1], Finding):
+        return results[:-1], (results[-1].result, results[-1].goldens[-1])
+    return results, None
 
 
 @pytest.mark.parametrize(("examples", "shares"), [(31, [11, 10, 10]), (2, [1, 1])])

@@ -100,10 +100,10 @@ def test_unknown_names_in_a_hello_explain_skips_and_stop_nothing():
     with shell(f"cat hello; {READ}; cat reply") as target:
         assert run_case(target, GOLDEN).grade == "exact"
         assert run_case(target, build_golden(pad_token=np.int32(0))).detail == (
-            "the target does not take pad_token; its hello names 'min_score,pad_token', "
+            "the target does not take pad_token; it names 'min_score,pad_token', "
             "which this kdtr does not know: separate names with spaces"
         )
-        assert "its hello names 'greedy-step'" in run_case(target, step_golden()).detail
+        assert "it names 'greedy-step'" in run_case(target, step_golden()).detail
 
 
 def test_a_print_between_replies_costs_one_case(tmp_path):

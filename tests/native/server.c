@@ -22,6 +22,8 @@ static void rambling(kdtr_call* call) {
   kdtr_fail(call, "%s", text);
 }
 
+static void picky(kdtr_call* call) { kdtr_unsupported(call, "N is over 128"); }
+
 static void faulty(kdtr_call* call) { kdtr_fault(call, "wrote past y"); }
 static void unsized(kdtr_call* call) { kdtr_output(call, "y", KDTR_F32, "Q"); }
 static void seven_axes(kdtr_call* call) { kdtr_input(call, "x", KDTR_F32, "A B C D E F G"); }
@@ -41,6 +43,7 @@ int main(int count, char** words) {
       {"noisy", NULL, noisy},
       {"rambling", "", rambling},
       {"faulty", "", faulty},
+      {"picky", "", picky},
       {"unsized", "", unsized},
       {"seven_axes", "", seven_axes},
       {"bad_text", "", bad_text},

@@ -69,7 +69,9 @@ def test_each_failure_is_a_reply_and_serving_goes_on(server):
         "this port has no op absent": request("absent"),
         "bad request: meta/op is missing": encode({}),
     }
-    (_, *replies, fault), _ = talk([server], *failures.values(), request("faulty"))
+    requests = *failures.values(), request("picky"), request("faulty")
+    (_, *replies, refusal, fault), _ = talk([server], *requests)
+    assert refusal == {"unsupported": "N is over 128"}
     assert replies == [{"error": message} for message in failures]
     assert fault == {"fault": "wrote past y"}
 
