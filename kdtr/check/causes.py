@@ -42,7 +42,7 @@ def group_by_cause(results: Sequence[Result]) -> list[Group]:
         while members:
             diagnosis, count = next(iter(explanations(members, results).items()), ("", 0))
             # One small case among many may fit a bug by chance.
-            if count < min(len(members) * CONVINCING_SHARE, _CONVINCING_COUNT):
+            if count < _CONVINCING_COUNT and count <= len(members) * CONVINCING_SHARE:
                 by_bug.setdefault(symptom, []).extend(members)
                 break
             explained = [each for each in members if diagnosis in each.diagnoses]

@@ -131,7 +131,9 @@ class _Search:
         )
         @hypothesis.given(strategy)
         def attempt(inputs: Arrays) -> None:
-            self._attempt(inputs)
+            # Raised in one place, since Hypothesis tells failures apart by their place.
+            if self._fails(inputs):
+                raise _Mismatch
 
         try:
             with suppress(_Mismatch, _StopShrinking, Unsatisfiable):
@@ -150,7 +152,7 @@ class _Search:
         about = f"Found by the {self.strategy_name} strategy with seed {self.stress.seed}."
         return op.golden(f"stress-{self.strategy_name}", about, inputs)
 
-    def _attempt(self, inputs: Arrays) -> None:
+    def _fails(self, inputs: Arrays) -> bool:
         if self.smallest and time.monotonic() >= self.deadline:
             raise _StopShrinking
         examiner, golden = self.stress.examiner, self._golden(inputs)
@@ -163,21 +165,24 @@ class _Search:
             self.causes.add(_cause(result))
             self.first, self.smallest = golden, outcome
             self.deadline = time.monotonic() + self.stress.shrink_seconds
-            raise _Mismatch if outcome.is_repeatable else _StopShrinking
+            if not outcome.is_repeatable:
+                raise _StopShrinking
+            return True
         if result.grade in (Grade.OPTIMAL, Grade.VALID) and not examiner.fails(result):
             self.inexact += 1
             result = outcome.reported.diagnosed().result if self.inexact <= _DIAGNOSED else result
-        return self._count(result)
+        self._count(result)
+        return False
 
-    def _shrink(self, smallest: Outcome, outcome: Outcome) -> None:
+    def _shrink(self, smallest: Outcome, outcome: Outcome) -> bool:
         """A failure must not shrink into one that needs other input, or that has been found."""
         result, known = outcome.result, smallest.result
         same = _cause(result) == _cause(known) if self.stress.keep_going else True
         same = same and result.needs == known.needs and outcome.is_repeatable
-        if same and self.stress.examiner.fails(result):
-            if result.size <= known.size:
-                self.smallest = outcome
-            raise _Mismatch
+        failed = same and self.stress.examiner.fails(result)
+        if failed and result.size <= known.size:
+            self.smallest = outcome
+        return failed
 
     def _count(self, result: Result) -> None:
         key: object = result.detail if result.grade is Grade.SKIPPED else result.diagnoses

@@ -86,7 +86,7 @@ def test_shrinking_ends_when_its_time_is_up():
     target = Recording(lambda budget, call: call >= 3)
     _, finding = sweep(target, op_with(a=st.integers(0, 200)), 50, shrink_seconds=0)
     assert finding is not None
-    assert len(target.seen) == 4  # the third fails, and is tried once more
+    assert len(target.seen) == 6  # the third fails, as it is and mended, and is tried once more
 
 
 def test_a_flaky_failure_is_still_a_failure():

@@ -23,11 +23,11 @@ def test_a_pass_shows_what_was_skipped_and_unchecked(cli, suite, tmp_path):
     write_port(tmp_path, "del out['scores']")
     result = cli("check", "golden", "--impl", "port.py", "--json", "report.json")
     assert result.output.splitlines() == [
-        "greedy_step: 1 skipped",
-        "  skipped 1 case: the target has no greedy_step",
         "tree_build: 2 exact",
         "  unchecked, because not returned: scores",
-        "PASSED: 2 cases ran, 0 failed, 1 skipped (target port.py, require optimal)",
+        "skipped, because the target has no such op: greedy_step",
+        "PASSED: 2 cases ran, 0 failed, 1 skipped, 1 unchecked output "
+        "(target port.py, require optimal)",
     ]
     assert report()["passed"] is True
     assert [(case["id"], case["grade"], case["unchecked"]) for case in report()["cases"]] == [

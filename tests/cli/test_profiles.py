@@ -216,8 +216,7 @@ def test_stress_draws_only_what_the_profile_and_the_limits_allow(cli):
     )
 
 
-def test_keep_going_saves_one_failure_for_each_cause(cli, monkeypatch):
-    monkeypatch.setattr("kdtr.check.stress._Search._shrink", lambda *_: None)
+def test_keep_going_saves_one_failure_for_each_cause(cli):
     body = "assert a['budget'] % 2\nassert a['top_log_probs'].shape[1] % 2"
     flags = "--keep-going", "--examples", "30", "--profile", "realistic", "--limit", "N=200"
     result = cli("stress", *port("tree_build", body), *flags, status=1)

@@ -63,7 +63,7 @@ def test_one_bug_is_shown_once_by_its_smallest_case(cli, tmp_path):
     output = cli(*CHECK, status=1).output
     assert output.startswith("wrong tree_build/case8: ")
     assert output.count("replay:") == 1
-    assert "likewise 7 more cases" in output
+    assert "the same symptom in 7 more cases" in output
     assert [len(group["cases"]) for group in report()["groups"]] == [8]
     assert cli(*CHECK, "-v", status=1).output.count("replay:") == 8
 

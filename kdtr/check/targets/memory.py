@@ -17,17 +17,22 @@ from kdtr.spec.op import FP8_TYPES
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
+def _host_zeros(size: int) -> NDArray[np.uint8]:
+    """They cost memory only where touched, while one touch fills a huge page of numpy's own."""
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+
+
 @dataclass(frozen=True)
 class Memory:
     """How a block of bytes gets to a port and back."""
 
     upload: Callable[[NDArray[np.uint8]], Any]  # always a copy
     download: Callable[[Any], NDArray[np.uint8]]
-    zeros: Callable[[int], Any]  # on the host, those that stay untouched cost no memory
     dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
     wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
     on_device: bool = False
     movable: Callable[[np.dtype[Any]], Any] | None = None  # `dtype`, where only the bytes count
+    zeros: Callable[[int], Any] = _host_zeros
 
 
 def memory_for(kind: object) -> Memory:
@@ -37,11 +42,6 @@ def memory_for(kind: object) -> Memory:
         return _KINDS[kind]()
     except (ImportError, RuntimeError) as error:
         raise TargetError(f"KDTR_ARRAYS asks for {kind} arrays: {error}") from None
-
-
-def _host_zeros(size: int) -> NDArray[np.uint8]:
-    # Unlike numpy's zeros, these never get huge pages, which one touch would fill.
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
 
 
 def _cupy() -> Memory:
@@ -55,6 +55,7 @@ def _cupy() -> Memory:
         movable=lambda dtype: np.dtype(np.uint8) if dtype in FP8_TYPES else dtype,
         wait=lambda: cupy.cuda.Device().synchronize(),
         on_device=True,
+        zeros=lambda size: cupy.zeros(size, np.uint8),
     )
 
 
@@ -66,18 +67,18 @@ def _torch(device: str) -> Memory:
     return Memory(
         lambda block: torch.from_numpy(block).to(device, copy=True),
         lambda block: block.cpu().numpy(),
-        partial(torch.zeros, dtype=torch.uint8, device=device)
-        if device == "cuda"
-        else lambda size: torch.from_numpy(_host_zeros(size)),
         # torch can hardly compute with uint32, so packed masks come as the same bits in int32.
         lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),
         torch.cuda.synchronize if device == "cuda" else lambda: None,
         on_device=device == "cuda",
+        zeros=partial(torch.zeros, dtype=torch.uint8, device=device)
+        if device == "cuda"
+        else lambda size: torch.from_numpy(_host_zeros(size)),
     )
 
 
 _KINDS: dict[str, Callable[[], Memory]] = {
-    "numpy": lambda: Memory(np.copy, np.asarray, _host_zeros),
+    "numpy": lambda: Memory(np.copy, np.asarray),
     "cupy": _cupy,
     "torch": partial(_torch, "cuda"),
     "torch-cpu": partial(_torch, "cpu"),
