@@ -63,7 +63,7 @@ def test_optional_outputs_go_unchecked_unless_the_target_is_builtin():
 @pytest.mark.parametrize(
     ("outputs", "detail"),
     [
-        (without("parents"), "did not return parents"),
+        (without("tokens"), "did not return tokens"),
         ({}, "did not return num_nodes, tokens, parents"),
         (PADDED.outputs | {"num_nodes": np.array([7])}, "has shape [1], but should be [B=2]"),
         (PADDED.outputs | {"depths": "none"}, "depths must hold numbers"),

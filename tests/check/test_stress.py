@@ -107,4 +107,5 @@ def test_shrinking_is_not_diagnosed_and_the_large_failure_narrows_the_diagnosis(
     target = Recording(lambda budget, call: budget >= 17)
     _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
     assert result.diagnoses == ("the bug",)
-    assert budgets == [budgets[0], 17, budgets[0]]
+    small, large = budgets
+    assert small == 17 < large
