@@ -25,7 +25,10 @@ IMPLEMENTATION = "kdtr"
 # The arguments of transformers' attention interface that are options of `verify_attn_gqa`.
 GQA_OPTIONS = {"sliding_window": "window", "softcap": "softcap", "s_aux": "sinks"}
 # Those that a model only passes along. Dropout is 0 outside training.
-NO_EFFECT = {"dropout", "position_ids", "use_cache", "output_router_logits"}
+NO_EFFECT = {
+    *("dropout", "position_ids", "use_cache"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
 
 Observer = Callable[[int, str, Mapping[str, Any]], None]
 """Called with the layer, the op and the arguments of each call that verifies the trees."""
@@ -93,6 +96,8 @@ def _attention(
     """transformers' attention interface. It passes no mask to a custom implementation."""
     current = _current.get()
     given = {name: each for name, each in more.items() if each is not None}
+    if given.get("is_causal"):  # as the loop's attention always is
+        del given["is_causal"]
     if unknown := given.keys() - NO_EFFECT - (set() if current.latent else GQA_OPTIONS.keys()):
         raise InputError(
             f"{type(module).__name__} passes {', '.join(sorted(unknown))} to attention, "

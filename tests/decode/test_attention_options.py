@@ -41,7 +41,12 @@ def test_the_output_is_the_models_own_only_with_its_option(device, family, argum
 
 
 @pytest.mark.parametrize(
-    ("family", "extra"), [("llama", {"position_bias": 1}), ("deepseek_v3", {"sliding_window": 4})]
+    ("family", "extra"),
+    [
+        ("llama", {"position_bias": 1}),
+        ("llama", {"is_causal": False}),
+        ("deepseek_v3", {"sliding_window": 4}),
+    ],
 )
 def test_an_argument_that_the_loop_cannot_apply_is_refused(family, extra):
     model = random_model(family)

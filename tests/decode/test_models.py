@@ -17,6 +17,7 @@ from kdtr.decode.support import GQA_FAMILIES, MLA_FAMILIES
 PROMPTS, LIMITS = random_prompts(11, 4), [14, 9]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 VARIANTS = [
+    ("llama", {"is_causal": True}),
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
     ("deepseek_v3", {"rope_parameters": YARN | {"original_max_position_embeddings": 512}}),
     ("gpt2", {"n_positions": 24, "scale_attn_by_inverse_layer_idx": True}),
