@@ -1,13 +1,14 @@
 """Times kdtr's kernels beside what an engine would run instead, in one process.
 
-    python -m benchmarks.compare [--op OP]... [--shape GLOB] [--peer GLOB] [--json FILE]
+    python -m benchmarks.compare [--op OP]... [--shape GLOB]... [--peer GLOB]... [--json FILE]
 
-Every result is checked before it is timed. Needs torch; FlashInfer joins in if it is installed.
+Every result is checked before it is timed. Needs torch. FlashInfer, FlashMLA (from sglang-kernel)
+and FlashAttention-3 (from vllm) join in if they are installed.
 """
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from importlib.util import find_spec
@@ -29,6 +30,14 @@ Measure = Callable[[Benchmark], float]
 
 def contenders(op: str) -> dict[str, Measure]:
     tables = [tree.PEERS, torch_attention.PEERS, torch_step.PEERS]
+    if find_spec("sgl_kernel"):
+        from benchmarks.peers import flash_mla
+
+        tables.append(flash_mla.PEERS)
+    if find_spec("vllm"):
+        from benchmarks.peers import flash_attention_3
+
+        tables.append(flash_attention_3.PEERS)
     if find_spec("flashinfer"):
         from benchmarks.peers import flashinfer_attention, flashinfer_topk
 
@@ -40,15 +49,21 @@ def contenders(op: str) -> dict[str, Measure]:
     return ours | {name: f for table in tables for name, f in table.get(op, {}).items()}
 
 
-def measured(benchmark: Benchmark, pattern: str) -> dict[str, float | None]:
+def matches(text: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(fnmatch(text, pattern) for pattern in patterns)
+
+
+def measured(benchmark: Benchmark, peers: Sequence[str]) -> dict[str, float | None]:
     """None stands for a contender that failed, which costs the others nothing."""
     times: dict[str, float | None] = {}
     if benchmark.workload.bytes_moved:
         times["floor"] = floor_microseconds(benchmark.workload)
     for name, measure in contenders(benchmark.workload.op).items():
-        if fnmatch(name, pattern):
+        if matches(name, peers):
             try:
                 times[name] = measure(benchmark)
+            except attention.NotApplicableError:
+                continue
             except Exception:
                 traceback.print_exc(limit=-2)
                 times[name] = None
@@ -57,18 +72,23 @@ def measured(benchmark: Benchmark, pattern: str) -> dict[str, float | None]:
 
 @click.command(help=__doc__)
 @op_option
-@click.option("--shape", default="*", help="Only shapes whose label matches this glob.")
-@click.option("--peer", default="*", help="Only contenders whose name matches this glob.")
+@click.option("--shape", "shapes", multiple=True, help="Only shapes whose label matches a glob.")
+@click.option("--peer", "peers", multiple=True, help="Only contenders whose name matches a glob.")
 @click.option("--json", "json_path", type=JSON_REPORT)
-def main(op_names: tuple[str, ...], shape: str, peer: str, json_path: Path | None) -> None:
+def main(
+    op_names: tuple[str, ...],
+    shapes: tuple[str, ...],
+    peers: tuple[str, ...],
+    json_path: Path | None,
+) -> None:
     device, rates = require_gpu(), ceilings()
     rows = []
     report = {"device": device, "per_microsecond": rates, "timings": rows}
     print(f"{device}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s")
     for workload in WORKLOADS:
-        if (op_names and workload.op not in op_names) or not fnmatch(workload.label, shape):
+        if not (matches(workload.op, op_names) and matches(workload.label, shapes)):
             continue
-        times = measured(Benchmark(workload), peer)
+        times = measured(Benchmark(workload), peers)
         print(f"{workload.op}: {workload.label}")
         for name, time in times.items():
             print(f"  {name:<28}{'FAILED' if time is None else f'{time:.1f} us':>12}", flush=True)

@@ -1,12 +1,14 @@
 """Turns the results of `compare` and `sweep` into the performance page's tables and plots.
 
-    python -m benchmarks.report COMPARE.json SWEEP.json FOLDER
+    python -m benchmarks.report RESULTS.json... FOLDER
 
-The tables are printed as Markdown, and the plots written to FOLDER.
+The tables are printed as Markdown, and the plots written to FOLDER. A ratio above 1 favours kdtr.
 """
 
 import json
 import statistics
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,15 +17,50 @@ import click
 from matplotlib.figure import Figure
 
 Row = dict[str, Any]
+Ratios = dict[str, Callable[[Row], float | None]]
 OURS = ("kdtr", "kdtr, portable", "floor")
-BLUE, GREY = "#1769aa", "#8a96a3"
+BOUND = ", no mask"  # ends the name of a peer that leaves out the tree mask
+BLUE, GREY, ORANGE = "#1769aa", "#8a96a3", "#d9730d"
 
 
-def speed_up(row: Row) -> float | None:
-    """Over the fastest timed peer."""
-    times = row["microseconds"]
-    peers = [time for name, time in times.items() if name not in OURS and time]
-    return min(peers) / times["kdtr"] if peers else None
+def speed_up(row: Row, path: str = "kdtr", bound: bool = False) -> float | None:
+    """Of one of kdtr's paths over the fastest exact peer, or over the fastest bound."""
+    times = {name: time for name, time in row["microseconds"].items() if time}
+    peers = [name for name in times if not name.startswith(OURS) and name.endswith(BOUND) == bound]
+    return min(times[name] for name in peers) / times[path] if peers and path in times else None
+
+
+def over_bfloat16(row: Row, rows: list[Row]) -> float | None:
+    """Of kdtr with an fp8 cache over itself with a bfloat16 one."""
+    times = {
+        each["shape"].get("cache"): each["microseconds"].get("kdtr")
+        for each in rows
+        if each["op"] == row["op"] and each["shape"] | {"cache": "fp8"} == row["shape"]
+    }
+    return times[None] / times["fp8"] if times.get(None) and times.get("fp8") else None
+
+
+RATIOS: Ratios = {
+    "against the bound": partial(speed_up, bound=True),
+    "portable against the bound": partial(speed_up, path="kdtr, portable", bound=True),
+    "portable speed-up": partial(speed_up, path="kdtr, portable"),
+    "speed-up": speed_up,
+}
+
+
+def is_attention(row: Row) -> bool:
+    return row["op"].startswith("verify_attn")
+
+
+def section(row: Row) -> str:
+    if "cache" in row["shape"]:
+        return f"{row['op']}, fp8"
+    is_other = row["op"] == "verify_attn_gqa" and "heads" in row["shape"]
+    return row["op"] + ", other heads" * is_other
+
+
+def label(row: Row) -> str:
+    return ", ".join(map(str, row["shape"].values()))
 
 
 def figure(value: float | None) -> str:
@@ -39,18 +76,24 @@ def markdown(head: list[str], body: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def table(rows: list[Row]) -> str:
-    axes = list(dict.fromkeys(axis for row in rows for axis in row["shape"]))
-    names = list(rows[0]["microseconds"])
-    head, body = [", ".join(axes), *names], []
-    for row in rows:
-        shape = ", ".join(map(str, row["shape"].values()))
-        body.append([shape, *(figure(row["microseconds"][name]) for name in names)])
-    if any(ratios := list(map(speed_up, rows))):
-        head.append("speed-up")
-        for line, ratio in zip(body, ratios, strict=True):
-            line.append(times_text(ratio) if ratio else "")
-    return markdown(head, body)
+def table(rows: list[Row], ratios: Ratios) -> str:
+    """The times and each ratio that some row has, then those ratios' means and losses."""
+    axes = dict.fromkeys(axis for row in rows for axis in row["shape"])
+    names = dict.fromkeys(name for row in rows for name in row["microseconds"])
+    head, notes = [", ".join(axes), *names], []
+    body = [[label(row), *map(figure, map(row["microseconds"].get, names))] for row in rows]
+    for name, ratio in ratios.items():
+        if not any(values := list(map(ratio, rows))):
+            continue
+        head.append(name)
+        for line, value in zip(body, values, strict=True):
+            line.append(times_text(value) if value else "")
+        known = list(filter(None, values))
+        notes.append(
+            f"- {name}: {statistics.geometric_mean(known):.2f}x in geometric mean, "
+            f"{min(known):.2f}x at worst, under 1x on {sum(v < 1 for v in known)} of {len(known)}"
+        )
+    return "\n".join([markdown(head, body), "", *notes])
 
 
 def layout_table(rows: list[Row]) -> str:
@@ -66,11 +109,11 @@ def layout_table(rows: list[Row]) -> str:
 
 
 def plot_peers(rows: list[Row], device: str, path: Path) -> None:
-    rows = [row for row in rows if speed_up(row)][::-1]
+    rows = rows[::-1]
     canvas = Figure(figsize=(9, 0.24 * len(rows) + 1), layout="constrained")
     axes = canvas.subplots()
     ratios = [speed_up(row) or 0 for row in rows]
-    labels = [f"{row['op']} {', '.join(map(str, row['shape'].values()))}" for row in rows]
+    labels = [f"{row['op']} {label(row)}" for row in rows]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=BLUE, log=True)
     axes.bar_label(bars, list(map(times_text, ratios)), padding=3, fontsize=8)
     axes.axvline(1, color=GREY)
@@ -80,6 +123,27 @@ def plot_peers(rows: list[Row], device: str, path: Path) -> None:
     axes.set_ylabel("op and shape, as in the first column of its table")
     axes.tick_params(axis="y", labelsize=8)
     axes.margins(y=0.01)
+    canvas.savefig(path, dpi=100)
+
+
+def plot_attention(rows: list[Row], device: str, path: Path) -> None:
+    rows = rows[::-1]
+    canvas = Figure(figsize=(9, 0.22 * len(rows) + 1.3), layout="constrained")
+    axes = canvas.subplots()
+    labels = [f"{row['op'].removeprefix('verify_attn_').upper()} {label(row)}" for row in rows]
+    for name, legend, style in (
+        ("against the bound", "over the fastest kernel with no mask", {"c": BLUE}),
+        ("speed-up", "over the fastest exact peer", {"c": ORANGE, "marker": "D", "s": 18}),
+        ("portable against the bound", "portable path, over no mask", {"c": GREY, "marker": "x"}),
+    ):
+        values = [RATIOS[name](row) or float("nan") for row in rows]
+        axes.scatter(values, labels, label=legend, zorder=2, **style)
+    axes.axvline(1, color=GREY, zorder=1)
+    axes.set(xlim=(0, None), ylim=(-1, len(rows)), xlabel=f"kdtr's speed-up ({device})")
+    axes.set_ylabel("shape, as in the first column of its table")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.grid(color="#e4e8ec")
+    canvas.legend(loc="outside upper center", ncols=3, frameon=False)
     canvas.savefig(path, dpi=100)
 
 
@@ -105,20 +169,23 @@ def plot_sweep(rows: list[Row], path: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("compared", type=click.File())
-@click.argument("swept", type=click.File())
+@click.argument("results", type=click.File(), nargs=-1, required=True)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def main(compared: Any, swept: Any, folder: Path) -> None:
-    report = json.load(compared)
-    for op, group in groupby(report["timings"], lambda row: row["op"]):
-        rows = list(group)
-        print(f"### {op}\n\n{table(rows)}\n")
-        if ratios := list(filter(None, map(speed_up, rows))):
-            print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x\n")
-    plot_peers(report["timings"], report["device"], folder / "peers.png")
-    sweep = json.load(swept)["timings"]
-    print(f"### layouts\n\n{layout_table(sweep)}")
-    plot_sweep(sweep, folder / "sweep.png")
+def main(results: tuple[Any, ...], folder: Path) -> None:
+    reports = list(map(json.load, results))
+    timings = [row for report in reports for row in report["timings"]]
+    compared = [row for row in timings if "axis" not in row]
+    device = ", ".join(dict.fromkeys(report["device"] for report in reports))
+    ratios = {"over bfloat16": partial(over_bfloat16, rows=compared), **RATIOS}
+    for name, rows in groupby(compared, section):
+        print(f"### {name}\n\n{table(list(rows), ratios)}\n")
+    if attention := list(filter(is_attention, compared)):
+        plot_attention(attention, device, folder / "attention.png")
+    if others := [row for row in compared if speed_up(row) and not is_attention(row)]:
+        plot_peers(others, device, folder / "peers.png")
+    if swept := [row for row in timings if "axis" in row]:
+        print(f"### layouts\n\n{layout_table(swept)}")
+        plot_sweep(swept, folder / "sweep.png")
 
 
 if __name__ == "__main__":

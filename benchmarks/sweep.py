@@ -41,7 +41,7 @@ def measured(workload: Workload) -> dict[str, float]:
     results = {
         portable: function(**argument_sets[0], portable=portable) for portable in (False, True)
     }
-    check("kdtr", *(tensors(vars(each))["output"].float() for each in results.values()))
+    check(*(tensors(vars(each))["output"].float() for each in results.values()))
     times = {"floor": floor_microseconds(workload)}
     for name, portable in (("kdtr", False), ("kdtr, portable", True)):
         calls = [

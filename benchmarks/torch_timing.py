@@ -10,6 +10,8 @@ from kdtr.bench.timing import repeated, replay_microseconds
 from kdtr.bench.workload import Arguments, Workload
 from kdtr.gpu.runtime.device import load_cupy
 
+TRIAL_CALLS, TRIAL_REPLAYS = 4, 3
+
 
 def tensors(arguments: Arguments) -> dict[str, Any]:
     """The same memory, as torch tensors. Masks become int32."""
@@ -25,16 +27,26 @@ def tensors(arguments: Arguments) -> dict[str, Any]:
     return {name: tensor(value) for name, value in arguments.items()}
 
 
+def _graph(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
 def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """The time of one call in a torch graph, measured as kdtr's own kernels are."""
     for call in calls:
         call()
     calls = repeated(calls)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return replay_microseconds(graph.replay) / len(calls)
+    return replay_microseconds(_graph(calls).replay) / len(calls)
+
+
+def trial_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """A quick, rough time, by which to choose among a peer's settings."""
+    calls = list(calls) * -(-TRIAL_CALLS // len(calls))
+    return replay_microseconds(_graph(calls).replay, TRIAL_REPLAYS) / len(calls)
 
 
 @functools.cache

@@ -1,22 +1,26 @@
 """What the attention peers share: their arguments, the check and the timing.
 
 A peer does all that it can beforehand, untimed: it may gather the pages, fold heads into rows and
-build its mask.
+build its mask. A *bound* attends to the same keys with no tree mask, so it does less than is asked,
+and is checked against that smaller task.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.torch_timing import tensors, torch_microseconds
+from benchmarks.torch_timing import tensors, torch_microseconds, trial_microseconds
 from kdtr import gpu
+from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Benchmark
 
 MOST_ROW_ERROR = 0.03  # a row's, relative to its norm; a wrong mask gives about 1
+MOST_FP8_ROW_ERROR = 0.2  # for peers that also round the queries and the softmax weights to fp8
+MOST_LSE_ERROR = 0.01
 
 
 @dataclass
@@ -31,7 +35,23 @@ class PeerInputs:
         self.batch, self.nodes, self.heads, _ = self.q.shape
         self.prefix = int(self.arguments["prefix_len"][0])
         self.is_mla = "kv_cache" in self.arguments
-        self.kv_heads = 1 if self.is_mla else self.arguments["k_cache"].shape[2]
+        if self.is_mla:
+            self.keys: Tensor = self.arguments["kv_cache"][:, :, None]
+            self.values: Tensor = self.keys[..., : self.arguments["v_dim"]]
+        else:
+            self.keys, self.values = self.arguments["k_cache"], self.arguments["v_cache"]
+        _, self.page_size, self.kv_heads, self.key_size = self.keys.shape
+        self.value_size = self.values.shape[-1]
+        self.is_fp8 = self.keys.element_size() == 1
+        self.cache_scale: float = self.arguments.get("k_scale", 1.0)
+        self.window: int | None = self.arguments.get("window")
+        # A bound starts at the first page that some node sees.
+        self.first_page = max(self.prefix - (self.window or self.prefix), 0) // self.page_size
+        self.first = self.first_page * self.page_size
+        self.end = self.prefix + self.nodes
+
+    def for_each_request(self, value: int) -> Tensor:
+        return torch.full((self.batch,), value, dtype=torch.int32, device="cuda")
 
     @cached_property
     def visible(self) -> Tensor:
@@ -42,14 +62,13 @@ class PeerInputs:
     def gathered(self) -> tuple[Tensor, Tensor]:
         """Keys and values as [B, H_kv, L, size], L being a whole number of pages."""
         table = self.arguments["page_table"].long()
-        if self.is_mla:
-            keys = self.arguments["kv_cache"][table].flatten(1, 2)[:, None]
-            return keys, keys[..., : self.arguments["v_dim"]]
-        keys, values = (
-            self.arguments[name][table].flatten(1, 2).transpose(1, 2).contiguous()
-            for name in ("k_cache", "v_cache")
-        )
-        return keys, values
+
+        def gather(cache: Tensor) -> Tensor:
+            rows = cache.view(torch.uint8)[table].view(cache.dtype)
+            return rows.flatten(1, 2).transpose(1, 2).to(self.q.dtype).contiguous()
+
+        keys = gather(self.keys)
+        return keys, keys[..., : self.value_size] if self.is_mla else gather(self.values)
 
     def folded_q(self) -> Tensor:
         """[B, H_kv, N * group, C]."""
@@ -64,13 +83,30 @@ class PeerInputs:
         seen = torch.zeros(self.batch, self.nodes, end, dtype=torch.bool, device="cuda")
         seen[..., : self.prefix] = True
         seen[..., self.prefix : self.prefix + self.nodes] = self.visible
+        if self.window:
+            positions = self.prefix + self.visible.sum(-1, keepdim=True) - 1
+            of_keys = torch.arange(end, device="cuda").repeat(self.batch, 1, 1)
+            of_keys[..., self.prefix : self.end] = positions.mT
+            seen &= of_keys > positions - self.window
         seen = seen[:, None, :, first:].repeat_interleave(self.heads // self.kv_heads, dim=2)
         return torch.where(seen, 0.0, -torch.inf).to(self.q.dtype)
 
-    def expected(self) -> Tensor:
-        keys, values = self.gathered()
-        scores = self.folded_q().double() @ keys.double().mT * self.scale
-        return self.unfolded((scores + self.bias(0, keys.shape[2])).softmax(-1) @ values.double())
+    def _in_float64(self, masked: bool) -> tuple[Tensor, Tensor]:
+        keys, values = (each[:, :, self.first : self.end].double() for each in self.gathered())
+        scores = self.folded_q().double() * (self.scale * self.cache_scale) @ keys.mT
+        if masked:
+            scores += self.bias(self.first, self.end)
+        output, lse = scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
+        return self.unfolded(output) * self.cache_scale, self.unfolded(lse)[..., 0]
+
+    @cached_property
+    def expected(self) -> tuple[Tensor, Tensor]:
+        """The output and its log-sum-exp."""
+        return self._in_float64(masked=True)
+
+    @cached_property
+    def unmasked(self) -> tuple[Tensor, Tensor]:
+        return self._in_float64(masked=False)
 
 
 class Prepared(NamedTuple):
@@ -78,25 +114,59 @@ class Prepared(NamedTuple):
     output: Callable[[Any], Tensor]  # from its result to [B, N, H, value size]
 
 
-def check(name: str, output: Tensor, expected: Tensor) -> None:
+Prepare = Callable[[PeerInputs], Prepared]
+Measure = Callable[[Benchmark], float]
+
+
+class NotApplicableError(Exception):
+    """The peer has no kernel for this shape."""
+
+
+@lru_cache(maxsize=1)
+def input_sets(benchmark: Benchmark) -> list[PeerInputs]:
+    return [PeerInputs(tensors(each)) for each in benchmark.argument_sets]
+
+
+def check(output: Tensor, expected: Tensor, most: float = MOST_ROW_ERROR) -> None:
     error = float(((output - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    if not error <= MOST_ROW_ERROR:
-        raise AssertionError(f"{name} is wrong: its worst row is off by {error:.3g}")
+    if not error <= most:
+        raise AssertionError(f"the output's worst row is off by {error:.3g}")
 
 
 def checked_kernel(benchmark: Benchmark, **options: bool) -> float:
-    """kdtr's own kernel, whose whole output gets the peers' check too."""
-    inputs = PeerInputs(tensors(benchmark.argument_sets[0]))
-    result = getattr(gpu, benchmark.workload.op)(**benchmark.argument_sets[0], **options)
-    check("kdtr", tensors(vars(result))["output"], inputs.expected())
-    return benchmark.kernel_microseconds(**options)
+    """kdtr's own kernel, whose whole output gets the peers' check."""
+    function = partial(getattr(gpu, benchmark.workload.op), **options)
+    results = [function(**arguments) for arguments in benchmark.argument_sets]
+    found, (output, lse) = tensors(vars(results[0])), input_sets(benchmark)[0].expected
+    check(found["output"], output)
+    torch.testing.assert_close(found["lse"].double(), lse, rtol=0, atol=MOST_LSE_ERROR)
+    calls = zip(benchmark.argument_sets, results, strict=True)
+    return graph_microseconds([partial(function, **each, out=out) for each, out in calls])
 
 
-def peer(prepare: Callable[[PeerInputs], Prepared]) -> Callable[[Benchmark], float]:
+def checked_calls(benchmark: Benchmark, prepare: Prepare, masked: bool) -> list[Callable[[], Any]]:
+    """One call for each set of arguments, once the first has given the right answer."""
+    inputs = input_sets(benchmark)[0]
+    prepared = list(map(prepare, input_sets(benchmark)))
+    expected, _ = inputs.expected if masked else inputs.unmasked
+    most = MOST_FP8_ROW_ERROR if inputs.is_fp8 else MOST_ROW_ERROR
+    check(prepared[0].output(prepared[0].call()), expected, most)
+    return [each.call for each in prepared]
+
+
+def fastest_microseconds(benchmark: Benchmark, ways: Iterable[Prepare], masked: bool) -> float:
+    """The time of the quickest way to run a peer. Trials choose it, and it is then timed anew."""
+    candidates = [checked_calls(benchmark, prepare, masked) for prepare in ways]
+    return torch_microseconds(min(candidates, key=trial_microseconds))
+
+
+def peer(prepare: Prepare, masked: bool = True) -> Measure:
+    """A peer with no settings, which is timed only on the usual heads in bfloat16."""
+
     def measure(benchmark: Benchmark) -> float:
-        input_sets = [PeerInputs(tensors(each)) for each in benchmark.argument_sets]
-        prepared = [prepare(inputs) for inputs in input_sets]
-        check(prepare.__name__, prepared[0].output(prepared[0].call()), input_sets[0].expected())
-        return torch_microseconds([each.call for each in prepared])
+        inputs = input_sets(benchmark)[0]
+        if inputs.is_fp8 or not (inputs.is_mla or inputs.key_size == 128):
+            raise NotApplicableError
+        return torch_microseconds(checked_calls(benchmark, prepare, masked))
 
     return measure

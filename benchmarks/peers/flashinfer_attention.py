@@ -27,17 +27,13 @@ def _layout(inputs: PeerInputs, length: int, page_size: int) -> tuple[Tensor, Te
     return requests * inputs.nodes, requests * pages, page_numbers
 
 
-def _for_each_request(inputs: PeerInputs, value: int) -> Tensor:
-    return torch.full((inputs.batch,), value, dtype=torch.int32, device="cuda")
-
-
-def _planned_prefix(inputs: PeerInputs) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
+def _planned_mla(inputs: PeerInputs, length: int) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
     _, page_size, key_size = inputs.arguments["kv_cache"].shape
     v_dim = inputs.arguments["v_dim"]
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
     wrapper.plan(
         metadata=flashinfer.mla.MLAPlanMetadata.csr(
-            *_layout(inputs, inputs.prefix, page_size), _for_each_request(inputs, inputs.prefix)
+            *_layout(inputs, length, page_size), inputs.for_each_request(length)
         ),
         num_heads=inputs.heads,
         head_dim_ckv=v_dim,
@@ -62,9 +58,15 @@ def _with_tree(prefix: Tensor, prefix_lse: Tensor, q: Tensor, keys: Tensor, bias
     return torch.lerp(tree.float(), prefix.view_as(tree).float(), share).to(q.dtype)
 
 
+def unmasked(inputs: PeerInputs) -> Prepared:
+    q, cache = inputs.q.flatten(0, 1), inputs.arguments["kv_cache"]
+    call = functools.partial(_planned_mla(inputs, inputs.end).run, query=q, kv_cache=cache)
+    return Prepared(call, inputs.unfolded)
+
+
 def cascade(inputs: PeerInputs) -> Prepared:
     """FlashInfer's MLA kernel takes no mask, so the tree is left to compiled torch."""
-    wrapper = _planned_prefix(inputs)
+    wrapper = _planned_mla(inputs, inputs.prefix)
     q, cache = inputs.q.flatten(0, 1), inputs.arguments["kv_cache"]
     end = inputs.prefix + -(-inputs.nodes // 8) * 8  # cuBLAS is slow on unaligned rows
     scaled_q = inputs.folded_q()[:, 0] * inputs.scale
@@ -87,7 +89,7 @@ def custom_mask(inputs: PeerInputs) -> Prepared:
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD", backend="fa2")
     wrapper.plan(
         *_layout(inputs, length, page_size),
-        paged_kv_last_page_len=_for_each_request(inputs, (length - 1) % page_size + 1),
+        paged_kv_last_page_len=inputs.for_each_request((length - 1) % page_size + 1),
         num_qo_heads=inputs.heads,
         num_kv_heads=inputs.kv_heads,
         head_dim_qk=q.shape[-1],
@@ -102,6 +104,9 @@ def custom_mask(inputs: PeerInputs) -> Prepared:
 
 
 PEERS = {
-    "verify_attn_mla": {"FlashInfer cascade": peer(cascade)},
+    "verify_attn_mla": {
+        "FlashInfer, no mask": peer(unmasked, masked=False),
+        "FlashInfer cascade": peer(cascade),
+    },
     "verify_attn_gqa": {"FlashInfer custom_mask": peer(custom_mask)},
 }

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.peers.attention import PeerInputs, Prepared, peer
+from benchmarks.peers.attention import (
+    NotApplicableError,
+    PeerInputs,
+    Prepared,
+    fastest_microseconds,
+    peer,
+)
+from kdtr.bench.workload import Benchmark
+
+MOST_FLASH_SIZE = 256
 
 aten = torch.ops.aten
 torch._dynamo.config.recompile_limit = 64  # every shape gets code of its own
@@ -85,12 +94,34 @@ def cudnn_cascade(inputs: PeerInputs) -> Prepared:
     return _cascade(inputs, unmasked)
 
 
+def _unmasked_flash(inputs: PeerInputs, folded: bool) -> Prepared:
+    if inputs.is_fp8 or inputs.key_size > MOST_FLASH_SIZE:
+        raise NotApplicableError
+    keys, values = (each[:, :, inputs.first : inputs.end] for each in inputs.gathered())
+    # It takes only values as long as the keys, so shorter ones are padded.
+    values = torch.nn.functional.pad(values, (0, inputs.key_size - inputs.value_size)).contiguous()
+    q = inputs.folded_q() if folded else inputs.q.transpose(1, 2)
+    flash = aten._scaled_dot_product_flash_attention
+
+    def output(result: tuple[Tensor, ...]) -> Tensor:
+        rows = inputs.unfolded(result[0]) if folded else result[0].transpose(1, 2)
+        return rows[..., : inputs.value_size]
+
+    return Prepared(partial(flash, q, keys.contiguous(), values, scale=inputs.scale), output)
+
+
+def flash_bound(benchmark: Benchmark) -> float:
+    ways = (partial(_unmasked_flash, folded=folded) for folded in (True, False))
+    return fastest_microseconds(benchmark, ways, masked=False)
+
+
 PEERS = {
     "verify_attn_mla": {
         "torch bmm + softmax": peer(products),
         "the same, compiled": peer(compiled_products),
     },
     "verify_attn_gqa": {
+        "torch flash, no mask": flash_bound,
         "torch SDPA, masked (cuDNN)": peer(masked_sdpa),
         "torch flash cascade": peer(flash_cascade),
         "torch cuDNN cascade": peer(cudnn_cascade),

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from kdtr.gpu.runtime.device import load_cupy
 
 MIN_CALLS_IN_A_GRAPH = 48  # so that starting the graph is a negligible part of its time
-WARM_UPS = 3
 REPLAYS = 15
+REPLAYS_PER_WARM_UP = 5
 
 
 def repeated(calls: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
@@ -15,11 +15,11 @@ def repeated(calls: Sequence[Callable[[], object]]) -> list[Callable[[], object]
     return list(calls) * -(-MIN_CALLS_IN_A_GRAPH // len(calls))
 
 
-def replay_microseconds(replay: Callable[[], object]) -> float:
+def replay_microseconds(replay: Callable[[], object], replays: int = REPLAYS) -> float:
     """The median device time of `replay`, which must run on CuPy's current stream."""
     cuda = load_cupy().cuda
-    events = [cuda.Event() for _ in range(REPLAYS + 1)]
-    for _ in range(WARM_UPS):
+    events = [cuda.Event() for _ in range(replays + 1)]
+    for _ in range(-(-replays // REPLAYS_PER_WARM_UP)):
         replay()
     events[0].record()
     for event in events[1:]:
