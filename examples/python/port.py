@@ -285,3 +285,102 @@ def kv_compact(
         rows = cache[:, page_table[b, old // page_size], old % page_size]
         cache[:, page_table[b, new // page_size], new % page_size] = rows
     return {"cache": cache}
+
+
+def verify_conv(
+    x: Array,
+    weight: Array,
+    conv_state: Array,
+    state_slots: Array,
+    parents: Array,
+    num_nodes: Array,
+    bias: Array | None = None,
+) -> dict[str, Array]:
+    output, weights = np.zeros_like(x), weight.astype(np.float32).T[::-1]  # newest first
+    for b, count in enumerate(num_nodes):
+        for node in range(count):
+            taps = [*conv_state[state_slots[b]].T, *x[b, path_to(parents[b], node)[-4:]]]
+            total = sum(w * tap for w, tap in zip(weights, reversed(taps), strict=False))
+            total = total if bias is None else total + bias
+            with np.errstate(over="ignore"):  # a very negative sum rightly gives 0
+                output[b, node] = total / (1 + np.exp(-total))
+    return {"output": output}
+
+
+def commit_conv(
+    conv_state: Array, state_slots: Array, x: Array, accepted_path: Array, commit_len: Array
+) -> dict[str, Array]:
+    for b, length in enumerate(commit_len):
+        for node in accepted_path[b, :length]:
+            history = conv_state[:, state_slots[b]]
+            history[...] = np.roll(history, -1, axis=2)
+            history[..., -1] = x[:, b, node]
+    return {"conv_state": conv_state}
+
+
+def path_to(parents: Array, node: int) -> list[int]:
+    path = [node]
+    while path[-1] > 0:
+        path.append(parents[path[-1]])
+    return path[::-1]
+
+
+def per_value_head(vectors: Array, heads: int) -> Array:
+    """Queries or keys [..., H, CK], normalized and repeated to [..., heads, CK]."""
+    vectors = vectors.astype(np.float32)
+    vectors /= np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True) + 1e-6)
+    return vectors.repeat(heads // vectors.shape[-2], axis=-2)
+
+
+def delta_step(state: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> Array:
+    """The state [..., HV, CV, CK] after one more node."""
+    key = per_value_head(k, v.shape[-2])[..., np.newaxis, :]
+    state = state * np.exp(log_decay)[..., np.newaxis, :]
+    update = beta[..., np.newaxis] * (v - (state * key).sum(axis=-1))
+    return state + update[..., np.newaxis] * key
+
+
+def verify_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    state_slots: Array,
+    parents: Array,
+    num_nodes: Array,
+    scale: float,
+    channel_g: Array | None = None,
+) -> dict[str, Array]:
+    """Walks each tree depth first, so it holds one path's states and not one for every node."""
+    output = np.zeros_like(v)
+    log_decay = g[..., np.newaxis] + (0 if channel_g is None else channel_g)
+    for b, count in enumerate(num_nodes):
+        waiting = [(0, state[state_slots[b]])] if count else []
+        while waiting:
+            node, before = waiting.pop()
+            after = delta_step(before, k[b, node], v[b, node], log_decay[b, node], beta[b, node])
+            query = per_value_head(q[b, node], len(after))
+            output[b, node] = scale * (after * query[:, np.newaxis]).sum(axis=2)
+            waiting += [(1 + i, after) for i in np.flatnonzero(parents[b, 1:count] == node)]
+    return {"output": output}
+
+
+def commit_delta_rule(
+    state: Array,
+    state_slots: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    accepted_path: Array,
+    commit_len: Array,
+    channel_g: Array | None = None,
+) -> dict[str, Array]:
+    log_decay = g[..., np.newaxis] + (0 if channel_g is None else channel_g)
+    for b, length in enumerate(commit_len):
+        for node in accepted_path[b, :length]:
+            own = (each[:, b, node] for each in (k, v, log_decay, beta))
+            state[:, state_slots[b]] = delta_step(state[:, state_slots[b]], *own)
+    return {"state": state}

@@ -20,6 +20,10 @@ OPS = {
     "draft_topk": "",
     "target_pick": "num_nodes temperature uniform",
     "kv_compact": "",
+    "verify_conv": "bias",
+    "verify_delta_rule": "channel_g",
+    "commit_conv": "",
+    "commit_delta_rule": "channel_g",
 }
 
 
