@@ -90,7 +90,8 @@ def errors_of(golden: Golden, outputs: Arrays, field: Field) -> Errors:
         differing = differing_bytes if field.role is Role.BYTES else differing_numbers
         ratios = np.where(differing(got, want), np.float32(np.inf), np.float32(0))
     else:
-        ratios = excess(got, want, bounds)
+        # A pool's unused rows may hold NaN, which they must keep.
+        ratios = np.where(differing_numbers(got, want), excess(got, want, bounds), 0)
     if (real := real_slots(golden, field, golden.inputs | golden.outputs)) is not None:
         spec.by_request(field, ratios)[~real] = 0
     return Errors(spec, field, got, want, bounds, ratios)

@@ -121,6 +121,7 @@ def test_a_right_answer_and_an_unknown_bug_get_none(op):
     outputs = port()(golden)
     assert diagnose(golden, outputs) == []
     names = "tokens", "proposed", "output", "top_token_ids", "target_predict", "cache"
+    names += "conv_state", "state"
     name = next(name for name in names if name in outputs)
     outputs[name][-1, 0] += 3
     assert diagnose(golden, outputs) == []
