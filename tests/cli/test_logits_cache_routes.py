@@ -1,4 +1,4 @@
-"""Top-k, the pick and compaction by every route. The cache brings any type, and any rank."""
+"""Top-k, the pick, compaction and the recurrent ops by every route. A cache has any type or rank."""
 
 import json
 import shlex
@@ -16,7 +16,9 @@ from kdtr.cli import main
 from kdtr.fixtures.bundles import write_goldens
 
 EXAMPLES = ROOT / "examples" / "python"
+RECURRENT_OPS = "verify_conv", "verify_delta_rule", "commit_conv", "commit_delta_rule"
 CHOSEN = [
+    *(goldens(op)["junk"] for op in RECURRENT_OPS),
     *(goldens("draft_topk")[name] for name in ("k-0", "depth-0", "huge-bfloat16")),
     *(goldens("target_pick")[name] for name in ("padding", "crafted-sampled")),
     *(g for name, g in goldens("kv_compact").items() if name.startswith(("type-", "rank-"))),
@@ -49,11 +51,13 @@ def folder(tmp_path_factory):
     ],
     ids=["impl", "exec"],
 )
-def test_the_example_port(tmp_path, monkeypatch, route):
+def test_the_example_port(tmp_path, monkeypatch, folder, route):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     ops = [*LOGITS_OPS, "kv_compact"]
     found = grades(tmp_path, *(f"--op={op}" for op in ops), *route, "--suite", "1")
     assert found == ["exact"] * sum(g.suite == 1 for op in ops for g in goldens(op).values())
+    found = grades(tmp_path, folder, *(f"--op={op}" for op in RECURRENT_OPS), *route)
+    assert found == ["exact"] * len(RECURRENT_OPS)
 
 
 @pytest.mark.parametrize(
