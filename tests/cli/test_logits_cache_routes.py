@@ -1,4 +1,4 @@
-"""Top-k, the pick, compaction and the recurrent ops by every route. A cache has any type or rank."""
+"""Top-k, the pick, compaction and the recurrent ops by every route. A cache has any type."""
 
 import json
 import shlex
