@@ -1,136 +1,127 @@
-"""Names the known mistakes and harmless variations that give the same answer as a target."""
+"""Names the known mistake, or harmless variation, that gives the same answers as a target.
 
-from collections.abc import Iterator
-from time import monotonic
+On one case many mutants agree with a target by chance. So a mutant is named only if it also
+accounts for the target's other answers, and no other mutant does so as well.
+"""
 
-import ml_dtypes
+from bisect import insort
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from time import process_time
+
 import numpy as np
 
-from kdtr.check.mutation import answer
-from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, real_slots
-from kdtr.fixtures.op import Arrays, Golden
+from kdtr.check.matching import Answer
+from kdtr.fixtures.op import Arrays, Golden, Mutant, Op
 from kdtr.fixtures.verdict import Grade
-from kdtr.spec import Field, Role
-from kdtr.spec.values import is_real
 
-# Every mutant answers the case, so past this many elements of inputs and outputs none is tried.
-MOST_ELEMENTS = 2**22
+MOST_ELEMENTS = 2**22  # of a case's inputs and outputs; no mutant answers a larger one
 MOST_REQUESTS = 2**12  # mutants loop over them in Python, however small each is
-MOST_SECONDS = 10  # on one case, after which no further mutant is started
-# Two ports with the same mistake round differently, so they may differ by this relative error,
-NEAR = 2.0**-14
-NEAR_IN_ULPS = 4  # or by this many units in the last place of a 16-bit type
+MOST_KEPT = 2**26  # elements of all the answers that are kept as evidence
+SEARCH_SECONDS = 10  # of CPU time for one op, after which only the mutants found so far are tried
+TRIAL_SECONDS = 2  # of CPU time, to weigh one mutant against the evidence
+# A second bug may explain why a target fails unlike a mutant, but hardly why it passes.
+PASS_WEIGHT = 4
+HOPELESS = -16  # the support at which a mutant's trial ends early
+FEW = 4  # among more answers of one grade than this, a single match may be chance
+
+
+class Evidence:
+    """A target's answers to one op. The more it has, the surer its diagnoses are."""
+
+    def __init__(self) -> None:
+        self._answers: list[Answer] = []  # the smallest first
+        self._kept = 0
+        self._support: dict[str, tuple[Mutant, int]] = {}
+        self._searched = 0.0
+
+    def add(self, golden: Golden, outputs: Arrays, grade: Grade) -> None:
+        answer = Answer(golden, outputs, grade)
+        if not _is_usable(answer):
+            return
+        if grade is Grade.EXACT:  # only the names count, so the arrays can go
+            answer.outputs = {name: golden.outputs[name] for name in outputs}
+        insort(self._answers, answer, key=lambda each: each.size)
+        self._kept += answer.size
+        while self._kept > MOST_KEPT:
+            self._kept -= self._answers.pop().size
+        self._support.clear()
+
+    @np.errstate(all="ignore")
+    def diagnose(self, golden: Golden, outputs: Arrays, passed: bool = False) -> tuple[str, ...]:
+        """The one explanation of the conformed `outputs`, or none. Ask about small cases first."""
+        kept = (each for each in self._answers if each.outputs is outputs)
+        answer = next(kept, None) or _judged(golden, outputs)
+        if answer.grade is Grade.EXACT or not _is_usable(answer):
+            return ()
+        known = [mutant for mutant, support in self._support.values() if support > 0]
+        found = self._supported(answer, known) or self._supported(answer, self._search(answer))
+        best = max((support for _, support in found), default=0)
+        leaders = {mutant.diagnosis: mutant.grade for mutant, support in found if support == best}
+        alike = sum(each.grade is answer.grade for each in self._answers)
+        if len(leaders) != 1 or (best == 1 and alike > FEW):
+            return ()
+        ((words, grade),) = leaders.items()
+        is_passing = passed or answer.grade is Grade.OPTIMAL
+        return () if is_passing and grade is not answer.grade else (words,)
+
+    def _search(self, answer: Answer) -> list[Mutant]:
+        """The new mutants that match. Half a search could miss the true one, so it gives none."""
+        found = []
+        for mutant in _variants(answer.golden.op):
+            if self._searched > SEARCH_SECONDS:
+                return []
+            start = process_time()
+            if mutant.name not in self._support and _explains(mutant, answer):
+                found.append(mutant)
+            self._searched += process_time() - start
+        return found
+
+    def _supported(self, answer: Answer, mutants: Iterable[Mutant]) -> list[tuple[Mutant, int]]:
+        matching = [mutant for mutant in mutants if _explains(mutant, answer)]
+        for mutant in matching:
+            if mutant.name not in self._support:
+                self._support[mutant.name] = mutant, self._weigh(mutant, answer)
+        weighed = (self._support[mutant.name] for mutant in matching)
+        return [(mutant, support) for mutant, support in weighed if support > 0]
+
+    def _weigh(self, mutant: Mutant, matched: Answer) -> int:
+        """The answers that the mutant gives too, less those where it shows another fault."""
+        support, deadline = 1, process_time() + TRIAL_SECONDS
+        for answer in self._answers:
+            if support <= HOPELESS or process_time() > deadline:
+                break
+            if answer is matched:
+                continue
+            if answer.matches(mutant):
+                support += 1
+            elif (grade := answer.grade_of(mutant)).rank > answer.grade.rank:
+                support -= PASS_WEIGHT
+            elif grade is not Grade.EXACT:
+                support -= 1
+        return support
 
 
 def diagnose(golden: Golden, outputs: Arrays) -> list[str]:
-    """Every explanation of the conformed `outputs`, the most specific first.
-
-    A mutant explains them if it gives the same answer, apart from padding and left-out outputs.
-    Several may do so on one small case, so trust those that hold across many.
-    """
-    if sum(array.size for array in (golden.inputs | golden.outputs).values()) > MOST_ELEMENTS:
-        return []
-    if golden.batch_size > MOST_REQUESTS:
-        return []
-    deadline = monotonic() + MOST_SECONDS
-    grade = golden.op.judge(golden, outputs, False).grade
-    if grade in (Grade.EXACT, Grade.ERROR):
-        return []
-    with np.errstate(all="ignore"):
-        found = list(_matches(golden, outputs, grade, deadline))
-        if not found and grade is Grade.WRONG:
-            # A port may break ties its own way, so try the mutants again on its own choices.
-            own = golden.op.rebase(golden, outputs)
-            if _differing(golden, own.outputs, golden.outputs).any():
-                found = list(_matches(own, outputs, grade, deadline))
-    return list(dict.fromkeys(words for _, words in sorted(found, key=lambda match: match[0])))
+    """The explanation of one answer, with no other to go by."""
+    return list(Evidence().diagnose(golden, outputs))
 
 
-def _matches(
-    golden: Golden, outputs: Arrays, grade: Grade, deadline: float
-) -> Iterator[tuple[tuple[bool, int, int], str]]:
-    """Each matching mutant's diagnosis, after a sort key that puts the most specific first.
-
-    A bit-exact match comes first, then the mildest grade, and then the mutant with the fewest
-    faults in outputs that the target left out.
-    """
-    faulty = np.flatnonzero(_differing(golden, outputs, golden.outputs))
-    if not faulty.size:
-        return
-    # One request rules most mutants out, for a fraction of the cost.
-    probe = _one_request(golden, outputs, int(faulty[0]))
-    for mutant in golden.op.mutants():
-        if monotonic() > deadline:
-            return
-        if mutant.grade.rank < grade.rank:  # so that a failure is never called harmless
-            continue
-        if probe and not mutant.whole_batch:
-            request, answered = probe
-            if _differing(request, answered, answer(mutant, request), near=True).any():
-                continue
-        whole = answer(mutant, golden)
-        theirs = {name: whole[name] for name in outputs}
-        if _differing(golden, outputs, theirs, near=True).any():
-            continue
-        roughly = bool(_differing(golden, outputs, theirs).any())
-        # Being near a mutant says nothing where the mutant is as near to the golden.
-        if _differing(golden, theirs, golden.outputs, near=roughly).any():
-            left_out = ({name: whole[name]} for name in whole.keys() - outputs.keys())
-            unseen = sum(bool(_differing(golden, each, golden.outputs).any()) for each in left_out)
-            yield (roughly, mutant.grade.rank, unseen), mutant.diagnosis
+def _judged(golden: Golden, outputs: Arrays) -> Answer:
+    return Answer(golden, outputs, golden.op.judge(golden, outputs, False).grade)
 
 
-def _one_request(golden: Golden, outputs: Arrays, b: int) -> tuple[Golden, Arrays] | None:
-    """The golden and `outputs` of request `b` alone, unless the batch cannot be split."""
-    spec = golden.op.spec
-    axes = {field.name: spec.batch_axis(field) for field in (*spec.inputs, *spec.outputs)}
-    is_shared = any(axes[name] is None for name in golden.outputs) or spec.batch in golden.inputs
-    if is_shared or golden.batch_size == 1:
-        return None
-
-    def cut(arrays: Arrays) -> Arrays:
-        return {n: a if axes[n] is None else a.take([b], axes[n]) for n, a in arrays.items()}
-
-    parts = cut(golden.inputs), cut(golden.outputs), cut(golden.tolerances)
-    return Golden(golden.op, golden.name, golden.about, *parts), cut(outputs)
+def _is_usable(answer: Answer) -> bool:
+    is_small = answer.size <= MOST_ELEMENTS and answer.golden.batch_size <= MOST_REQUESTS
+    return is_small and answer.grade is not Grade.ERROR
 
 
-def _differing(golden: Golden, got: Arrays, other: Arrays, near: bool = False) -> Marks:
-    """Marks the requests in which `got` is not `other`, and all if an output that they share is."""
-    lengths = golden.inputs | golden.outputs | other
-    requests = np.zeros(1, np.bool_)
-    for field in golden.op.outputs:
-        if field.name in got and field.name in other:
-            marks = _unlike(golden, field, got[field.name], other[field.name], near)
-            marks = golden.op.spec.by_request(field, marks)
-            marks = only_in(real_slots(golden, field, lengths), marks)
-            requests = requests | marks.any(axis=tuple(range(1, marks.ndim)))
-    return requests
+def _explains(mutant: Mutant, answer: Answer) -> bool:
+    """A mutant with a milder grade is left out, so that a failure is never called harmless."""
+    return mutant.grade.rank >= answer.grade.rank and answer.matches(mutant)
 
 
-def _unlike(golden: Golden, field: Field, got: Array, other: Array, near: bool) -> Marks:
-    if field.role is Role.BYTES:
-        return differing_bytes(got, other)
-    if not is_real(other):
-        return np.asarray(got != other)
-    got, other = got.astype(np.float64, copy=False), other.astype(np.float64, copy=False)
-    same = (got == other) | (np.isnan(got) & np.isnan(other))
-    if field.role is Role.APPROXIMATE:
-        same |= np.abs(got - other) <= _tolerance(golden, field, other, near)
-    elif near:
-        same |= np.abs(got - other) <= NEAR * np.fmin(np.abs(got), np.abs(other))
-    else:
-        same &= (np.signbit(got) == np.signbit(other)) | (got != 0)
-    return np.asarray(~same)
-
-
-def _tolerance(golden: Golden, field: Field, other: Array, near: bool) -> Array:
-    """The golden's tolerance fits its own values, so it grows where a mutant's are far off."""
-    tolerance, want = golden.tolerances[field.name], golden.outputs[field.name]
-    if not near:
-        return tolerance
-    step = float(ml_dtypes.finfo(want.dtype).eps)  # type: ignore[no-untyped-call, unused-ignore]
-    size = np.where(np.isfinite(other), np.abs(other), 0).max(axis=-1, keepdims=True, initial=0)
-    rounding = max(NEAR, NEAR_IN_ULPS * step) * size
-    wider: Array = tolerance + np.fmin(rounding, np.abs(other - want.astype(np.float64)) / 4)
-    return wider
+def _variants(op: Op) -> Iterator[Mutant]:
+    for mutant in op.mutants():
+        for number, run in enumerate((mutant.run, *mutant.variants)):
+            yield replace(mutant, name=f"{mutant.name}/{number}", run=run, variants=())

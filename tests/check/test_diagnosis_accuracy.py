@@ -1,0 +1,158 @@
+"""A diagnosis is right or absent, on ports that were written apart from the mutants.
+
+Each port is the example with a line or two changed. It answers its op's smaller cases, as in
+`kdtr check`. Every diagnosis must hold the port's words, and a port without words must get none.
+"""
+
+import pytest
+from edited_ports import FLOAT32, PUSH_ORDER, port
+from standard_goldens import goldens
+
+from kdtr.check.diagnosis import Evidence
+
+MOST_ELEMENTS = 12_000
+BUILT = '    return {\n        "num_nodes'
+WEIGHTS = "weights = np.exp(scores - top)"
+SEES = "sees = (visibility[b, :count][:, nodes // 32] >> (nodes % 32)) & 1 == 1"
+MOVE = "        rows = cache[:, page_table[b, old // page_size], old % page_size]\n"
+
+
+def after_build(line):
+    return BUILT, f"    {line}\n{BUILT}"
+
+
+def merged(starts, weight):
+    """Splits of the keys, each normalised alone, and merged by a `weight` of their `lses`."""
+    lines = (
+        f"part = np.searchsorted({starts}, np.arange(len(slots)), side='right')",
+        "part = part == np.unique(part)[:, None]",
+        "sums = np.exp(scores - top) @ part.T.astype(np.float32)",
+        "lses = np.log(sums)",
+        f"weights = np.exp(scores - top) * (np.nan_to_num({weight} / sums) @ part)",
+    )
+    return WEIGHTS, "\n            ".join(lines)
+
+
+SLOTS_AS_PAGES = (
+    MOVE + "        cache[:, page_table[b, new // page_size], new % page_size] = rows",
+    "        old, new = (page_table[b, x // page_size] * page_size + x % page_size\n"
+    "                    for x in (old, new))\n"
+    "        ok = np.maximum(old, new) < cache.shape[1]\n"
+    "        cache[:, new[ok], 0] = cache[:, old[ok], 0]",
+)
+UNCOUNTED = ("num_nodes[b] = node + 1", "num_nodes[b] += top_token_ids[b, *candidate[2:]] != 0")
+DENSE_STRIDE = (
+    SEES,
+    "every = np.arange(q.shape[1])\n"
+    "        dense = (visibility[b][:, every // 32] >> (every % 32)) & 1 == 1\n"
+    "        sees = dense.ravel()[: count * count].reshape(count, count)",
+)
+WORD_STRIDE = (
+    "visibility[b, :count][:, nodes // 32]",
+    "visibility[b].ravel()[nodes[:, None] * -(-count // 32) + nodes // 32]",
+)
+
+PORTS = {
+    "tree_build": {
+        "push order": ("ties by push order: harmless", *PUSH_ORDER),
+        "float32": ("sums scores in float32: harmless", *FLOAT32),
+        "root in budget": ("counts the root", ("range(1, budget + 1)", "range(1, budget)")),
+        "token 0 uncounted": ("nodes with token 0", UNCOUNTED),
+        "8 columns": ("first 8 columns", ("[b].tolist()", "[b, :, :8].tolist()")),
+        "strict min_score": ("< for <=", ("score <= min", "score < min")),
+        "own entry kept": ("without subtracting", ("score - row[best.rank]", "score")),
+        "one mask word": ("one word a row", after_build("visibility[..., 1:] = 0"), *PUSH_ORDER),
+        "depth from 0": ("one too low", ("= candidate.row + 1", "= candidate.row")),
+        "stops at -inf": (
+            "score -inf: harmless",
+            ("if not frontier:", "if not frontier or max(scores) == -math.inf:"),
+        ),
+        "stops early": (None, ("if not frontier:", "if not frontier or max(scores) < -2.5:")),
+        "5 columns": (None, ("[b].tolist()", "[b, :, :5].tolist()")),
+        "6 rows": (None, ("[b].tolist()", "[b, :6].tolist()")),
+        "even budget": (None, ("range(1, budget + 1)", "range(1, budget // 2 * 2 + 1)")),
+        "first row's tokens": (None, ("ids[b, candidate.row,", "ids[b, 0,")),
+        "sibling as parent": (None, ("Candidate(best.parent, node,", "Candidate(node, -1,")),
+        "last root": (None, ("tokens[:, 0] = root_token", "tokens[:, 0] = root_token[::-1]")),
+    },
+    "tree_accept": {
+        "first child": ("only the first child", ("child = next_sibling[child]", "child = -1")),
+        "no stops": ("past a stop token", ("stopped = token in stops", "pass")),
+        "no limit": ("past max_commit", ("else max_commit[b]", "else slots")),
+        "by depth": ("at the depth", ("predict[b, node]", "predict[b, accept_len[b] - 1]")),
+        "root's prediction": (None, ("predict[b, node]", "predict[b, 0]")),
+        "12 bits": (None, ("tokens[child] == wanted", "tokens[child] % 4096 == wanted")),
+        "last limit": (None, ("else max_commit[b]", "else max_commit[-1]")),
+        "odd children": (None, ("== wanted:", "== wanted and child % 2:")),
+    },
+    "verify_attn_gqa": {
+        "slot window": ("follows a node's slot", ("np.maximum(sees.sum(axis=1) - 1, 0)", "nodes")),
+        "causal": ("causal mask, not", ("= sees[node] &", "= (nodes <= node) &")),
+        "word stride": ("wrong row stride", WORD_STRIDE),
+        "dense stride": ("wrong row stride", DENSE_STRIDE),
+        "base-2 cascade": ("base 2", merged("[len(slots) - count]", "np.exp2(lses)")),
+        "base-2 chunks": ("base 2", merged("np.arange(0, len(slots), 32)", "sums ** 1.442695")),
+        "exp2": ("without folding", (WEIGHTS, "weights = np.exp2(scores - top)")),
+        "half scale": (None, ("0) * scale", "0) * scale / 2")),
+        "keys as values": (None, ("v_cache[where]", "k_cache[where]")),
+        "root's query": (None, ("q[b, node].astype", "q[b, 0].astype")),
+        "first key lost": (
+            None,
+            ("if not allowed.any()", "allowed[0] = False\n            if not allowed.any()"),
+        ),
+    },
+    "draft_topk": {
+        "top k normalised": (
+            "top k only",
+            ("np.exp(shifted)", "np.exp(np.take_along_axis(shifted, ids, 2))"),
+        ),
+        "last of ties": (
+            "higher id: harmless",
+            ('-rows, axis=2, kind="stable")', 'rows, axis=2, kind="stable")[..., ::-1]'),
+        ),
+        "no normaliser": (None, (" - log_sums\n", "\n")),
+        "log10": (None, ("np.log(np.exp(shifted)", "np.log10(np.exp(shifted)")),
+        "by size": (None, ("argsort(-rows", "argsort(-abs(rows)")),
+    },
+    "target_pick": {
+        "last of ties": ("higher id", ("row.argmax()", "len(row) - 1 - row[::-1].argmax()")),
+        "no temperature": ("temperature 1", (") / temperature[b]", ")")),
+        "reversed draw": (None, ("uniform[b, node] * sums", "uniform[b, node] ** 2 * sums")),
+        "half a row": (None, ("row.argmax()", "row[: len(row) // 2 + 1].argmax()")),
+    },
+    "kv_compact": {
+        "nothing moved": ("moves nothing", ("+ accepted_path[b, :length]", "+ np.arange(length)")),
+        "slots as pages": ("slot as a page id", SLOTS_AS_PAGES),
+        "one too few": (
+            "one row too few",
+            (MOVE, "        old, new = old[:-1], new[:-1]\n" + MOVE),
+        ),
+        "even requests": (None, ("enumerate(commit_len)", "list(enumerate(commit_len))[::2]")),
+        "two rows": (None, (MOVE, "        old, new = old[:2], new[:2]\n" + MOVE)),
+        "no offset": (None, ("], old % page_size]", "], 0 * old]")),
+    },
+}
+
+
+def size(golden):
+    return sum(array.size for array in (golden.inputs | golden.outputs).values())
+
+
+def diagnoses(op, edits, most=MOST_ELEMENTS):
+    """The diagnoses of each answer that is not exact."""
+    evidence, answers, run = Evidence(), [], port(*edits)
+    for golden in sorted((g for g in goldens(op).values() if size(g) <= most), key=size):
+        outputs = run(golden)
+        evidence.add(golden, outputs, grade := golden.op.judge(golden, outputs, False).grade)
+        if grade != "exact":
+            answers.append((golden, outputs))
+    return {golden.name: evidence.diagnose(golden, outputs) for golden, outputs in answers}
+
+
+@pytest.mark.parametrize(("op", "name"), [(op, name) for op in PORTS for name in PORTS[op]])
+def test_a_diagnosis_is_right_or_absent(op, name):
+    words, *edits = PORTS[op][name]
+    found = diagnoses(op, edits)
+    assert found, "no case shows this change"
+    given = {each for case in found.values() for each in case}
+    assert [words is not None and words in each for each in given] == [True] * bool(words), found
