@@ -6,7 +6,8 @@ accounts for the target's other answers, and no other mutant does so as well.
 
 from bisect import insort
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 from time import process_time
 
 import numpy as np
@@ -26,94 +27,102 @@ HOPELESS = -16  # the support at which a mutant's trial ends early
 FEW = 4  # among more answers of one grade than this, a single match may be chance
 
 
+@dataclass
+class _Suspect:
+    """A mutant that has matched an answer, and the vote of each answer that it was tried on."""
+
+    mutant: Mutant
+    votes: dict[int, int] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def support(self) -> int:
+        return sum(self.votes.values())
+
+    def weigh(self, answers: Iterable[tuple[int, Answer]]) -> None:
+        support = self.support
+        for number, answer in answers:
+            if support <= HOPELESS or self.seconds > TRIAL_SECONDS:
+                return
+            if number not in self.votes:
+                start = process_time()
+                self.votes[number] = self._vote(answer)
+                support += self.votes[number]
+                self.seconds += process_time() - start
+
+    def _vote(self, answer: Answer) -> int:
+        """For, if the mutant gives this answer; against, if it shows a fault that differs."""
+        if answer.matches(self.mutant):
+            return 1
+        grade = answer.grade_of(self.mutant)
+        return -PASS_WEIGHT if grade.rank > answer.grade.rank else -(grade is not Grade.EXACT)
+
+
 class Evidence:
     """A target's answers to one op. The more it has, the surer its diagnoses are."""
 
     def __init__(self) -> None:
-        self._answers: list[Answer] = []  # the smallest first
+        self._answers: list[tuple[int, Answer]] = []  # numbered, the smallest first
+        self._numbers = count()
         self._kept = 0
-        self._support: dict[str, tuple[Mutant, int]] = {}
+        self._suspects: dict[str, _Suspect] = {}
         self._searched = 0.0
 
-    def add(self, golden: Golden, outputs: Arrays, grade: Grade) -> None:
+    def add(self, golden: Golden, outputs: Arrays, grade: Grade) -> Answer | None:
+        """The answer, to ask about later, unless it is one that gets no diagnosis."""
+        if grade is Grade.EXACT:  # only the names count, so the target's arrays can go
+            outputs = {name: golden.outputs[name] for name in outputs}
         answer = Answer(golden, outputs, grade)
-        if not _is_usable(answer):
-            return
-        if grade is Grade.EXACT:  # only the names count, so the arrays can go
-            answer.outputs = {name: golden.outputs[name] for name in outputs}
-        insort(self._answers, answer, key=lambda each: each.size)
+        if grade is Grade.ERROR or answer.size > MOST_ELEMENTS or golden.batch_size > MOST_REQUESTS:
+            return None
+        insort(self._answers, (next(self._numbers), answer), key=lambda each: each[1].size)
         self._kept += answer.size
         while self._kept > MOST_KEPT:
-            self._kept -= self._answers.pop().size
-        self._support.clear()
+            self._kept -= self._answers.pop()[1].size
+        return None if grade is Grade.EXACT else answer
 
     @np.errstate(all="ignore")
-    def diagnose(self, golden: Golden, outputs: Arrays, passed: bool = False) -> tuple[str, ...]:
-        """The one explanation of the conformed `outputs`, or none. Ask about small cases first."""
-        kept = (each for each in self._answers if each.outputs is outputs)
-        answer = next(kept, None) or _judged(golden, outputs)
-        if answer.grade is Grade.EXACT or not _is_usable(answer):
+    def diagnose(self, answer: Answer | None, passed: bool = False) -> tuple[str, ...]:
+        """The one explanation of `answer`, or none. Asking about small cases first is quicker."""
+        if answer is None:
             return ()
-        known = [mutant for mutant, support in self._support.values() if support > 0]
+        known = [each.mutant for each in self._suspects.values() if each.support > 0]
         found = self._supported(answer, known) or self._supported(answer, self._search(answer))
-        best = max((support for _, support in found), default=0)
-        leaders = {mutant.diagnosis: mutant.grade for mutant, support in found if support == best}
-        alike = sum(each.grade is answer.grade for each in self._answers)
+        best = max((each.support for each in found), default=0)
+        leaders = {each.mutant.diagnosis: each.mutant for each in found if each.support == best}
+        alike = sum(each.grade is answer.grade for _, each in self._answers)
         if len(leaders) != 1 or (best == 1 and alike > FEW):
             return ()
-        ((words, grade),) = leaders.items()
+        (mutant,) = leaders.values()
+        # An answer that passes is never told of a bug that could fail it.
         is_passing = passed or answer.grade is Grade.OPTIMAL
-        return () if is_passing and grade is not answer.grade else (words,)
+        return () if is_passing and mutant.grade is not answer.grade else (mutant.diagnosis,)
 
     def _search(self, answer: Answer) -> list[Mutant]:
-        """The new mutants that match. Half a search could miss the true one, so it gives none."""
+        """The mutants that match. Half a search could miss the true one, so it gives none."""
         found = []
         for mutant in _variants(answer.golden.op):
             if self._searched > SEARCH_SECONDS:
                 return []
-            start = process_time()
-            if mutant.name not in self._support and _explains(mutant, answer):
+            start, suspect = process_time(), self._suspects.get(mutant.name)
+            if not (suspect and suspect.support <= HOPELESS) and _explains(mutant, answer):
                 found.append(mutant)
             self._searched += process_time() - start
         return found
 
-    def _supported(self, answer: Answer, mutants: Iterable[Mutant]) -> list[tuple[Mutant, int]]:
-        matching = [mutant for mutant in mutants if _explains(mutant, answer)]
-        for mutant in matching:
-            if mutant.name not in self._support:
-                self._support[mutant.name] = mutant, self._weigh(mutant, answer)
-        weighed = (self._support[mutant.name] for mutant in matching)
-        return [(mutant, support) for mutant, support in weighed if support > 0]
-
-    def _weigh(self, mutant: Mutant, matched: Answer) -> int:
-        """The answers that the mutant gives too, less those where it shows another fault."""
-        support, deadline = 1, process_time() + TRIAL_SECONDS
-        for answer in self._answers:
-            if support <= HOPELESS or process_time() > deadline:
-                break
-            if answer is matched:
-                continue
-            if answer.matches(mutant):
-                support += 1
-            elif (grade := answer.grade_of(mutant)).rank > answer.grade.rank:
-                support -= PASS_WEIGHT
-            elif grade is not Grade.EXACT:
-                support -= 1
-        return support
+    def _supported(self, answer: Answer, mutants: Iterable[Mutant]) -> list[_Suspect]:
+        matching = (mutant for mutant in mutants if _explains(mutant, answer))
+        suspects = [self._suspects.setdefault(each.name, _Suspect(each)) for each in matching]
+        for suspect in suspects:
+            # This answer votes first, since time may run out before the larger cases' turn.
+            suspect.weigh(sorted(self._answers, key=lambda each: each[1] is not answer))
+        return [suspect for suspect in suspects if suspect.support > 0]
 
 
 def diagnose(golden: Golden, outputs: Arrays) -> list[str]:
-    """The explanation of one answer, with no other to go by."""
-    return list(Evidence().diagnose(golden, outputs))
-
-
-def _judged(golden: Golden, outputs: Arrays) -> Answer:
-    return Answer(golden, outputs, golden.op.judge(golden, outputs, False).grade)
-
-
-def _is_usable(answer: Answer) -> bool:
-    is_small = answer.size <= MOST_ELEMENTS and answer.golden.batch_size <= MOST_REQUESTS
-    return is_small and answer.grade is not Grade.ERROR
+    """The explanation of the conformed `outputs`, with no other answer to go by."""
+    evidence, grade = Evidence(), golden.op.judge(golden, outputs, False).grade
+    return list(evidence.diagnose(evidence.add(golden, outputs, grade)))
 
 
 def _explains(mutant: Mutant, answer: Answer) -> bool:

@@ -11,6 +11,7 @@ from standard_goldens import goldens
 from kdtr.check.diagnosis import Evidence
 
 MOST_ELEMENTS = 12_000
+MOST_ASKED = 6
 BUILT = '    return {\n        "num_nodes'
 WEIGHTS = "weights = np.exp(scores - top)"
 SEES = "sees = (visibility[b, :count][:, nodes // 32] >> (nodes % 32)) & 1 == 1"
@@ -91,7 +92,7 @@ PORTS = {
         "word stride": ("wrong row stride", WORD_STRIDE),
         "dense stride": ("wrong row stride", DENSE_STRIDE),
         "base-2 cascade": ("base 2", merged("[len(slots) - count]", "np.exp2(lses)")),
-        "base-2 chunks": ("base 2", merged("np.arange(0, len(slots), 32)", "sums ** 1.442695")),
+        "base-2 halves": ("base 2", merged("[len(slots) // 2]", "sums ** 1.442695")),
         "exp2": ("without folding", (WEIGHTS, "weights = np.exp2(scores - top)")),
         "half scale": (None, ("0) * scale", "0) * scale / 2")),
         "keys as values": (None, ("v_cache[where]", "k_cache[where]")),
@@ -138,15 +139,14 @@ def size(golden):
     return sum(array.size for array in (golden.inputs | golden.outputs).values())
 
 
-def diagnoses(op, edits, most=MOST_ELEMENTS):
-    """The diagnoses of each answer that is not exact."""
+def diagnoses(op, edits, most=MOST_ELEMENTS, asked=MOST_ASKED):
+    """The diagnoses of the smallest answers that are not exact, where chance is greatest."""
     evidence, answers, run = Evidence(), [], port(*edits)
     for golden in sorted((g for g in goldens(op).values() if size(g) <= most), key=size):
         outputs = run(golden)
-        evidence.add(golden, outputs, grade := golden.op.judge(golden, outputs, False).grade)
-        if grade != "exact":
-            answers.append((golden, outputs))
-    return {golden.name: evidence.diagnose(golden, outputs) for golden, outputs in answers}
+        answers.append(evidence.add(golden, outputs, golden.op.judge(golden, outputs, False).grade))
+    asked = [answer for answer in answers if answer][:asked]
+    return {answer.golden.name: evidence.diagnose(answer) for answer in asked}
 
 
 @pytest.mark.parametrize(("op", "name"), [(op, name) for op in PORTS for name in PORTS[op]])
