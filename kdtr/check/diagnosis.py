@@ -18,7 +18,7 @@ from kdtr.fixtures.verdict import Grade
 
 MOST_ELEMENTS = 2**22  # of a case's inputs and outputs; no mutant answers a larger one
 MOST_REQUESTS = 2**12  # mutants loop over them in Python, however small each is
-MOST_KEPT = 2**26  # elements of all the answers that are kept as evidence
+MOST_KEPT = 2**25  # elements of all the answers that are kept as evidence
 SEARCH_SECONDS = 10  # of CPU time for one op, after which only the mutants found so far are tried
 TRIAL_SECONDS = 2  # of CPU time, to weigh one mutant against the evidence
 # A second bug may explain why a target fails unlike a mutant, but hardly why it passes.

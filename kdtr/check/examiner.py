@@ -1,11 +1,13 @@
 """Takes a case through all the calls that its profile asks for, and looks into a failure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from kdtr.check import kernel_profile, unusual
+from kdtr.check.diagnosis import Evidence
 from kdtr.check.history import EARLIER_CALL, History, shapes, with_other_contents
+from kdtr.check.matching import Answer
 from kdtr.check.names import unknown_names
 from kdtr.check.runner import Attempt, Result, attempt, missing_op, size_of
 from kdtr.check.settings import Settings
@@ -29,6 +31,7 @@ class Outcome:
     reported: Attempt  # the call that decided its result
     earlier: Golden | None = None  # a case after which it fails, if it passes alone
     is_repeatable: bool = True  # whether examining it again, after other cases, would fail too
+    answer: Answer | None = None  # what to diagnose
 
     @property
     def result(self) -> Result:
@@ -55,6 +58,8 @@ class Examiner:
         self._history = History(target, fails) if isinstance(target, ProcessTarget) else None
         self._repeated: set[object] = set()
         self._given_up: dict[tuple[str, str], str] = {}
+        self._evidence = "", Evidence()  # of the latest op only, since ops run one after another
+        self._undiagnosed: dict[str, Answer] = {}
 
     @property
     def unknown_ops(self) -> tuple[str, ...]:
@@ -72,13 +77,26 @@ class Examiner:
             # Nothing says under which profile saved outputs were made.
             other = self.examine(original)
             outcome = outcome if self.fails(other.result) else other
+        if outcome.answer:
+            self._undiagnosed[outcome.result.id] = outcome.answer
         return outcome.result, outcome
+
+    def diagnosed(self, results: Sequence[Result]) -> list[Result]:
+        """Results of `check` for the latest op. It is best to ask once all its cases have run."""
+        found = {
+            each.id: self.diagnose(each, self._undiagnosed.pop(each.id, None))
+            for each in sorted(results, key=lambda each: each.size)
+        }
+        return [replace(each, diagnoses=found[each.id].diagnoses) for each in results]
+
+    def diagnose(self, result: Result, answer: Answer | None) -> Result:
+        found = self._evidence[1].diagnose(answer, passed=not self.fails(result))
+        return replace(result, diagnoses=found)
 
     def examine(
         self,
         golden: Golden,
         again: Callable[[], Golden | None] | None = None,
-        diagnose: bool = True,
     ) -> Outcome:
         """With `again`, which makes the golden anew, state from earlier calls is looked for."""
         op = golden.op
@@ -99,12 +117,19 @@ class Examiner:
         if self._history and again and first.result.grade is not Grade.SKIPPED:
             self._history.add(golden, again)
         # No known bug explains an answer that a layout or stale state has made.
-        if diagnose and not reported.result.needs.startswith((EARLIER_CALL, _KERNELS_ONLY)):
-            reported = reported.diagnosed()
+        is_plain = not reported.result.needs.startswith((EARLIER_CALL, _KERNELS_ONLY))
+        answer = self._witness(reported) if is_plain else None
         known = [field.name for field in op.inputs]
         parameters = unknown_names("parameter", self.target.ops.get(op.name, ()), known)
         reported = reported.noting(unknown=parameters + first.result.unknown)
-        return Outcome(first, reported, earlier, not (second or blamed))
+        return Outcome(first, reported, earlier, not (second or blamed), answer)
+
+    def _witness(self, made: Attempt) -> Answer | None:
+        if made.outputs is None:
+            return None
+        if self._evidence[0] != made.result.op:
+            self._evidence = made.result.op, Evidence()
+        return self._evidence[1].add(made.golden, made.outputs, made.result.grade)
 
     def _adapted(self, golden: Golden) -> Golden | None:
         if self._keeps_inputs and self.settings.profile == "realistic":

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from kdtr.check import diagnosis
 from kdtr.check.conform import judge_reply
 from kdtr.check.names import unknown_names
 from kdtr.check.targets.base import Fault, Target, TargetError, Unsupported
@@ -35,7 +34,7 @@ class Result:
     examples: int = 1  # how many sets of inputs this result stands for
     cause: str = ""  # the same for failures of one kind
     mass_lost: float | None = None
-    diagnoses: tuple[str, ...] = ()  # known bugs and variants that give this very answer
+    diagnoses: tuple[str, ...] = ()  # the known bug or variant that gives this very answer, if any
     size: int = 0  # bytes of inputs and outputs
     unknown: tuple[str, ...] = ()  # names that the target uses and kdtr doesn't know
     untried: tuple[str, ...] = ()  # calls of the kernel profile that were not made, and why
@@ -62,16 +61,9 @@ class Attempt:
     def noting(self, **changes: object) -> "Attempt":
         return replace(self, result=replace(self.result, **changes))  # type: ignore[arg-type]
 
-    def diagnosed(self) -> "Attempt":
-        """An answer that is not exact is compared with known ones, which is slow."""
-        if self.outputs is None or self.result.grade in (Grade.EXACT, Grade.ERROR):
-            return self
-        return self.noting(diagnoses=tuple(diagnosis.diagnose(self.golden, self.outputs)))
 
-
-def run_case(target: Target | SavedOutputs, golden: Golden, *, diagnose: bool = False) -> Result:
-    made = attempt(target, golden)
-    return (made.diagnosed() if diagnose else made).result
+def run_case(target: Target | SavedOutputs, golden: Golden) -> Result:
+    return attempt(target, golden).result
 
 
 def attempt(

@@ -74,7 +74,7 @@ class Stress:
                 left -= (ran := sum(result.examples for result in search.tallies.values()))
                 yield from search.tallies.values()
                 if search.smallest:
-                    yield self._confirm(search.smallest, search.first)
+                    yield self._confirm(search.smallest)
                     left -= 1
                     if not self.keep_going:
                         return
@@ -82,21 +82,16 @@ class Stress:
                     del strategies[name]
             lap += 1
 
-    def _confirm(self, failure: Outcome, first: Golden | None) -> Finding:
+    def _confirm(self, failure: Outcome) -> Finding:
         """Retry a failure, and name it by its inputs' hash so that saving it replaces no other."""
         golden, result = failure.first.golden, failure.result
         name = f"{golden.name}-{hashlib.sha256(encode(golden.inputs)).hexdigest()[:8]}"
         if failure.is_repeatable:
-            again = self.examiner.examine(golden).result
-            diagnoses = again.diagnoses
-            if not self.examiner.fails(again):
+            if self.examiner.fails(self.examiner.examine(golden).result):
+                result = self.examiner.diagnose(result, failure.answer)
+            else:
                 flaky = f"{result.detail} (flaky: it passed on a second try)"
                 result = replace(result, detail=flaky)
-            elif diagnoses and first is not None and first is not golden:
-                # Many bugs agree on a tiny case, and few of them on the large one too.
-                large = self.examiner.examine(first).result.diagnoses
-                diagnoses = tuple(each for each in diagnoses if each in large) or diagnoses
-            result = replace(result, diagnoses=diagnoses)
         # A folder's cases run in the order of their file names, in which this one comes first.
         before = [replace(failure.earlier, name=f"{name}-earlier")] if failure.earlier else []
         result = replace(result, case=name, after=tuple(each.id for each in before))
@@ -114,7 +109,6 @@ class _Search:
     tallies: dict[object, Result] = field(default_factory=dict)
     inexact: int = 0
     refused: bool = False  # whether a draw was outside the profile or the limits
-    first: Golden | None = None  # the failure before shrinking
     smallest: Outcome | None = None
     deadline: float = 0.0
 
@@ -157,20 +151,21 @@ class _Search:
             raise _StopShrinking
         examiner, golden = self.stress.examiner, self._golden(inputs)
         if self.smallest:
-            return self._shrink(self.smallest, examiner.examine(golden, diagnose=False))
+            return self._shrink(self.smallest, examiner.examine(golden))
         kept = golden if size_of(golden) <= _MOST_REMEMBERED_BYTES else None
-        outcome = examiner.examine(golden, lambda: kept, diagnose=False)
+        outcome = examiner.examine(golden, lambda: kept)
         result = outcome.result
         if examiner.fails(result) and _cause(result) not in self.causes:
             self.causes.add(_cause(result))
-            self.first, self.smallest = golden, outcome
+            self.smallest = outcome
             self.deadline = time.monotonic() + self.stress.shrink_seconds
             if not outcome.is_repeatable:
                 raise _StopShrinking
             return True
         if result.grade in (Grade.OPTIMAL, Grade.VALID) and not examiner.fails(result):
             self.inexact += 1
-            result = outcome.reported.diagnosed().result if self.inexact <= _DIAGNOSED else result
+            if self.inexact <= _DIAGNOSED:
+                result = examiner.diagnose(result, outcome.answer)
         self._count(result)
         return False
 

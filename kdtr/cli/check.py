@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 from kdtr.check.examiner import Examiner, in_profile
 from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
+from kdtr.check.runner import Result
 from kdtr.check.saving import checked, refuse_as_destination
 from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
@@ -110,17 +112,12 @@ def check(
         ):
             examiner = Examiner(target, settings, report.fails, stored=folder is not None)
             report.unknown_ops = examiner.unknown_ops
-            for source in sources:
-                result = checked(examiner, source, folder, seed, save_outputs)
-                advance()
-                if result is None:
-                    continue
-                failed = report.fails(result)
-                report.results.append(result)
-                if verbose and failed and report.is_expected(result):
-                    say(f"as expected, {describe_result(result)}", "yellow")
-                elif verbose:
-                    say(describe_result(result), "red" if failed else None)
+            for _, cases in groupby(sources, lambda source: source.op.name):
+                with _one_op(report, examiner, verbose) as results:
+                    for source in cases:
+                        if result := checked(examiner, source, folder, seed, save_outputs):
+                            results.append(result)
+                        advance()
         for text in describe_ops(report, (result.op for result in report.results), "case"):
             say(text)
         if left_out := len(sources) - len(report.results):
@@ -136,6 +133,24 @@ def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dic
         results = (path for op in known_ops() for path in Path(outputs, op).glob("*"))
         inputs |= dict.fromkeys(results, "one of the --outputs")
     return inputs
+
+
+@contextmanager
+def _one_op(report: Report, examiner: Examiner, verbose: bool) -> Iterator[list[Result]]:
+    """Collects an op's results, since a diagnosis needs them all. Ctrl-C loses none of them."""
+    results: list[Result] = []
+    try:
+        try:
+            yield results
+        finally:
+            results = examiner.diagnosed(results)
+    finally:
+        report.results += results
+        for result in results if verbose else ():
+            if (failed := report.fails(result)) and report.is_expected(result):
+                say(f"as expected, {describe_result(result)}", "yellow")
+            else:
+                say(describe_result(result), "red" if failed else None)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pytest
 from edited_ports import FLOAT32, PUSH_ORDER, port
 from standard_goldens import goldens
 
-from kdtr.check import diagnosis
+from kdtr.check import diagnosis, matching
 from kdtr.check.diagnosis import diagnose
 from kdtr.fixtures.cache.inputs import CompactParams, PathParams
 from kdtr.fixtures.registry import OPS
@@ -108,11 +108,20 @@ def test_padding_is_ignored():
     assert "one word a row" in diagnose(golden, outputs)[0]
 
 
-def test_a_tiny_case_has_several_explanations():
+def test_a_tiny_case_that_several_mutants_explain_gets_no_diagnosis():
     golden = golden_of("tree_build/crafted-tie-set")
-    found = diagnose(golden, port(*PUSH_ORDER)(golden))
-    assert found[0] == "breaks ties by push order: harmless"
-    assert "breaks ties for the shallower node: harmless" in found
+    assert diagnose(golden, port(*PUSH_ORDER)(golden)) == []
+
+
+def test_a_passing_tree_is_not_told_of_a_bug():
+    golden = golden_of("tree_build/real-64")
+    outputs = port(("score - row[best.rank]", "score"))(golden)
+    bare = {name: outputs[name] for name in ("num_nodes", "tokens", "parents")}
+    evidence = diagnosis.Evidence()
+    answer = evidence.add(golden, bare, golden.op.judge(golden, bare, False).grade)
+    assert answer.grade == "valid"
+    assert "without subtracting" in evidence.diagnose(answer)[0]
+    assert evidence.diagnose(answer, passed=True) == ()
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -137,16 +146,16 @@ def test_one_request_that_a_mutant_does_not_explain_rules_it_out():
 def test_no_mutant_answers_a_case_of_many_tiny_requests(monkeypatch):
     params = CompactParams((PathParams(0, (0, 2)),) * (diagnosis.MOST_REQUESTS + 1), 3, 1, (2,), 1)
     golden = OPS["kv_compact"].golden("many", "", params.inputs(Rng(0)))
-    monkeypatch.setattr(diagnosis, "answer", lambda *_: pytest.fail("a mutant ran"))
+    monkeypatch.setattr(matching, "answer", lambda *_: pytest.fail("a mutant ran"))
     assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []
 
 
-def test_no_mutant_starts_after_the_deadline(monkeypatch):
+def test_a_search_that_runs_out_of_time_names_nothing(monkeypatch):
     golden, tried = golden_of("kv_compact/default"), []
-    monkeypatch.setattr(diagnosis, "monotonic", count(0, diagnosis.MOST_SECONDS / 4).__next__)
-    monkeypatch.setattr(diagnosis, "answer", lambda each, _: tried.append(each) or each.run(golden))
-    assert "moves nothing" in diagnose(golden, {"cache": golden.inputs["cache"]})[0]
-    assert 0 < len(tried) <= 4
+    monkeypatch.setattr(diagnosis, "process_time", count(0, diagnosis.SEARCH_SECONDS / 4).__next__)
+    monkeypatch.setattr(matching, "answer", lambda each, _: tried.append(each) or each.run(golden))
+    assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []
+    assert 0 < len(tried) <= 5
 
 
 def test_a_cut_tail_is_not_blamed_on_one_rule():

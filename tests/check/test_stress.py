@@ -96,16 +96,15 @@ def test_a_flaky_failure_is_still_a_failure():
     assert "flaky" in result.detail
 
 
-def test_shrinking_is_not_diagnosed_and_the_large_failure_narrows_the_diagnosis(monkeypatch):
+def test_only_the_smallest_failure_is_diagnosed(monkeypatch):
     budgets = []
 
-    def diagnose(golden, outputs):
-        budgets.append(int(golden.inputs["budget"]))
-        return ["by chance", "the bug"] if budgets[-1] == 17 else ["the bug"]
+    def diagnose(evidence, answer, passed):
+        budgets.append(int(answer.golden.inputs["budget"]))
+        return ("the bug",)
 
-    monkeypatch.setattr("kdtr.check.diagnosis.diagnose", diagnose)
+    monkeypatch.setattr("kdtr.check.diagnosis.Evidence.diagnose", diagnose)
     target = Recording(lambda budget, call: budget >= 17)
     _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
     assert result.diagnoses == ("the bug",)
-    small, large = budgets
-    assert small == 17 < large
+    assert budgets == [17]

@@ -10,6 +10,7 @@ from small_suite import build_golden, write_port
 import kdtr
 from kdtr.fixtures.bundles import write_goldens
 
+DIAGNOSE = "kdtr.check.diagnosis.Evidence.diagnose"
 CHECK = "check", "golden", "--outputs", "out", "--json", "report.json", "--junit", "ci/junit.xml"
 
 
@@ -44,7 +45,7 @@ def junit():
 
 
 def test_a_valid_tree_shows_its_loss_and_passes_only_if_that_is_enough(cli, suite, monkeypatch):
-    monkeypatch.setattr("kdtr.check.diagnosis.diagnose", lambda golden, outputs: ["stops early"])
+    monkeypatch.setattr(DIAGNOSE, lambda _, answer, passed: ("stops early",) * bool(answer))
     short = {name: right(3)[name] for name in ("tokens", "parents")}
     answer(one=right(1), three=short | {"num_nodes": right(3)["num_nodes"] - 1})
     failed, passed = cli(*CHECK, status=1).output, cli(*CHECK, "--require", "valid").output
@@ -131,7 +132,7 @@ def test_listing_needs_no_target(cli, suite):
 )
 def test_a_diagnosis_that_fits_few_cases_says_so(cli, tmp_path, monkeypatch, cases, fit):
     monkeypatch.setattr(
-        "kdtr.check.diagnosis.diagnose", lambda golden, outputs: ["a bug"] * (golden.name == "c1")
+        DIAGNOSE, lambda _, answer, passed: ("a bug",) * bool(answer and answer.golden.name == "c1")
     )
     budgets = {f"c{budget}": budget for budget in range(1, cases + 1)}
     write_goldens(tmp_path / "golden", [build_golden(*each) for each in budgets.items()])
