@@ -6,6 +6,7 @@ over the tree's keys, which leaves no merge to do.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,7 +26,22 @@ from kdtr.bench.workload import Benchmark
 Unmasked = Callable[[PeerInputs, int], Callable[[], tuple[Tensor, Tensor]]]
 """Plans attention to the keys before a position. The call gives [B, N, H, size] and [B, N, H]."""
 
-TAIL_TILES = (16, 64), (32, 32), (64, 32)  # rows and keys
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    values: int  # channels, at most
+    warps: int
+
+
+TAIL_TILES = Tile(16, 64, 512, 4), Tile(32, 32, 512, 4), Tile(64, 32, 512, 4)
+
+
+@triton.jit
+def _products(q_rows, key_columns, FIRST: tl.constexpr, END: tl.constexpr):
+    """Triton takes only powers of two, so a head of 96, 192 or 576 is scored in two parts."""
+    part = tl.arange(FIRST, END)
+    return tl.dot(tl.load(q_rows + part[None, :]), tl.load(key_columns + part[:, None]))
 
 
 @triton.jit(
@@ -35,10 +51,11 @@ def _tail(
     q, keys, values, page_table, visibility, output, lse,
     scale, prefix, nodes, heads, group, pages, lse_b, lse_n, lse_h,
     PAGE: tl.constexpr, C: tl.constexpr, V: tl.constexpr, V_STRIDE: tl.constexpr,
-    V_PADDED: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes ROWS of the rows that share a KV head, and updates `output` in place."""
-    kv_head, request = tl.program_id(1), tl.program_id(2)
+    kv_heads = heads // group
+    kv_head, request = tl.program_id(2) % kv_heads, tl.program_id(2) // kv_heads
     end = tl.minimum((tl.program_id(0) + 1) * ROWS, nodes * group)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     real = (row < end)[:, None]
@@ -46,7 +63,7 @@ def _tail(
     node, head = row // group, kv_head * group + row % group
     q_row = ((request * nodes + node) * heads + head)[:, None]
     mask_row = ((request * nodes + node) * tl.cdiv(nodes, 32))[:, None]
-    channel = tl.arange(0, V_PADDED)[None, :]
+    channel = tl.program_id(1) * VALUES + tl.arange(0, VALUES)[None, :]
 
     # The prefix enters as one key, whose score is its lse and whose value is its output.
     row_max = tl.load(lse + request * lse_b + node * lse_n + head * lse_h)
@@ -59,12 +76,10 @@ def _tail(
         exists = (key < seen_nodes)[None, :]
         key = tl.minimum(key, seen_nodes - 1)
         page = tl.load(page_table + request * pages + (prefix + key) // PAGE)
-        slot = (page * PAGE + (prefix + key) % PAGE) * (heads // group) + kv_head
-        scores = tl.zeros([ROWS, KEYS], tl.float32)
-        for first in tl.static_range(0, C, CHUNK):
-            part = first + tl.arange(0, CHUNK)
-            key_part = tl.load(keys + slot[None, :] * C + part[:, None])
-            scores = tl.dot(tl.load(q + q_row * C + part[None, :]), key_part, scores)
+        slot = (page * PAGE + (prefix + key) % PAGE) * kv_heads + kv_head
+        scores = _products(q + q_row * C, keys + slot[None, :] * C, 0, CHUNK)
+        if CHUNK < C:
+            scores += _products(q + q_row * C, keys + slot[None, :] * C, CHUNK, C)
         bits = tl.load(visibility + mask_row + key[None, :] // 32) >> (key[None, :] % 32)
         scores = tl.where(exists & ((bits & 1) != 0), scores * scale, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -75,10 +90,12 @@ def _tail(
     tl.store(output + q_row * V + channel, total / row_sum[:, None], real & (channel < V))
 
 
-def _cascade(inputs: PeerInputs, kernel: Unmasked, rows: int, keys: int) -> Prepared:
+def _cascade(inputs: PeerInputs, kernel: Unmasked, tile: Tile) -> Prepared:
     over_prefix = kernel(inputs, inputs.prefix)
     table, group = inputs.arguments["page_table"], inputs.heads // inputs.kv_heads
-    grid = triton.cdiv(inputs.nodes * group, rows), inputs.kv_heads, inputs.batch
+    channels = min(tile.values, triton.next_power_of_2(inputs.value_size))
+    tiles = triton.cdiv(inputs.nodes * group, tile.rows), triton.cdiv(inputs.value_size, channels)
+    grid = *tiles, inputs.batch * inputs.kv_heads
 
     def call() -> Tensor:
         output, lse = over_prefix()
@@ -90,11 +107,11 @@ def _cascade(inputs: PeerInputs, kernel: Unmasked, rows: int, keys: int) -> Prep
             C=inputs.key_size,
             V=inputs.value_size,
             V_STRIDE=inputs.values.stride(1) // inputs.kv_heads,
-            V_PADDED=triton.next_power_of_2(inputs.value_size),
-            CHUNK=32 if inputs.key_size % 64 else 64,
-            ROWS=rows,
-            KEYS=keys,
-            num_warps=8 if inputs.is_mla else 4,
+            VALUES=channels,
+            CHUNK=triton.next_power_of_2(inputs.key_size + 1) // 2,
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            num_warps=tile.warps,
             num_stages=1,
         )
         return output
@@ -125,7 +142,7 @@ def bound_and_cascade(
             settings(sets[0]),
             key=lambda kernel: trial_microseconds([kernel(each, each.prefix) for each in sets]),
         )
-        ways = (partial(_cascade, kernel=kernel, rows=rows, keys=keys) for rows, keys in TAIL_TILES)
+        ways = (partial(_cascade, kernel=kernel, tile=tile) for tile in TAIL_TILES)
         return fastest_microseconds(benchmark, ways, masked=True)
 
     return {f"{name}, no mask": bound, f"{name} cascade": cascade}
