@@ -1,6 +1,8 @@
 """Every kernel, so that all can be compiled where there is no GPU to call them on."""
 
-from kdtr.gpu import attention, layouts
+from kdtr.gpu import layouts
+from kdtr.gpu.attention import choice
+from kdtr.gpu.attention.params import Heads
 from kdtr.gpu.attention.stream_k import merge_kernel
 from kdtr.gpu.cache.compact import KERNELS as KV_COMPACT
 from kdtr.gpu.logits import pick, topk
@@ -12,12 +14,25 @@ from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
 
+# Every type, size and option occurs, though not every combination of them.
+HEADS = [
+    Heads("bfloat16", "bfloat16", 576, 512, True),
+    Heads("float16", "float8_e4m3fn", 576, 512, True, softcap=True),
+    Heads("bfloat16", "bfloat16", 128, 128, False),
+    Heads("bfloat16", "float8_e4m3fn", 128, 128, False),
+    Heads("float16", "float16", 64, 64, False),
+    Heads("float16", "float8_e5m2", 96, 96, False),
+    Heads("bfloat16", "bfloat16", 192, 128, False),
+    Heads("bfloat16", "bfloat16", 256, 256, False, softcap=True),
+    Heads("bfloat16", "bfloat16", 512, 512, False),
+    Heads("float32", "float32", 8, 8, False),
+]
+
 
 def attention_kernels(target):
-    found = [attention.general_kernel(dtype, dtype) for dtype in REAL_TYPES]
-    found += [attention.general_kernel("bfloat16", f"float8_{kind}") for kind in ("e4m3fn", "e5m2")]
-    for heads in attention.TENSOR_CORE_HEADS:
-        for tiling in attention.tilings(heads, target):
+    found = [choice.general_kernel(heads) for heads in HEADS]
+    for heads in HEADS:
+        for tiling in choice.tilings(heads, target, False) + choice.tilings(heads, target, True):
             found += [tiling.kernel, merge_kernel(heads, tiling)]
     return list(dict.fromkeys(found))
 

@@ -72,7 +72,7 @@ def test_pages_that_hold_parts_of_a_tile(heads, page_size):
 @pytest.mark.hardware
 @each(TENSOR_CORES | {"one-kv-head": gqa(4, 1, 64)})
 @pytest.mark.parametrize(("page_size", "box_rows"), [(1, 0), (12, 0), (24, 8), (64, 32)])
-def test_the_copy_engine_takes_the_pages_that_it_can(cupy, heads, page_size, box_rows):
+def test_tma_takes_the_pages_that_it_can(cupy, heads, page_size, box_rows):
     """Copying row by row gives the same bits, so no golden can tell."""
     if cupy.cuda.Device().compute_capability != "90":
         pytest.skip("only the Hopper path uses it")
@@ -100,6 +100,20 @@ def test_misaligned_rows_are_refused(cupy, heads):
         view = spaced(cupy, golden.inputs[name], 4)
         with pytest.raises(InputError, match=f"{name} must be aligned to 16 bytes"):
             call(golden, upload(golden.inputs) | {name: view})
+
+
+def test_misaligned_rows_of_other_sizes_take_the_general_kernel(cupy):
+    golden = case(gqa(4, 2, 96))
+    views = {name: spaced(cupy, golden.inputs[name], 4) for name in row_names(golden)}
+    assert_exact(golden, fetch(call(golden, upload(golden.inputs) | views)))
+
+
+@pytest.mark.parametrize("heads", [mla(2, 24, 16), mla(3)])
+def test_q_rope_may_be_any_part_of_the_query(cupy, heads):
+    golden = case(heads)
+    arguments = upload(golden.inputs)
+    parts = {"q": arguments["q"][..., :8], "q_rope": arguments["q"][..., 8:]}
+    assert_exact(golden, fetch(call(golden, arguments | parts)))
 
 
 def rows(cupy, like, axis, size):

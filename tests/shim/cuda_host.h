@@ -215,6 +215,11 @@ inline int __reduce_add_sync(unsigned, int value) {
   return std::accumulate(values, values + host::kLanes, 0);
 }
 
+inline int __reduce_max_sync(unsigned, int value) {
+  const int* lanes = host::gather(value);
+  return *std::max_element(lanes, lanes + 32);
+}
+
 inline int __reduce_min_sync(unsigned, int value) {
   const int* values = host::gather(value);
   return *std::min_element(values, values + host::kLanes);

@@ -25,7 +25,9 @@ static long polls_without_progress;
 
 inline void mbarrier_init(u32 address, int count) { mbarriers[address] = {count, count}; }
 
-inline void mbarrier_arrive(u32 address) {
+inline void mbarrier_arrive_warp(u32 address) {
+  __syncwarp();
+  if (threadIdx.x % 32) return;
   Mbarrier& barrier = mbarriers.at(address);
   polls_without_progress = 0;
   if (--barrier.pending) return;
@@ -38,7 +40,6 @@ inline void mbarrier_arrive(u32 address) {
 inline void cp_async_mbarrier_arrive(u32 address) {
   auto& copies = mbarriers.at(address).copies;
   for (const auto& copy : std::exchange(copies_in_flight[threadIdx.x], {})) copies.push_back(copy);
-  mbarrier_arrive(address);
 }
 
 inline void mbarrier_expect_tx(u32 address, int bytes) {
@@ -47,7 +48,8 @@ inline void mbarrier_expect_tx(u32 address, int bytes) {
 
 inline void prefetch_tensormap(const TensorMap&) {}
 
-// The shim's driver encodes a TMA descriptor as the pointer, three strides and the box's rows.
+// The shim's driver encodes a TMA descriptor as the pointer, three strides, the box's rows and the
+// number of channels.
 inline void tma_load(u32 to, const TensorMap& map, int channel, int head, int slot, int page,
                      u32 barrier) {
   const u64* words = map.words;
@@ -55,9 +57,10 @@ inline void tma_load(u32 to, const TensorMap& map, int channel, int head, int sl
   for (u32 i = 0; i < words[4] * 8; ++i) {
     const u64 row = words[0] + head * words[1] + (slot + i / 8) * words[2] + page * words[3];
     const auto* from = reinterpret_cast<const char*>(row) + 2 * channel + i % 8 * 16;
-    cp_async(to + (i ^ i / 8 % 8) * 16, from, true);
+    cp_async(to + (i ^ i / 8 % 8) * 16, from, channel + i % 8 * 8 < words[5]);
     mbarrier_expect_tx(barrier, -16);
   }
+  cp_async_mbarrier_arrive(barrier);
 }
 
 inline void mbarrier_wait(u32 address, u32 parity) {

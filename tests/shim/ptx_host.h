@@ -23,6 +23,23 @@ inline u32 pack(bfloat16, float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
+inline u32 prmt(u32 word, u32 selector) {
+  u32 bytes = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const u32 byte = word >> selector % 4 * 8 & 0xff;
+    bytes |= (selector & 8 ? byte / 128 * 0xff : byte) << 8 * i;
+  }
+  return bytes;
+}
+
+template <typename T>
+u32 multiply_pairs(T, u32 a, u32 b) {
+  const auto product = [&](int shift) {
+    return float(to_double(to_float(T{u16(a >> shift)})) * to_float(T{u16(b >> shift)}));
+  };
+  return pack(T{}, product(0), product(16));
+}
+
 inline void pdl_wait() {}
 inline void pdl_launch_dependents() {}
 
@@ -49,6 +66,7 @@ inline void complete_copies(Copies& copies) {
 }
 
 inline void cp_async_wait_all() { complete_copies(copies_in_flight[threadIdx.x]); }
+inline void prefetch_l2(const void* at) { *static_cast<const volatile char*>(at); }
 
 inline const Vector<u16>* gather_rows(u32 row) {
   return host::gather(*reinterpret_cast<const Vector<u16>*>(dynamic_shared() + row));

@@ -19,7 +19,7 @@ FUNCTIONS = [
     for name, op in OPS.items()
     for module in (reference, gpu)
 ]
-ONLY_FOR_KERNELS = {"out", "stream", "workspace", "portable"}
+ONLY_FOR_KERNELS = {"out", "stream", "workspace", "portable", "q_rope"}
 
 
 @pytest.mark.parametrize(("function", "spec"), FUNCTIONS)
@@ -43,6 +43,7 @@ def test_the_docstring_gives_every_shape(function, spec):
             for names, axes in re.findall(r"^ +([\w, ]+): (?:\[(.*?)\])?", text, re.MULTILINE)
             for name in names.split(", ")
         }
+        shapes.pop("q_rope", None)
         assert shapes == {field.name: field.axes for field in fields}
 
 

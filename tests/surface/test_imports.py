@@ -21,7 +21,7 @@ BUILDS_ON = {
     "fixtures": ["reference", "formats", "__init__"],
     "layouts": ["spec"],
     "reference": ["spec"],
-    "gpu": ["spec", "layouts"],
+    "gpu": ["spec", "layouts", "files"],
     "spec": ["errors", "results"],
     "formats": ["container", "spec"],
     "__init__": ["container"],

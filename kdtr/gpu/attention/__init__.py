@@ -1,56 +1,14 @@
-"""Tree-verify attention over a paged cache: the public calls, and the choice of a kernel."""
+"""Tree-verify attention over a paged cache."""
 
-import os
-
-from kdtr.gpu.attention.params import Heads, Params
-from kdtr.gpu.attention.stream_k import Tiling, tiled_launches, workspace_size
-from kdtr.gpu.attention.tiles import cache_maps, hopper_tiling, portable_tiling
-from kdtr.gpu.runtime.arrays import CudaArray, CupyArray, require_alignment
-from kdtr.gpu.runtime.device import DeviceProperties, device_properties, load_cupy
-from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch
-from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
+from kdtr.gpu.attention.choice import TENSOR_CORE_SIZES, attention_launches, tilings
+from kdtr.gpu.attention.params import Heads
+from kdtr.gpu.attention.stream_k import workspace_size
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.device import device_properties, load_cupy
+from kdtr.gpu.runtime.plan import Plan
 from kdtr.results import Attention
-from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec.attention import MLA_WITH_Q_ROPE, VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
 from kdtr.spec.values import integer
-
-TENSOR_CORE_HEADS = [
-    Heads(dtype, *sizes)
-    for dtype in ("bfloat16", "float16")
-    for sizes in ((576, 512, True), (64, 64, False), (128, 128, False), (256, 256, False))
-]
-GENERAL_CHANNELS = 256
-LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
-FORCE_PORTABLE = "KDTR_PORTABLE"
-
-
-def general_kernel(dtype: str, cache_dtype: str) -> Kernel:
-    types = ("ELEMENT", dtype), ("CACHE_ELEMENT", cache_dtype)
-    return Kernel("attention/general", (*types, ("CHANNELS", GENERAL_CHANNELS)))
-
-
-def tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
-    both = hopper_tiling(heads, target), portable_tiling(heads, target)
-    return [tiling for tiling in both if tiling]
-
-
-def _launches(plan: Plan, portable: bool) -> list[Launch]:
-    params = Params(plan)
-    heads = params.heads
-    has_options = any(plan[name] is not None for name in ("softcap", "sinks", "k_scale", "v_scale"))
-    if has_options or heads not in TENSOR_CORE_HEADS:
-        rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
-        grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
-        return [Launch(general_kernel(heads.dtype, params.cache_dtype), grid, 32, (params.struct,))]
-    for name in ("q", *params.cache_names):
-        require_alignment(name, plan[name], VECTOR_BYTES)
-    require_alignment("out['output']", plan["output"], VECTOR_BYTES)
-    portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
-    portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
-    target = device_properties(plan.device)
-    if not portable and (tiling := hopper_tiling(heads, target)):
-        return tiled_launches(plan, params, tiling, cache_maps(plan, params))
-    return tiled_launches(plan, params, portable_tiling(heads, target))
 
 
 def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
@@ -63,8 +21,13 @@ def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
     if device is not None:
         device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
     target = device_properties(cuda.Device(device).id)
-    served = [heads for heads in TENSOR_CORE_HEADS if heads.value_size == v_dim]
-    sizes = (workspace_size(each, tiling) for each in served for tiling in tilings(each, target))
+    served = [Heads("float16", "float16", *each) for each in TENSOR_CORE_SIZES if each[1] == v_dim]
+    sizes = (
+        workspace_size(heads, tiling)
+        for heads in served
+        for portable in (False, True)
+        for tiling in tilings(heads, target, portable)
+    )
     return max(sizes, default=0)
 
 
@@ -82,6 +45,7 @@ def verify_attn_mla(
     sinks: CudaArray | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    q_rope: CudaArray | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
@@ -102,13 +66,14 @@ def verify_attn_mla(
         softcap: a scaled score z becomes softcap * tanh(z / softcap).
         sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
         k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
+        q_rope: [B, N, H, R], the query's last R channels. `q` then has only the first C - R.
 
     Returns:
         output: [B, N, H, v_dim] in the type of `q`.
         lse: [B, N, H] float32.
     """
-    plan = Plan(VERIFY_ATTN_MLA, locals())
-    return plan.run(_launches(plan, portable), Attention)
+    plan = Plan(VERIFY_ATTN_MLA if q_rope is None else MLA_WITH_Q_ROPE, locals())
+    return plan.run(attention_launches(plan, portable), Attention)
 
 
 def verify_attn_gqa(
@@ -132,7 +97,7 @@ def verify_attn_gqa(
     workspace: CudaArray | None = None,
     portable: bool = False,
 ) -> Attention[CupyArray]:
-    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with C 64, 128 or 256.
+    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with the usual head sizes.
 
     Args:
         q: [B, N, H, C] bfloat16, float16 or float32.
@@ -154,4 +119,4 @@ def verify_attn_gqa(
         lse: [B, N, H] float32.
     """
     plan = Plan(VERIFY_ATTN_GQA, locals())
-    return plan.run(_launches(plan, portable), Attention)
+    return plan.run(attention_launches(plan, portable), Attention)

@@ -22,23 +22,20 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
   const int lane = threadIdx.x, row = blockIdx.x % p.rows();
   const int kv_head = blockIdx.x / p.rows() % p.kv_heads;
   const Request request = Request::read(p, blockIdx.x / p.rows() / p.kv_heads);
-  const int node = row / p.group, first_channel = blockIdx.y * CHANNELS + lane;
-  const Element* query = p.query(request.index, kv_head, row);
+  const int node = p.node(row), first_channel = blockIdx.y * CHANNELS + lane;
+  const Element *query = p.query(p.q, request.index, kv_head, row),
+                *query_rope = p.query(p.q_rope, request.index, kv_head, row);
 
   float row_max = -infinity(), row_sum = 0.0f, acc[kLaneChannels] = {};
-  if (p.sinks && node < request.nodes) {
-    // The sink is the first logit, with no value. Only one lane counts it.
-    row_max = p.sinks[kv_head * p.group + row % p.group] * kLog2E;
-    row_sum = lane == 0 && row_max > -infinity();
-  }
   const int end = node < request.nodes ? request.end_key() : 0;
   for (int begin = request.first_key(p); begin < end; begin += kWarpSize) {
     const int page = request.page(p, begin + lane), slot = p.slot(begin + lane);
     const bool seen = request.visible(p, node, begin) >> lane & 1 && in_range(page, p.pages);
     float score = -infinity();
     if (seen) {
-      score = dot(query, p.keys.row(page, slot, kv_head), p.key_size) * p.scale;
-      if (p.softcap) score = p.softcap * tanhf(score / p.softcap);
+      const CacheElement* key = p.keys.row(page, slot, kv_head);
+      score = dot(query, key, p.q_size) + dot(query_rope, key + p.q_size, p.key_size - p.q_size);
+      score = (SOFTCAP ? tanhf(score * p.cap_scale) : score) * p.scale;
     }
     const float new_max = max(row_max, warp_max(score)), shift = softmax_shift(new_max);
     const float rescale = exp2f(row_max - shift);
@@ -62,13 +59,16 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
   }
 
   row_sum = warp_sum(row_sum);
+  float factor = p.value_scale;
+  if (p.sinks && node < request.nodes)
+    factor *= add_sink(p.sinks[p.head(kv_head, row)], row_max, row_sum);
   const i64 output_row = p.output_row(request.index, kv_head, row);
 #pragma unroll
   for (int i = 0; i < kLaneChannels; ++i) {
     const int channel = first_channel + i * kWarpSize;
     if (channel >= p.value_size) break;
     p.output[output_row * p.value_size + channel] =
-        from_float<Element>(acc[i] * reciprocal_or_zero(row_sum) * p.value_scale);
+        from_float<Element>(acc[i] * reciprocal_or_zero(row_sum) * factor);
   }
   if (first_channel == 0) p.lse[output_row] = (row_max + log2f(row_sum)) * kLn2;
 }

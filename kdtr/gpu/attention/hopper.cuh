@@ -7,16 +7,16 @@
 #include "runtime/ptx/hopper_ptx.cuh"
 
 constexpr int kWarpgroupWarps = 4;  // the warps that issue a wgmma together
-constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+[[maybe_unused]] constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
 // A tile is cut into panels of 64 channels, so a panel's row is 128 bytes. The 128-byte swizzle
 // XORs the index of each 16-byte vector with its row number, which avoids bank conflicts.
 constexpr int kPanelChannels = 64;
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelBytes = TILE_KEYS * kPanelRowBytes;
-constexpr int kPanels = KEY_SIZE / kPanelChannels;
-constexpr int kTileBytes = kPanels * kPanelBytes;
-static_assert(TILE_ROWS == TILE_KEYS, "the query tile takes one stage of the pipeline");
+__device__ constexpr int panels(int channels) { return (channels - 1) / kPanelChannels + 1; }
+constexpr int kTileBytes = panels(KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) * kPanelBytes;
 
 __device__ inline u32 swizzled(int row, int vector) {
   return row * kPanelRowBytes + (vector ^ row % 8) * 16;
@@ -63,18 +63,23 @@ struct PipeState {
   }
 };
 
-// One mbarrier for each stage.
+// One mbarrier for each stage. A whole warp arrives at a time, through one lane.
 template <int kCount>
 struct Mbarriers {
   u64 storage[kCount];
 
   __device__ u32 at(int index) const { return shared_address(storage) + index * sizeof(u64); }
-  __device__ void init(int arrivals) const {
-    if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), arrivals);
+  __device__ void init(int warpgroups) const {
+    if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), warpgroups * kWarpgroupWarps);
   }
   __device__ void wait(PipeState state) const { mbarrier_wait(at(state.stage), state.phase); }
 
-  __device__ void arrive(PipeState state) const { mbarrier_arrive(at(state.stage)); }
+  __device__ void arrive(PipeState state) const { mbarrier_arrive_warp(at(state.stage)); }
+
+  __device__ void arrive_after_copies(PipeState state) const {
+    cp_async_mbarrier_arrive(at(state.stage));
+    arrive(state);
+  }
 };
 
 using Scores = Fragment[TILE_KEYS / 8];
@@ -85,13 +90,15 @@ __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSte
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
-    ldmatrix(queries[i],
-             tile + i / 4 * kPanelBytes + swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
+    const u32 panel = tile + i / 4 * kWarpgroupRows * kPanelRowBytes;
+    ldmatrix(queries[i], panel + swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
   }
 }
 
 // The byte offset of a tile's `step`-th 16 channels. One wgmma consumes one such step.
-__device__ inline int step_offset(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
+__device__ inline int step_offset(int step, int tile_rows = TILE_KEYS) {
+  return step / 4 * tile_rows * kPanelRowBytes + step % 4 * 32;
+}
 
 // What the main loop needs of its segment for every tile. It is copied to registers, because reads
 // of shared memory are slow while wgmmas run.
@@ -111,6 +118,7 @@ __device__ inline void mask_and_softmax(const AttentionParams& p, const Segment&
                                         OnlineSoftmax& softmax, Scores& scores,
                                         float (&rescale)[2]) {
   wgmma_fence_operand(scores);
+  soft_cap(p, scores);
   if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
     apply_mask(p, segment.request, segment.first_row + tile_row, key, scores);
   }

@@ -1,30 +1,43 @@
 // GQA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
-// takes 128 rows through its range of the keys (see stream_k.cuh).
+// takes TILE_ROWS rows through its range of the keys (see stream_k.cuh).
 //
-// Warpgroup 0 is the producer. It loads queries, keys and values into one pipeline of tiles, so the
-// next segment's loads overlap the end of this one. Warpgroups 1 and 2 are the consumers, with 64
-// rows each, and take over most of the producer's registers.
+// Warpgroup 0 is the producer. It loads keys and values into one pipeline of tiles, so the next
+// segment's loads overlap the end of this one. The other one to three warpgroups are the consumers,
+// with 64 rows each, and take over most of the producer's registers.
 //
-// Two overlaps keep the tensor cores busy during the softmax. A consumer runs one tile's softmax
-// while the previous tile's P V wgmma is in flight. And the consumers take turns to issue wgmmas
-// (ping-pong), so that one's softmax runs during the other's wgmmas.
+// Two overlaps keep the tensor cores busy during the softmax. The consumers take turns to issue
+// wgmmas (ping-pong), so that one's softmax runs during another's wgmmas. And with OVERLAP, which
+// takes more registers, a consumer runs one tile's softmax while the previous tile's P V wgmma is
+// in flight.
+// Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS.
 
-#include "attention/tma_loader.cuh"
+#include "attention/tile_loader.cuh"
 
-using Queries = u32[KEY_SIZE / 16][4];
-using OutputAcc = Fragment[VALUE_SIZE / 8];
+constexpr int kConsumers = TILE_ROWS / kWarpgroupRows;
+constexpr int kKeySteps = KEY_SIZE / 16;
+constexpr int kValueColumns = panels(VALUE_SIZE) * kPanelChannels;
+constexpr int kQueryPanelBytes = kWarpgroupRows * kPanelRowBytes;
+
+using OutputAcc = Fragment[kValueColumns / 8];
 using Probs = u32[TILE_KEYS / 16][4];
 
 struct Pipeline {
   Mbarriers<STAGES> full, empty;
-  Mbarriers<2> ping_pong;  // one for each consumer: lets that warpgroup issue its next wgmmas
+  Mbarriers<STAGES> float8_full;
+  Mbarriers<1> queries_full, queries_empty;
+  Mbarriers<kConsumers> ping_pong;  // one for each consumer: lets it issue its next wgmmas
 };
+
+// Each consumer's queries lie after the pipeline's stages.
+__device__ inline u32 query_tile(int consumer) {
+  return tile_memory() + STAGES * kTileBytes + consumer * panels(KEY_SIZE) * kQueryPanelBytes;
+}
 
 __device__ inline void producer(const AttentionParams& p, const StreamK& sk, const TensorMaps& maps,
                                 const Pipeline& pipe) {
-  static_assert(kWarpgroupWarps * WARP_COPIES == TILE_KEYS);
-  const TileLoader loader{p, maps, pipe.full, warp_index() * WARP_COPIES};
+  const TileLoader loader{p, maps, kFloat8 ? pipe.float8_full : pipe.full, warp_index()};
   PipeState state;
+  u32 query_phase = 1;
   const auto acquire = [&] {
     pipe.empty.wait({state.stage, state.phase ^ 1});  // passes at once on a stage's first use
     return state.advance();
@@ -33,115 +46,197 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
     const Request request = segment.request;
     const int end = segment.end, kv_head = segment.kv_head;
     int next_page = loader.page(request, segment.begin);
-    loader.queries(acquire(), segment);
-    for (int key = segment.begin; key < end; key += TILE_KEYS) {
+    pipe.queries_empty.wait({0, query_phase});
+    query_phase ^= 1;
+#pragma unroll 1
+    for (int i = 0; i < kConsumers; ++i) {
+      const int row = i * kWarpgroupRows + loader.warp * kWarpRows;
+      copy_queries<kWarpRows, KEY_SIZE>(p, p.q, segment, row, query_tile(i));
+    }
+    pipe.queries_full.arrive_after_copies({});
+
+    // A float8 tile is widened two tiles after its load began.
+    PipeState behind = state;
+    const auto widen_keys = [&] { loader.widen<KEY_SIZE>(behind.advance(), pipe.full); };
+    const auto widen_values = [&] { loader.widen<VALUE_SIZE>(behind.advance(), pipe.full); };
+    for (int key = segment.begin; key < end + kFloat8 * TILE_KEYS; key += TILE_KEYS) {
       const int page = next_page;
+      const bool loads = !kFloat8 || key < end, widens = kFloat8 && key > segment.begin;
       next_page = loader.page(request, key + TILE_KEYS);
-      loader.keys(acquire(), key, page, kv_head);
-      loader.values(acquire(), key, page, kv_head);
+      if (loads) loader.keys(acquire(), request, kv_head, key, page);
+      if (widens) widen_keys();
+      if (loads) loader.values(acquire(), request, kv_head, key, page);
+      if (widens) widen_values();
     }
   });
   cp_async_wait_all();
 }
 
+// The left operand of Q K^T. In registers, it leaves more of shared memory's bandwidth to the keys.
+struct Queries {
+#if QUERIES_IN_REGISTERS
+  u32 steps[kKeySteps][4];
+  __device__ Queries(u32 tile, int row) { load_queries(tile, row, steps); }
+  __device__ const auto& step(int i) const { return steps[i]; }
+#else
+  u32 tile;
+  __device__ Queries(u32 tile, int) : tile(tile) {}
+  __device__ u64 step(int i) const { return tile_descriptor(tile, step_offset(i, kWarpgroupRows)); }
+#endif
+};
+
 __device__ inline void issue_qk(const Queries& queries, u32 keys, Scores& scores) {
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < KEY_SIZE / 16; ++i)
-    wgmma<TILE_KEYS, false>(scores, queries[i], tile_descriptor(keys, step_offset(i)), i > 0);
+  for (int i = 0; i < kKeySteps; ++i)
+    wgmma<TILE_KEYS, false>(scores, queries.step(i), tile_descriptor(keys, step_offset(i)), i > 0);
   wgmma_commit();
 }
 
 __device__ inline void issue_pv(const Probs& probs, u32 values, OutputAcc& acc) {
+  constexpr int kColumns = kValueColumns % 128 ? 64 : 128;
   wgmma_fence_operand(acc);
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < TILE_KEYS / 16; ++k)
-    wgmma<VALUE_SIZE, true>(acc, probs[k], tile_descriptor(values, k * 16 * kPanelRowBytes), true);
+  for (int k = 0; k < TILE_KEYS / 16; ++k) {
+#pragma unroll
+    for (int c = 0; c < kValueColumns; c += kColumns) {
+      const int offset = c / kPanelChannels * kPanelBytes + k * 16 * kPanelRowBytes;
+      wgmma<kColumns, true>(acc + c / 8, probs[k], tile_descriptor(values, offset), true);
+    }
+  }
   wgmma_commit();
 }
 
-__device__ inline void consumer(const AttentionParams& p, const StreamK& sk, const Segment& segment,
-                                const Pipeline& pipe, PipeState& state, PipeState& turn) {
-  const int tile_row = (warp_index() - kWarpgroupWarps) * kWarpRows;
+struct Consumer {
+  const AttentionParams& p;
+  const StreamK& sk;
+  const Pipeline& pipe;
+  u32 index;
+  PipeState state;
+  u32 query_phase = 0, turn_phase = index == 0;  // consumer 0 has the first turn
 
-  Queries queries;
-  pipe.full.wait(state);
-  load_queries(state.tile(), tile_row, queries);
-  fence_proxy_async();
-  pipe.empty.arrive(state.advance());
-
-  const KeyBounds bounds(p, segment);
-  OnlineSoftmax softmax;
-  Scores scores;
-  Probs probs;
-  OutputAcc acc = {};
-  float rescale[2];
-  const auto pack_probs = [&] {
-#pragma unroll
-    for (int k = 0; k < TILE_KEYS / 16; ++k)
-      pack_operand(scores[2 * k], scores[2 * k + 1], probs[k]);
-  };
-
-  pipe.full.wait(state);
-  fence_proxy_async();
-  issue_qk(queries, state.tile(), scores);
-  wgmma_wait<0>();
-  pipe.empty.arrive(state.advance());
-  mask_and_softmax(p, segment, bounds, tile_row, segment.begin, softmax, scores, rescale);
-  pack_probs();
-  pipe.full.wait(state);
-  for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
-    const PipeState values = state.advance(), keys = state.advance();
-    pipe.full.wait(keys);
-    fence_proxy_async();
-    pipe.ping_pong.wait(turn);
-    issue_qk(queries, keys.tile(), scores);
-    issue_pv(probs, values.tile(), acc);
-    pipe.ping_pong.arrive({1 - turn.stage, 0});
-    turn.phase ^= 1;
-    wgmma_wait<1>();
-    pipe.empty.arrive(keys);
-    mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
-    // Waiting for this tile's values here also keeps the compiler from moving the softmax below the
-    // wgmma wait, where it would overlap nothing.
-    pipe.full.wait(state);
-    wgmma_wait<0>();
-    wgmma_fence_operand(acc);
-    pipe.empty.arrive(values);
-    rescale_output(acc, rescale);
-    pack_probs();
+  __device__ void run(const Segment& segment) {
+    const int tile_row = (warp_index() - kWarpgroupWarps) * kWarpRows;
+    const int real_rows = segment.request.nodes * p.group - segment.first_row;
+    OnlineSoftmax softmax;
+    OutputAcc acc = {};
+    prefetch_mask(p, segment, tile_row);
+    pipe.queries_full.wait({0, query_phase});
+    query_phase ^= 1;
+    if (warp_uniform(real_rows) > int(index) * kWarpgroupRows) {
+      attend(segment, tile_row, softmax, acc);
+    } else {
+      skip(segment);
+    }
+    float factor[2];
+    softmax.finish(p, sk, segment, tile_row, true, factor);
+    store_rows(p, sk, segment, tile_row, 0, acc, factor);
   }
-  fence_proxy_async();
-  issue_pv(probs, state.tile(), acc);
-  float factor[2];
-  softmax.finish(p, sk, segment, tile_row, true, factor);
-  wgmma_wait<0>();
-  wgmma_fence_operand(acc);
-  pipe.empty.arrive(state.advance());
-  store_rows(p, sk, segment, tile_row, 0, acc, factor);
-}
 
-extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+ private:
+  __device__ void await_turn() {
+    if (kConsumers == 1) return;
+    pipe.ping_pong.wait({index, turn_phase});
+    turn_phase ^= 1;
+  }
+
+  __device__ void pass_turn() const {
+    if (kConsumers > 1) pipe.ping_pong.arrive({(index + 1) % kConsumers, 0});
+  }
+
+  // A consumer whose rows are all padding only keeps step with the others.
+  __device__ void skip(const Segment& segment) {
+    pipe.queries_empty.arrive({});
+    for (int key = segment.begin; key < segment.end; key += TILE_KEYS) {
+      if (key > segment.begin || !OVERLAP) await_turn(), pass_turn();
+      for (int i = 0; i < 2; ++i) pipe.full.wait(state), pipe.empty.arrive(state.advance());
+    }
+  }
+
+  __device__ void attend(const Segment& segment, int tile_row, OnlineSoftmax& softmax,
+                         OutputAcc& acc) {
+    const Queries queries(query_tile(index), tile_row % kWarpgroupRows);
+    if (QUERIES_IN_REGISTERS) pipe.queries_empty.arrive({});
+    const KeyBounds bounds(p, segment);
+    Scores scores;
+    Probs probs;
+    float rescale[2];
+    const auto pack_probs = [&] {
+#pragma unroll
+      for (int k = 0; k < TILE_KEYS / 16; ++k)
+        pack_operand(scores[2 * k], scores[2 * k + 1], probs[k]);
+    };
+    // From the keys in the next stage to probabilities, with no wgmma left in flight.
+    const auto score = [&](int key) {
+      pipe.full.wait(state);
+      fence_proxy_async();
+      if (!OVERLAP) await_turn();
+      issue_qk(queries, state.tile(), scores);
+      if (!OVERLAP) pass_turn();
+      wgmma_wait<0>();
+      pipe.empty.arrive(state.advance());
+      mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
+      pack_probs();
+    };
+    const auto accumulate = [&] {
+      pipe.full.wait(state);
+      fence_proxy_async();
+      issue_pv(probs, state.tile(), acc);
+      wgmma_wait<0>();
+      wgmma_fence_operand(acc);
+      pipe.empty.arrive(state.advance());
+    };
+
+    score(segment.begin);
+    if (OVERLAP) pipe.full.wait(state);
+    for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
+      if constexpr (OVERLAP) {
+        const PipeState values = state.advance(), keys = state.advance();
+        pipe.full.wait(keys);
+        fence_proxy_async();
+        await_turn();
+        issue_qk(queries, keys.tile(), scores);
+        issue_pv(probs, values.tile(), acc);
+        pass_turn();
+        wgmma_wait<1>();
+        pipe.empty.arrive(keys);
+        mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
+        // Waiting for this tile's values here also keeps the compiler from moving the softmax below
+        // the wgmma wait, where it would overlap nothing.
+        pipe.full.wait(state);
+        wgmma_wait<0>();
+        wgmma_fence_operand(acc);
+        pipe.empty.arrive(values);
+        pack_probs();
+      } else {
+        accumulate();
+        score(key);
+      }
+      rescale_output(acc, rescale);
+    }
+    if (!QUERIES_IN_REGISTERS) pipe.queries_empty.arrive({});
+    accumulate();
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_gqa(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ Pipeline pipe;
-  pipe.full.init(kWarpgroupThreads);
-  pipe.empty.init(2 * kWarpgroupThreads);
-  pipe.ping_pong.init(kWarpgroupThreads);
+  pipe.full.init(1), pipe.float8_full.init(1), pipe.queries_full.init(1), pipe.ping_pong.init(1);
+  pipe.empty.init(kConsumers), pipe.queries_empty.init(kConsumers);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();
   pdl_wait();
 
   if (warp_index() < kWarpgroupWarps) {
-    setmaxnreg_dec<56>();
+    if constexpr (kConsumers > 1) setmaxnreg_dec<kConsumers == 2 ? 56 : 32>();
     producer(p, sk, maps, pipe);
   } else {
-    setmaxnreg_inc<224>();
-    const u32 warpgroup = warp_index() / kWarpgroupWarps - 1;
-    PipeState state, turn{warpgroup, warpgroup == 0};  // consumer 0 has the first turn
-    for_each_segment(p, sk,
-                     [&](const Segment& segment) { consumer(p, sk, segment, pipe, state, turn); });
+    if constexpr (kConsumers > 1) setmaxnreg_inc<kConsumers == 2 ? 224 : 160>();
+    Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - 1)};
+    for_each_segment(p, sk, [&](const Segment& segment) { consumer.run(segment); });
   }
 }

@@ -9,11 +9,10 @@
 // There is no separate producer: the P V warpgroups are a tile's last consumers, so they load the
 // next tile into its stage.
 
-#include "attention/tma_loader.cuh"
+#include "attention/tile_loader.cuh"
 
-constexpr int kPvWarps = 2 * kWarpgroupWarps;
 constexpr int kWarpgroupChannels = VALUE_SIZE / 2;
-static_assert(kPvWarps * WARP_COPIES == TILE_KEYS);
+static_assert(TILE_ROWS == TILE_KEYS, "the query tile takes one stage of the pipeline");
 
 using OutputAcc = Fragment[kWarpgroupChannels / 8];
 
@@ -24,6 +23,7 @@ constexpr int kLastPanel = kTileBytes - kPanelBytes;
 // read it; P and `rescale` are written; `rescale` has been read; P V has read the tile.
 struct SharedStorage {
   Mbarriers<STAGES> full, qk_done, probs_ready, rescale_done, pv_done;
+  Mbarriers<STAGES> float8_full;
   float rescale[TILE_ROWS];
 };
 
@@ -87,6 +87,7 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
   PipeState state;
   for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
+    prefetch_mask(p, segment, tile_row);
     shared.full.wait(state);
     stash_last_queries(state.tile());
     load_queries(state.tile(), tile_row, queries);
@@ -118,7 +119,7 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
   });
 }
 
-__device__ inline void multiply_pv(u32 tile, int channel, OutputAcc& acc) {
+__device__ inline void issue_pv(u32 tile, int channel, OutputAcc& acc) {
   const u32 values = tile + channel / kPanelChannels * kPanelBytes;
   constexpr int kColumns = 128;
   wgmma_fence_operand(acc);
@@ -133,8 +134,6 @@ __device__ inline void multiply_pv(u32 tile, int channel, OutputAcc& acc) {
     }
   }
   wgmma_commit();
-  wgmma_wait<0>();
-  wgmma_fence_operand(acc);
 }
 
 __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk,
@@ -142,7 +141,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   const int warp = warp_index() - kWarpgroupWarps;
   const int tile_row = warp % kWarpgroupWarps * kWarpRows;
   const int channel = warp / kWarpgroupWarps * kWarpgroupChannels;
-  const TileLoader loader{p, maps, shared.full, warp * WARP_COPIES};
+  const TileLoader loader{p, maps, kFloat8 ? shared.float8_full : shared.full, warp};
   PipeState state;
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
     for (int half = 0; half < 2; ++half) values[half] = rows[tile_row + fragment_row(half)];
@@ -152,7 +151,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     const Request request = segment.request;
     const int end = segment.end;
     const auto load_keys = [&](PipeState into, int page, int key) {
-      if (key < end) loader.keys(into, key, page, 0);
+      if (key < end) loader.keys(into, request, 0, key, page);
     };
     // Consumes the tile at `key`, and refills its stage once all P V warps have finished with it.
     const auto consume = [&](int key, auto use) {
@@ -168,11 +167,22 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     for (int i = 0; i < STAGES - 1; ++i)
       pages[i] = loader.page(request, segment.begin + i * TILE_KEYS);
     PipeState ahead = state;
-    loader.queries(ahead.advance(), segment);
+    const int query_row = warp * kLoaderRows;
+    copy_queries<kLoaderRows, VALUE_SIZE>(p, p.q, segment, query_row, ahead.tile());
+    copy_queries<kLoaderRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, query_row,
+                                                     ahead.tile() + kLastPanel);
+    if (kFloat8) shared.float8_full.arrive(ahead);  // keeps its phases in step
+    shared.full.arrive_after_copies(ahead.advance());
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i)
       load_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
+    // Float8 keys are widened two tiles ahead, while P V runs.
+    const auto widen = [&](PipeState stage, int key) {
+      if (kFloat8 && key < end) loader.widen<KEY_SIZE>(stage, shared.full);
+    };
+    widen(state.next(), segment.begin);
     consume(segment.begin - TILE_KEYS, [&] { shared.rescale_done.arrive(state); });
+    widen(state.next(), segment.begin + TILE_KEYS);
 
     OutputAcc acc = {};
     float factor[2];
@@ -184,7 +194,10 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
         // Issued any earlier, P V would compete with the next tile's Q K^T, and then leave the
         // tensor cores idle during that tile's softmax.
         if (key + TILE_KEYS < end) shared.qk_done.wait(state.next());
-        multiply_pv(state.tile(), channel, acc);
+        issue_pv(state.tile(), channel, acc);
+        widen(state.next().next(), key + 2 * TILE_KEYS);
+        wgmma_wait<0>();
+        wgmma_fence_operand(acc);
         if (key + TILE_KEYS >= end) read_rows(inverse_row_sums(), factor);
       });
     }
@@ -192,15 +205,13 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   });
 }
 
-extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.full.init(2 * kWarpgroupThreads);
-  shared.qk_done.init(kWarpgroupThreads);
-  shared.probs_ready.init(kWarpgroupThreads);
-  shared.rescale_done.init(2 * kWarpgroupThreads);
-  shared.pv_done.init(2 * kWarpgroupThreads);
+  shared.qk_done.init(1), shared.probs_ready.init(1);
+  shared.full.init(2), shared.float8_full.init(2);
+  shared.rescale_done.init(2), shared.pv_done.init(2);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();

@@ -4,14 +4,14 @@
 // The grid is [rank in a CTA group, split boundary, slice]. A unit that n boundaries cut has n + 1
 // parts, and each boundary's CTAs merge one n-th of its rows, so all CTAs read about the same
 // amount. The kernel is latency-bound, so a thread takes only 16 bytes of a row, and loads them
-// from four parts at once. With more parts, several lanes share a vector and reduce by shuffles.
+// from several parts at once. With more parts, several lanes share a vector and reduce by shuffles.
 // Defined by the launcher: THREADS.
 
 #include "attention/stream_k.cuh"
 
 constexpr int kVectorSize = Vector<Element>::kSize;
 constexpr int kRowVectors = VALUE_SIZE / kVectorSize;
-constexpr int kPartsAtOnce = 4;
+constexpr int kPartsAtOnce = 6;
 
 struct MergedRow {
   float row_max = -infinity(), row_sum = 0.0f, acc[kVectorSize] = {};
@@ -25,7 +25,10 @@ struct MergedRow {
   }
 
   __device__ void add(const float (&lse)[kPartsAtOnce], const Vector<u32> (&parts)[kPartsAtOnce]) {
-    raise_max(max(max(row_max, max(lse[0], lse[1])), max(lse[2], lse[3])));
+    float new_max = row_max;
+#pragma unroll
+    for (float each : lse) new_max = max(new_max, each);
+    raise_max(new_max);
 #pragma unroll
     for (int i = 0; i < kPartsAtOnce; ++i) {
       const float weight = fast_exp2(lse[i] - softmax_shift(row_max));
@@ -81,15 +84,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     const int vector = start + (lane & (warp_vectors - 1));
     const int tile_row = vector / kRowVectors, column = vector % kRowVectors;
     MergedRow merged;
-    for (int first = sharer * kPartsAtOnce; first <= cuts && vector < end;
-         first += kPartsAtOnce << log2_sharers) {
+    for (int first = sharer; first <= cuts && vector < end; first += kPartsAtOnce << log2_sharers) {
       float lse[kPartsAtOnce];
-      Vector<u32> parts[kPartsAtOnce];
+      Vector<u32> parts[kPartsAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const int part = min(first + i, cuts);  // past the end: reread, with weight 0
+        const int part = first + (i << log2_sharers);
+        lse[i] = -infinity();
+        if (part > cuts) continue;
         const int row = sk.partial_row(boundary.first_group + part, part == 0, cta_rank, tile_row);
-        lse[i] = sk.partial_lse[row] - (first + i > cuts ? infinity() : 0.0f);
+        lse[i] = sk.partial_lse[row];
         parts[i] = load_vector(reinterpret_cast<const u32*>(sk.partial_output + row * VALUE_SIZE +
                                                             column * kVectorSize));
       }

@@ -4,64 +4,66 @@
 // Query heads are packed into rows: for one request and KV head, row r is node r / group under the
 // (r % group)-th query head that shares that KV head. Scores are scaled by log2(e), so that the
 // softmax can use exp2.
-// Defined by the launcher: ELEMENT, the type of q and the output, and CACHE_ELEMENT if the caches'
-// type may differ.
+// Defined by the launcher: ELEMENT, the type of q and the output; CACHE_ELEMENT; SOFTCAP, 0 or 1.
 #pragma once
 
 #include "runtime/warp.cuh"
 
-#ifndef CACHE_ELEMENT
-#define CACHE_ELEMENT ELEMENT
-#endif
-
 using Element = ELEMENT;
 using CacheElement = CACHE_ELEMENT;
+[[maybe_unused]] constexpr bool kFloat8 = sizeof(CacheElement) == 1;
 
-struct Cache {
-  const CacheElement* data;
-  i64 page_stride, slot_stride, head_stride;
+// Divides a number that is not negative, with a multiplication and a shift.
+struct Divider {
+  u32 multiplier;
+  int shift;
 
-  __device__ const CacheElement* row(int page, int slot, int head) const {
-    return data + page * page_stride + slot * slot_stride + head * head_stride;
+  __device__ int operator()(int number) const { return u64(u32(number)) * multiplier >> shift; }
+};
+
+// The queries, [request, node, head, channel], or a cache, [page, slot, head, channel].
+template <typename T>
+struct Rows {
+  const T* data;
+  i64 outer_stride, inner_stride, head_stride;
+
+  __device__ const T* row(int outer, int inner, int head) const {
+    return data + outer * outer_stride + inner * inner_stride + head * head_stride;
   }
 };
 
 // Filled by the launcher, so the layout must match its declaration in Python. Strides are in
 // elements.
 struct AttentionParams {
-  const Element* q;
-  i64 q_request_stride, q_node_stride, q_head_stride;
-  Cache keys, values;
+  Rows<Element> q, q_rope;  // the first q_size channels, and the rest
+  Rows<CacheElement> keys, values;
   const int* page_table;
   const int* prefix_len;
   const u32* visibility;
   const int* num_nodes;
-  const float* sinks;  // null for none; natural logits, not scaled by log2(e)
+  const float* sinks;  // null for none
   Element* output;
   float* lse;
-  int batch, slots, kv_heads, group, key_size, value_size;
+  int batch, slots, kv_heads, group, q_size, key_size, value_size;
   int pages, page_size, max_pages;
-  u32 page_multiplier;  // position / page_size is position * page_multiplier >> page_shift
-  int page_shift;
-  int window;     // 0 for none
-  float scale;    // includes k_scale
-  float softcap;  // scaled by log2(e), as the scores are; 0 for none
+  Divider page_index, node;  // of a position, and of a row
+  int window;                // 0 for none
+  // A score in base 2 is q k * scale, or with a soft cap tanh(q k * cap_scale) * scale.
+  float scale, cap_scale;
   float value_scale;
 
   __device__ int rows() const { return slots * group; }
 
-  __device__ const Element* query(int request, int kv_head, int row) const {
-    return q + request * q_request_stride + row / group * q_node_stride +
-           (kv_head * group + row % group) * q_head_stride;
+  __device__ int head(int kv_head, int row) const { return (kv_head - node(row)) * group + row; }
+
+  __device__ const Element* query(const Rows<Element>& part, int request, int kv_head,
+                                  int row) const {
+    return part.row(request, node(row), head(kv_head, row));
   }
 
   // The row's index in `lse`, and its row in `output`.
   __device__ i64 output_row(int request, int kv_head, int row) const {
-    return ((i64(request) * slots + row / group) * kv_heads + kv_head) * group + row % group;
-  }
-
-  __device__ int page_index(int position) const {
-    return u64(u32(position)) * page_multiplier >> page_shift;
+    return (request * slots + node(row)) * (kv_heads * group) + head(kv_head, row);
   }
 
   __device__ int slot(int position) const { return position - page_index(position) * page_size; }
@@ -139,3 +141,12 @@ struct Request {
 __device__ inline float softmax_shift(float m) { return m == -infinity() ? 0.0f : m; }
 
 __device__ inline float reciprocal_or_zero(float sum) { return sum == 0.0f ? 0.0f : 1.0f / sum; }
+
+// Adds a sink's logit to a row's softmax. Returns the rescale factor for the output so far.
+__device__ inline float add_sink(float sink, float& row_max, float& row_sum) {
+  const float new_max = max(row_max, sink * kLog2E), shift = softmax_shift(new_max);
+  const float rescale = fast_exp2(row_max - shift);
+  row_max = new_max;
+  row_sum = row_sum * rescale + fast_exp2(sink * kLog2E - shift);
+  return rescale;
+}

@@ -12,65 +12,97 @@ from kdtr.gpu.runtime.plan import Plan
 from kdtr.spec.limits import INT32_MAX, MAX_GPU_POSITIONS
 from kdtr.spec.values import integer
 
+LOG2_E = math.log2(math.e)
+
 _POINTERS = "page_table prefix_len visibility num_nodes sinks output lse"
 PARAMS = c_struct(
     "AttentionParams",
     {
-        "q": np.uint64,
-        "q_request_stride q_node_stride q_head_stride": np.int64,
-        "keys values": (np.int64, 4),  # a pointer and three strides
+        "q q_rope keys values": (np.int64, 4),  # a pointer and three strides
         _POINTERS: np.uint64,
-        "batch slots kv_heads group key_size value_size pages page_size max_pages": np.int32,
-        "page_multiplier": np.uint32,
-        "page_shift window": np.int32,
-        "scale softcap value_scale": np.float32,
+        "batch slots kv_heads group q_size key_size value_size": np.int32,
+        "pages page_size max_pages": np.int32,
+        "page_index node": (np.uint32, 2),  # a multiplier and a shift
+        "window": np.int32,
+        "scale cap_scale value_scale": np.float32,
     },
 )
 
 
 class Heads(NamedTuple):
-    """What chooses a kernel."""
+    """What a kernel is compiled for."""
 
     dtype: str
+    cache_dtype: str
     key_size: int
     value_size: int
     values_in_keys: bool  # MLA
+    softcap: bool = False
+
+
+def type_defines(heads: Heads) -> tuple[tuple[str, int | str], ...]:
+    return (
+        ("ELEMENT", heads.dtype),
+        ("CACHE_ELEMENT", heads.cache_dtype),
+        ("SOFTCAP", int(heads.softcap)),
+    )
 
 
 class Params:
     def __init__(self, plan: Plan) -> None:
         sizes, is_mla = plan.sizes, "kv_cache" in plan.values
-        self.heads = Heads(plan["q"].dtype, sizes["C"], sizes["v_dim"], is_mla)
-        self.cache_names = ("kv_cache", "kv_cache") if is_mla else ("k_cache", "v_cache")
-        self.cache_dtype = plan[self.cache_names[0]].dtype
+        self.keys: ArrayView = plan["kv_cache" if is_mla else "k_cache"]
+        self.values: ArrayView = plan["kv_cache" if is_mla else "v_cache"]
+        self.q, self.q_rope = _query_parts(plan, sizes["v_dim" if is_mla else "C"])
+        cap = plan["softcap"]
+        self.heads = Heads(
+            self.q.dtype, self.keys.dtype, sizes["C"], sizes["v_dim"], is_mla, cap is not None
+        )
         batch, slots, kv_heads, page_size = (sizes[n] for n in ("B", "N", "H_kv", "page_size"))
         group = sizes["H"] // kv_heads
         self.rows = slots * group  # query rows of one request and KV head
         integer("the number of rows, B * N * H,", batch * kv_heads * self.rows, 0)
-        self.positions = sizes["max_pages"] * page_size
-        integer("max_pages * page_size", self.positions, 0, MAX_GPU_POSITIONS)
-        label = "scale" if plan["k_scale"] is None else "scale * k_scale"
-        self.base_2_scale = _base_2(label, plan["scale"] * (plan["k_scale"] or 1))
+        positions = integer(
+            "max_pages * page_size", sizes["max_pages"] * page_size, 0, MAX_GPU_POSITIONS
+        )
+        window = min(plan.values.get("window") or 0, positions + 1)
+        self.most_keys = min(window - 1 + slots, positions) if window else positions  # of a request
 
-        window = min(plan.values.get("window") or 0, self.positions + 1)
-        # The kernels divide by the page size with a multiplication and a shift.
-        page_shift = INT32_MAX.bit_length() + (page_size - 1).bit_length()
+        label = "scale" if plan["k_scale"] is None else "scale * k_scale"
+        scale = plan["scale"] * (plan["k_scale"] or 1)
+        self.base_2_scale = _finite("softcap" if cap else label, cap or scale, LOG2_E)
+        cap_scale = _finite(f"{label} / softcap", scale / cap) if cap else 0
+
         members = (
-            *_pointer_and_strides(plan["q"]),
-            *(_pointer_and_strides(plan[name]) for name in self.cache_names),
+            *map(_pointer_and_strides, (self.q, self.q_rope, self.keys, self.values)),
             *plan.parameters(_POINTERS),
-            *(batch, slots, kv_heads, group, sizes["C"], sizes["v_dim"]),
+            *(batch, slots, kv_heads, group, self.q.shape[-1], sizes["C"], sizes["v_dim"]),
             *(min(sizes["pages"], INT32_MAX), page_size, sizes["max_pages"]),
-            *(-(-(1 << page_shift) // page_size), page_shift, window, self.base_2_scale),
-            *(_base_2("softcap", plan["softcap"] or 0), plan["v_scale"] or 1),
+            *(_divider(page_size), _divider(group), window),
+            *(self.base_2_scale, cap_scale, plan["v_scale"] or 1),
         )
         self.struct: Any = np.array([members], PARAMS)
 
 
-def _base_2(label: str, value: float) -> float:
-    if abs(scaled := value * math.log2(math.e)) > float(np.finfo(np.float32).max):
+def _query_parts(plan: Plan, split: int) -> tuple[ArrayView, ArrayView]:
+    """`q` and `q_rope`, or else views of `q` before and after channel `split`."""
+    q: ArrayView = plan["q"]
+    if (q_rope := plan.values.get("q_rope")) is not None:
+        return q, q_rope
+    *rows, channels = q.shape
+    rest = q._replace(pointer=q.pointer + split * q.itemsize, shape=(*rows, channels - split))
+    return q._replace(shape=(*rows, split)), rest
+
+
+def _divider(divisor: int) -> tuple[int, int]:
+    shift = INT32_MAX.bit_length() + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor), shift
+
+
+def _finite(label: str, value: float, factor: float = 1) -> float:
+    if abs(value * factor) > float(np.finfo(np.float32).max):
         raise InputError(f"{label} must be finite in float32, not {value}")
-    return scaled
+    return value * factor
 
 
 def _pointer_and_strides(array: ArrayView) -> tuple[int, ...]:

@@ -66,11 +66,15 @@ __device__ inline void load_queries(const AttentionParams& p, const Segment& seg
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment_row(half);
     const bool real = row < segment.request.nodes * p.group;
-    const Element* query = p.query(segment.request.index, segment.kv_head, real ? row : 0);
-    const u32* pairs = reinterpret_cast<const u32*>(query + channel + fragment_column());
+    const int request = segment.request.index, at = real ? row : 0;
+    const Element *query = p.query(p.q, request, segment.kv_head, at),
+                  *rope = p.query(p.q_rope, request, segment.kv_head, at) - VALUE_SIZE;
 #pragma unroll
-    for (int i = 0; i < kKeyChannels / 8; ++i)
-      queries[i / 2][i % 2 * 2 + half] = real ? pairs[i * kRowLanes] : 0;
+    for (int i = 0; i < kKeyChannels / 8; ++i) {
+      const int c = channel + 8 * i + fragment_column();
+      const Element* from = (VALUES_IN_KEYS && c >= VALUE_SIZE ? rope : query) + c;
+      queries[i / 2][i % 2 * 2 + half] = real ? *reinterpret_cast<const u32*>(from) : 0;
+    }
   }
 }
 

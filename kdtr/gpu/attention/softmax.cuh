@@ -15,6 +15,21 @@ constexpr int kRowLanes = 4;
 __device__ inline int fragment_row(int half) { return lane_index() / kRowLanes + 8 * half; }
 __device__ inline int fragment_column() { return 2 * (lane_index() % kRowLanes); }
 
+template <int kFragments>
+__device__ inline void soft_cap(const AttentionParams& p, Fragment (&scores)[kFragments]) {
+#pragma unroll
+  for (int i = 0; i < SOFTCAP * kFragments * 4; ++i)
+    scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * p.cap_scale);
+}
+
+// The mask is first needed at the end of a request's keys, where a cache miss would delay the CTA.
+__device__ inline void prefetch_mask(const AttentionParams& p, const Segment& segment,
+                                     int tile_row) {
+  const int node = p.node(segment.first_row + tile_row + lane_index() % kWarpRows);
+  const i64 row = i64(segment.request.index) * p.slots + node;
+  if (node < segment.request.nodes) prefetch_l2(p.visibility + row * ceil_div(p.slots, 32));
+}
+
 // Sets masked scores to -inf. The warp's rows start at `first_row`, and its keys at `key`.
 template <int kFragments>
 __device__ inline void apply_mask(const AttentionParams& p, Request request, int first_row, int key,
@@ -22,7 +37,7 @@ __device__ inline void apply_mask(const AttentionParams& p, Request request, int
   // Four lanes hold the same two rows, so each looks up one 32-key mask word of one row, and they
   // exchange the words by shuffles.
   constexpr int kWords = kFragments / 4;
-  const int lane = lane_index(), node = (first_row + fragment_row(lane % 2)) / p.group;
+  const int lane = lane_index(), node = p.node(first_row + fragment_row(lane % 2));
   u32 mask_word = 0;
 #pragma unroll
   for (int word = 0; word < kWords; ++word) {
@@ -92,19 +107,21 @@ struct OnlineSoftmax {
     }
   }
 
-  // Sets `factor` to 1 / row sum, or 0 in a padding row, and writes the lse if `write_lse`. The
-  // warp's rows start at `tile_row`.
+  // Sets the `factor` that normalises the output, 0 in a padding row, and writes the lse if
+  // `write_lse`. The warp's rows start at `tile_row`.
   __device__ void finish(const AttentionParams& p, const StreamK& sk, const Segment& segment,
                          int tile_row, bool write_lse, float (&factor)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = warp_sum<kRowLanes>(row_sum[half]);
+      float top = row_max[half], total = warp_sum<kRowLanes>(row_sum[half]), rescale = 1.0f;
       const int row = tile_row + fragment_row(half);
       const bool real = segment.first_row + row < segment.request.nodes * p.group;
-      factor[half] = real ? reciprocal_or_zero(total) : 0.0f;
+      if (p.sinks && segment.starts_unit)
+        rescale = add_sink(p.sinks[p.head(segment.kv_head, segment.first_row + row)], top, total);
+      factor[half] = real ? rescale * p.value_scale * reciprocal_or_zero(total) : 0.0f;
       if (write_lse && fragment_column() == 0 && segment.first_row + row < p.rows()) {
         const Segment::Destination to = segment.destination(p, sk, row);
-        *to.lse = real ? (row_max[half] + log2f(total)) * to.lse_factor : -infinity();
+        *to.lse = real ? (top + log2f(total)) * to.lse_factor : -infinity();
       }
     }
   }
@@ -146,8 +163,10 @@ __device__ inline void store_rows(const AttentionParams& p, const StreamK& sk,
         words[i] = pack(Element{}, scaled(sum[2 * half]), scaled(sum[2 * half + 1]));
       }
       transpose(words);
-      uint4* to = reinterpret_cast<uint4*>(output) + first + lane_index() % kRowLanes;
-      if (exists) *to = {words[0], words[1], words[2], words[3]};
+      const int vector = first + lane_index() % kRowLanes;
+      uint4* to = reinterpret_cast<uint4*>(output) + vector;
+      if (exists && (VALUE_SIZE % 64 == 0 || column + 8 * vector < VALUE_SIZE))
+        *to = {words[0], words[1], words[2], words[3]};
     }
   }
 }

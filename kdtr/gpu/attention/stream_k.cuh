@@ -8,8 +8,10 @@
 //
 // A group therefore covers at most two units only in part (split-KV). It writes their partial
 // results to the workspace, and merge.cu combines them in a fixed order, so the result is
-// deterministic.
-// Defined by the launcher: TILE_ROWS, TILE_KEYS and VALUE_SIZE.
+// deterministic. Splitting has a cost, and so has moving on to a second unit. So where it
+// balances almost as well, each unit goes to the same number of groups, or the units are dealt out
+// whole, in turn.
+// Defined by the launcher: THREADS, TILE_ROWS, TILE_KEYS and VALUE_SIZE.
 #pragma once
 
 #include "attention/params.cuh"
@@ -29,6 +31,7 @@ struct StreamK {
   int group_size, group_count;  // CTAs in a group, and groups in the grid
   int passes;                   // work units for each request and KV head
   int overhead_tiles;  // the cost of a unit's prologue and epilogue, counted after its tiles
+  int may_split;       // 0 if no merge kernel follows
 
   __device__ int kv_head(int unit) const { return unit / passes; }
   __device__ int first_row(int unit, int cta_rank) const {
@@ -58,42 +61,54 @@ struct WorkUnit {
   }
 };
 
-// The tiles that a request adds to the sequence, overhead included.
-__device__ inline int request_tiles(const AttentionParams& p, const StreamK& sk, int request) {
-  return p.kv_heads * sk.passes *
-         (WorkUnit::count_tiles(p, Request::read(p, request)) + sk.overhead_tiles);
-}
-
 // How the sequence of tiles is divided among the groups. Every warp computes this itself, which is
 // faster than waiting for another warp's result.
 struct Partition {
   int total_tiles, group_tiles;  // in the whole sequence, and in each group's range
+  int unit_tiles;  // if not 0, every unit is padded to this length, a multiple of group_tiles
 
-  __device__ Partition(const AttentionParams& p, const StreamK& sk) {
-    int sum = 0;
+  __device__ static Partition of(const AttentionParams& p, const StreamK& sk) {
+    int sum = 0, longest = 0;
 #pragma unroll 1
-    for (int index = lane_index(); index < p.batch; index += kWarpSize)
-      sum += request_tiles(p, sk, index);
-    total_tiles = __reduce_add_sync(kAllLanes, sum) - sk.overhead_tiles;
-    group_tiles = max(ceil_div(total_tiles, sk.group_count), sk.overhead_tiles);
+    for (int index = lane_index(); index < p.batch; index += kWarpSize) {
+      const int tiles = WorkUnit::count_tiles(p, Request::read(p, index)) + sk.overhead_tiles;
+      sum += tiles, longest = max(longest, tiles);
+    }
+    const int units_each = p.kv_heads * sk.passes, units = p.batch * units_each;
+    const int total = __reduce_add_sync(kAllLanes, sum) * units_each - sk.overhead_tiles;
+    const int share = max(ceil_div(total, sk.group_count), sk.overhead_tiles);
+    longest = __reduce_max_sync(kAllLanes, longest);
+    const int parts = sk.may_split ? max(sk.group_count / units, 1) : 1;
+    const int part_tiles = ceil_div(longest, parts), turns = ceil_div(units, sk.group_count);
+    const int slack = parts == 1 ? share / 10 : sk.overhead_tiles;
+    if (sk.may_split && turns * part_tiles > share + slack) return {total, share, 0};
+    return {units * parts * part_tiles, part_tiles, parts * part_tiles};
   }
 };
 
+// How much of the sequence a unit with this many tiles takes, given the partition's `unit_tiles`.
+__device__ inline int unit_extent(const StreamK& sk, int unit_tiles, int tiles) {
+  return max(tiles + sk.overhead_tiles, unit_tiles);
+}
+
 // The work unit whose tiles or overhead hold `position`, which must be less than the total. Called
 // by a whole warp, which scans 32 requests at a time.
-__device__ inline WorkUnit unit_at(const AttentionParams& p, const StreamK& sk, int position) {
+__device__ inline WorkUnit unit_at(const AttentionParams& p, const StreamK& sk, int unit_tiles,
+                                   int position) {
   int start = 0;
   for (int first = 0;; first += kWarpSize) {
     const int index = first + lane_index();
-    const int cost = index < p.batch ? request_tiles(p, sk, index) : 0;
+    const Request mine = Request::read(p, min(index, p.batch - 1));
+    const int extent = unit_extent(sk, unit_tiles, WorkUnit::count_tiles(p, mine));
+    const int cost = index < p.batch ? p.kv_heads * sk.passes * extent : 0;
     const int end = start + warp_inclusive_sum(cost);
     const int passed = __popc(__ballot_sync(kAllLanes, end <= position));
     if (passed < kWarpSize) {
       start = __shfl_sync(kAllLanes, end - cost, passed);
       const Request request = Request::read(p, first + passed);
       const int tiles = WorkUnit::count_tiles(p, request);
-      const int unit = (position - start) / (tiles + sk.overhead_tiles);
-      return {request, unit, start + unit * (tiles + sk.overhead_tiles), tiles};
+      const int unit = (position - start) / unit_extent(sk, unit_tiles, tiles);
+      return {request, unit, start + unit * unit_extent(sk, unit_tiles, tiles), tiles};
     }
     start = __shfl_sync(kAllLanes, end, kWarpSize - 1);
   }
@@ -104,6 +119,7 @@ struct Segment {
   Request request;
   int kv_head, first_row, begin, end;
   int partial_row;  // where the result goes in the workspace, or -1 if it is final
+  bool starts_unit;
 
   // Where a row's result goes. `lse_factor` converts a final lse to base e; a partial one stays in
   // base 2.
@@ -127,17 +143,18 @@ struct Segment {
 // Iterates over a CTA's segments. Each warp has its own, in shared memory because the kernels have
 // no registers to spare.
 struct TileScheduler {
-  int position, stop;
+  int unit_tiles, position, stop;
   Segment segment;
 
   // Moves on to the next segment, if there is one. All lanes call this together.
   __device__ bool next(const AttentionParams& p, const StreamK& sk) {
     const int cta_rank = blockIdx.x, cta_group = blockIdx.y;
     for (int at = position; at < stop;) {
-      const WorkUnit unit = unit_at(p, sk, at);
+      const WorkUnit unit = unit_at(p, sk, unit_tiles, at);
       const int first = at - unit.start, last = min(stop - unit.start, unit.tiles);
       const int first_row = sk.first_row(unit.index, cta_rank);
-      at = unit.start + unit.tiles + sk.overhead_tiles;
+      at = unit_tiles ? min(unit.start + i64(sk.group_count) * unit_tiles, i64(stop))
+                      : unit.start + unit.tiles + sk.overhead_tiles;
       if (first >= last || first_row >= p.rows()) continue;
       const bool whole = last - first == unit.tiles;
       __syncwarp();
@@ -148,7 +165,8 @@ struct TileScheduler {
                    first_row,
                    unit.first_key(p, first),
                    unit.first_key(p, last),
-                   whole ? -1 : sk.partial_row(cta_group, first == 0, cta_rank, 0)};
+                   whole ? -1 : sk.partial_row(cta_group, first == 0, cta_rank, 0),
+                   first == 0};
       }
       __syncwarp();
       return true;
@@ -158,16 +176,16 @@ struct TileScheduler {
 };
 
 __device__ inline TileScheduler& this_warps_scheduler() {
-  __shared__ TileScheduler schedulers[12];  // no kernel has more than three warpgroups
+  __shared__ TileScheduler schedulers[THREADS / kWarpSize];
   return schedulers[warp_index()];
 }
 
 __device__ inline void write_split_boundary(const AttentionParams& p, const StreamK& sk) {
-  const Partition partition(p, sk);
+  const Partition partition = Partition::of(p, sk);
   const int position = blockIdx.y * partition.group_tiles;
   SplitBoundary boundary = {};
   if (position < partition.total_tiles) {
-    const WorkUnit unit = unit_at(p, sk, position);
+    const WorkUnit unit = unit_at(p, sk, partition.unit_tiles, position);
     const int last = unit.start + unit.tiles - 1;
     if (unit.start < position && position <= last) {
       boundary = {unit.request.index, unit.index, unit.start / partition.group_tiles,
@@ -181,10 +199,13 @@ __device__ inline void write_split_boundary(const AttentionParams& p, const Stre
 template <typename Work>
 __device__ inline void for_each_segment(const AttentionParams& p, const StreamK& sk, Work work) {
   TileScheduler& scheduler = this_warps_scheduler();
-  const Partition partition(p, sk);
+  const Partition partition = Partition::of(p, sk);
   if (lane_index() == 0) {
+    scheduler.unit_tiles = partition.unit_tiles;
     scheduler.position = blockIdx.y * partition.group_tiles;
-    scheduler.stop = min(scheduler.position + partition.group_tiles, partition.total_tiles);
+    const bool whole_units = partition.unit_tiles == partition.group_tiles;
+    const int stop = whole_units ? kIntMax : scheduler.position + partition.group_tiles;
+    scheduler.stop = min(stop, partition.total_tiles);
   }
   __syncwarp();
   while (scheduler.next(p, sk)) work(scheduler.segment);

@@ -1,11 +1,12 @@
 """The grid of the stream-K scheduler (`stream_k.cuh`), which depends on shapes alone."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdtr.gpu.attention.params import Heads, Params
+from kdtr.gpu.attention.params import Heads, Params, type_defines
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
@@ -17,7 +18,7 @@ STREAM_K = c_struct(
     "StreamK",
     {
         "partial_output partial_lse boundaries": np.uint64,
-        "group_size group_count passes overhead_tiles": np.int32,
+        "group_size group_count passes overhead_tiles may_split": np.int32,
     },
 )
 
@@ -25,6 +26,7 @@ ELEMENT_BYTES = 2
 LSE_BYTES = 4
 OVERHEAD_KEYS = 128  # a row tile's prologue and epilogue take about as long as this many keys
 RIDGE = 250  # the roofline's ridge point: below this many FLOPs a byte, memory sets the pace
+MOST_UNSPLIT_TILES = 4  # a work unit of so few tiles ends sooner than its parts' merge would
 MERGE_THREADS = 256
 MERGE_THREADS_PER_SM = 1024
 BOUNDARY_BYTES = 16
@@ -38,23 +40,23 @@ class Tiling(NamedTuple):
     rows: int
     keys: int
     ctas: int  # that run on the GPU at once
+    # These choose among the tilings of the same heads, so any unit of time serves.
+    time: float = 1.0  # of one CTA, for a tile of keys
+    fixed_time: float = 0.0
 
 
-def tile_defines(heads: Heads, rows: int, keys: int) -> tuple[tuple[str, int | str], ...]:
-    return (
-        ("ELEMENT", heads.dtype),
-        ("VALUE_SIZE", heads.value_size),
-        ("TILE_ROWS", rows),
-        ("TILE_KEYS", keys),
-    )
+def tile_defines(
+    heads: Heads, threads: int, rows: int, keys: int, **more: int
+) -> tuple[tuple[str, int | str], ...]:
+    sizes = {"KEY_SIZE": heads.key_size, "VALUE_SIZE": heads.value_size, "THREADS": threads}
+    return (*type_defines(heads), *(sizes | {"TILE_ROWS": rows, "TILE_KEYS": keys} | more).items())
 
 
 def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:
-    return Kernel(
-        "attention/merge",
-        (*tile_defines(heads, tiling.rows, tiling.keys), ("THREADS", MERGE_THREADS)),
-        pdl=tiling.kernel.pdl,
-    )
+    # Only the output's type and size matter, so other heads can share the compiled kernel.
+    output = Heads(heads.dtype, heads.dtype, 0, heads.value_size, False)
+    defines = tile_defines(output, MERGE_THREADS, tiling.rows, 64)
+    return Kernel("attention/merge", defines, pdl=tiling.kernel.pdl)
 
 
 def _workspace_parts(heads: Heads, tiling: Tiling) -> tuple[int, int, int]:
@@ -86,6 +88,19 @@ def _passes(heads: Heads, tiling: Tiling, row_tiles: int) -> int:
     return min((-(-row_tiles // size) for size in sizes), key=relative_time)
 
 
+def _unit_tiles(params: Params, tiling: Tiling) -> int:
+    """The most tiles that one request's keys can touch."""
+    return -(-(params.most_keys - 1) // tiling.keys) + 1
+
+
+def estimated_time(plan: Plan, params: Params, tiling: Tiling) -> float:
+    """Lengths are known only on the device, so this supposes that the page table is full."""
+    row_tiles = plan.sizes["B"] * plan.sizes["H_kv"] * -(-params.rows // tiling.rows)
+    tiles, waves = _unit_tiles(params, tiling), row_tiles / tiling.ctas
+    each = max(waves * tiles, 1) if tiles > MOST_UNSPLIT_TILES else math.ceil(waves) * tiles
+    return tiling.fixed_time + each * tiling.time
+
+
 def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> list[Launch]:
     """The tiling's kernel, with any further arguments, and the merge of what it split."""
     heads = params.heads
@@ -95,13 +110,20 @@ def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> li
     count = tiling.ctas // size
     overhead = -(-OVERHEAD_KEYS // tiling.keys)
     units = plan.sizes["B"] * plan.sizes["H_kv"] * passes
-    most_tiles = units * (params.positions // tiling.keys + 1 + overhead)
-    integer("the most key tiles that these shapes allow", most_tiles, 0, INT32_MAX // 2)
+    unit_tiles = _unit_tiles(params, tiling)
+    integer(
+        "the most key tiles that these shapes allow",
+        units * (unit_tiles + overhead),
+        0,
+        INT32_MAX // 2,
+    )
+    may_split = unit_tiles > MOST_UNSPLIT_TILES
 
     output_bytes, lse_bytes, boundary_bytes = _workspace_parts(heads, tiling)
     partial_output = plan.workspace(output_bytes + lse_bytes + boundary_bytes)
     partial_lse = partial_output + output_bytes
-    members = partial_output, partial_lse, partial_lse + lse_bytes, size, count, passes, overhead
+    pointers = partial_output, partial_lse, partial_lse + lse_bytes
+    members = *pointers, size, count, passes, overhead, may_split
     arguments = params.struct, np.array([members], STREAM_K)
     threads = MERGE_THREADS_PER_SM * device_properties(plan.device).sm_count
     slices = max(1, threads // MERGE_THREADS // tiling.ctas)
@@ -109,5 +131,10 @@ def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> li
         return []
     return [
         Launch(tiling.kernel, (size, count), tiling.threads, (*arguments, *more)),
-        Launch(merge_kernel(heads, tiling), (size, count - 1, slices), MERGE_THREADS, arguments),
+        Launch(
+            merge_kernel(heads, tiling),
+            (size, (count - 1) * may_split, slices),
+            MERGE_THREADS,
+            arguments,
+        ),
     ]

@@ -56,11 +56,16 @@ def _encoded(
     return np.frombuffer(ctypes.string_at(checked(answer).getPtr(), MAP_BYTES), np.uint8)
 
 
-def tensor_maps(keys: ArrayView, values: ArrayView, warp_copies: int, device: int) -> Any:
+def _shape(cache: ArrayView) -> tuple[int, ...]:
+    """TMA moves 16-bit elements, which are pairs of a float8 cache's channels."""
+    return *cache.shape[:-1], cache.shape[-1] * cache.itemsize // 2
+
+
+def tensor_maps(keys: ArrayView, values: ArrayView, tile_keys: int, device: int) -> Any:
     """The kernels' `TensorMaps`, whose `box_rows` is 0 if rows must be copied with cp.async."""
-    box_rows = math.gcd(keys.shape[1], warp_copies)
+    box_rows = math.gcd(keys.shape[1], tile_keys)
     if box_rows >= LEAST_BOX_ROWS:
-        maps = [_encoded(c.pointer, c.shape, c.strides, box_rows, device) for c in (keys, values)]
+        maps = [_encoded(c.pointer, _shape(c), c.strides, box_rows, device) for c in (keys, values)]
         if all(each is not None for each in maps):
             return np.array([(*maps, box_rows)], TENSOR_MAPS)
     return np.zeros(1, TENSOR_MAPS)

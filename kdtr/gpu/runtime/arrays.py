@@ -111,10 +111,14 @@ def require_rows(name: str, array: ArrayView, *, strided: bool = False) -> None:
     require_alignment(name, array, array.itemsize)
 
 
+def is_aligned(array: ArrayView, size: int) -> bool:
+    """Whether every row of `array` starts at a multiple of `size` bytes."""
+    steps = (step for n, step in zip(array.shape[:-1], array.strides, strict=False) if n > 1)
+    return not array.nbytes or math.gcd(size, array.pointer, *steps) == size
+
+
 def require_alignment(name: str, array: ArrayView, size: int) -> None:
-    """Every row of `array` must start at a multiple of `size` bytes."""
-    strides = zip(array.shape[:-1], array.strides, strict=False)
-    if array.nbytes and (array.pointer % size or any(n > 1 and step % size for n, step in strides)):
+    if not is_aligned(array, size):
         raise InputError(
             f"{name} must be aligned to {size} bytes, but starts at {array.pointer:#x} "
             f"with byte strides {array.strides}"

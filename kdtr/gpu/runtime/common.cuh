@@ -13,22 +13,18 @@ using i64 = long long;
 [[maybe_unused]] constexpr float kLog2E = 1.4426950408889634f;
 [[maybe_unused]] constexpr float kLn2 = 0.6931471805599453f;
 
-// The 16-bit floating-point types, stored as raw bits. ptx/ptx.cuh has their conversions.
-struct bfloat16 {
-  u16 bits;
+// The narrow floating-point types, stored as raw bits. ptx/ptx.cuh has their conversions.
+template <typename Bits, int kExponentBits>
+struct Narrow {
+  static constexpr int kMantissaBits = 8 * sizeof(Bits) - 1 - kExponentBits;
+  static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  Bits bits;
 };
-struct float16 {
-  u16 bits;
-};
+using bfloat16 = Narrow<u16, 8>;
+using float16 = Narrow<u16, 5>;
+using float8_e4m3fn = Narrow<unsigned char, 4>;
+using float8_e5m2 = Narrow<unsigned char, 5>;
 using float32 = float;
-
-// The 8-bit types of a quantized cache, likewise.
-struct float8_e4m3fn {
-  unsigned char bits;
-};
-struct float8_e5m2 {
-  unsigned char bits;
-};
 
 // Sixteen bytes: the widest load or store that one instruction makes.
 template <typename T>

@@ -1,10 +1,15 @@
 """Kernel sources, and their compilation."""
 
 import functools
+import hashlib
+import os
 import re
+from contextlib import suppress
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from kdtr.files import atomic_write
 from kdtr.gpu.runtime.device import checked, driver, load_cupy, using
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -46,7 +51,7 @@ class Kernel(NamedTuple):
         return ("-std=c++17", *own, *(f"-D{name}={value}" for name, value in self.defines))
 
 
-def _compile_with_nvrtc(kernel: Kernel) -> Any:
+def _nvrtc_cubin(kernel: Kernel) -> bytes:
     """CuPy always passes an `-arch` of its own, and NVRTC before 12.9 refuses a second one."""
     from cuda.bindings import nvrtc
 
@@ -61,6 +66,24 @@ def _compile_with_nvrtc(kernel: Kernel) -> Any:
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+    return bytes(cubin)
+
+
+def _compile_with_nvrtc(kernel: Kernel) -> Any:
+    """The cubin is kept beside those of CuPy."""
+    from cuda.bindings import nvrtc
+
+    key = repr((nvrtc.nvrtcVersion(), kernel.options(), kernel.source())).encode()
+    folder = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+    path = folder / f"kdtr-{hashlib.sha256(key).hexdigest()}.cubin"
+    try:
+        cubin = path.read_bytes()
+    except OSError:
+        cubin = _nvrtc_cubin(kernel)
+        with suppress(OSError):  # without a writable cache, each process compiles for itself
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(cubin)
     module = checked(driver().cuModuleLoadData(cubin))
     return checked(driver().cuModuleGetFunction(module, kernel.name.encode()))
 

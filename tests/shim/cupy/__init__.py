@@ -185,7 +185,7 @@ def _encode_map(_type, _rank, pointer, sizes, strides, box, *_options):
     assert all(sizes), "the driver refuses an empty axis"
     assert not any(each % 16 for each in (pointer, *strides)), "and misaligned rows"
     encoded = driver.CUtensorMap()
-    (ctypes.c_uint64 * 5).from_address(encoded.getPtr())[:] = pointer, *strides, box[2]
+    (ctypes.c_uint64 * 6).from_address(encoded.getPtr())[:] = pointer, *strides, box[2], sizes[0]
     return *SUCCESS, encoded
 
 

@@ -18,4 +18,8 @@ __device__ inline void cp_async(u32 to, const void* from, bool valid) {
                : "memory");
 }
 
+__device__ inline void prefetch_l2(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

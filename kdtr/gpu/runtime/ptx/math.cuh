@@ -43,6 +43,25 @@ __device__ inline u32 pack(float16, float low, float high) {
   return pair;
 }
 
+// Each of the selector's four nibbles picks a byte of `word`, or with its top bit that byte's sign.
+__device__ inline u32 prmt(u32 word, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(bytes) : "r"(word), "r"(selector));
+  return bytes;
+}
+
+// Multiplies two pairs of the unnamed argument's type. Adding -0 changes nothing, and sm_80 has
+// only the fused instruction for bfloat16.
+__device__ inline u32 multiply_pairs(bfloat16, u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}
+
+__device__ inline u32 multiply_pairs(float16, u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 __device__ inline float fast_exp2(float value) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));

@@ -1,0 +1,65 @@
+"""Chooses the kernel for an attention call."""
+
+import os
+
+from kdtr.gpu.attention.hopper import hopper_tilings
+from kdtr.gpu.attention.params import Heads, Params, type_defines
+from kdtr.gpu.attention.portable import portable_tilings
+from kdtr.gpu.attention.stream_k import Tiling, estimated_time, tiled_launches
+from kdtr.gpu.attention.tensor_maps import tensor_maps
+from kdtr.gpu.runtime.arrays import is_aligned, require_alignment
+from kdtr.gpu.runtime.device import DeviceProperties, device_properties
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
+
+# The sizes of keys and values that tensor cores serve, and whether those are MLA's.
+_GQA_RANGE = range(64, 257, 16)
+TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA_RANGE} | {
+    (512, 512, False),
+    (576, 512, True),
+}
+# Misaligned rows of these sizes are refused. Other sizes take the general kernel for them.
+NEVER_GENERAL = {(64, 64), (128, 128), (256, 256), (576, 512)}
+GENERAL_CHANNELS = 256
+LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
+FORCE_PORTABLE = "KDTR_PORTABLE"
+
+
+def general_kernel(heads: Heads) -> Kernel:
+    return Kernel("attention/general", (*type_defines(heads), ("CHANNELS", GENERAL_CHANNELS)))
+
+
+def tilings(heads: Heads, target: DeviceProperties, portable: bool) -> list[Tiling]:
+    """Those of the best tensor-core path that serves these heads, if any does."""
+    sizes = heads.key_size, heads.value_size, heads.values_in_keys
+    if heads.dtype == "float32" or sizes not in TENSOR_CORE_SIZES:
+        return []
+    return ([] if portable else hopper_tilings(heads, target)) or portable_tilings(heads, target)
+
+
+def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
+    params = Params(plan)
+    heads = params.heads
+    portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
+    portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
+    found = tilings(heads, device_properties(plan.device), portable)
+    if not found or not _rows_fit_tensor_cores(plan, params):
+        rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
+        grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
+        return [Launch(general_kernel(heads), grid, 32, (params.struct,))]
+    tiling = min(found, key=lambda each: estimated_time(plan, params, each))
+    if not tiling.kernel.architecture:
+        return tiled_launches(plan, params, tiling)
+    maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
+    return tiled_launches(plan, params, tiling, maps)
+
+
+def _rows_fit_tensor_cores(plan: Plan, params: Params) -> bool:
+    heads = params.heads
+    names = [field.name for field in plan.spec.inputs if field.strided] + ["output"]
+    if (heads.key_size, heads.value_size) in NEVER_GENERAL:
+        for name in names:
+            require_alignment(name, plan[name], VECTOR_BYTES)
+    split_fits = not heads.values_in_keys or params.q.shape[-1] == heads.value_size
+    return split_fits and all(is_aligned(plan[name], VECTOR_BYTES) for name in names)

@@ -1,0 +1,81 @@
+"""The tiles of `hopper_mla.cu` and `hopper_gqa.cu`."""
+
+import functools
+from typing import NamedTuple
+
+from kdtr.gpu.attention.params import Heads
+from kdtr.gpu.attention.stream_k import ELEMENT_BYTES, Tiling, tile_defines
+from kdtr.gpu.runtime.device import DeviceProperties
+from kdtr.gpu.runtime.kernel import Kernel
+
+WARPGROUP_ROWS, WARPGROUP_THREADS = 64, 128
+PANEL_CHANNELS = 64
+HOPPER_SHARED_BYTES = 224 << 10
+WIDEN_BATCHES = {1: 8, 2: 4, 3: 2}  # more consumers leave the producer fewer registers
+MOST_STAGES = 8
+MLA_SHARED_QUERY_CHANNELS = 80
+# Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
+# consumer's share of the prologue, the epilogue and the merge.
+TILE_TIMES, CONSUMER_TIME = {1: 1.4, 2: 2.0, 3: 2.75}, 1.3
+
+
+class _Pipeline(NamedTuple):
+    consumers: int
+    keys: int
+    queries_in_registers: bool
+    overlap: bool
+
+
+def _padded(size: int) -> int:
+    return -(-size // PANEL_CHANNELS) * PANEL_CHANNELS
+
+
+def _pipelines(key_size: int, value_size: int) -> list[_Pipeline]:
+    """The registers decide. A consumer has 224, or 160 if there are three."""
+    if max(key_size, value_size) > 128:
+        return [_Pipeline(n, 64, key_size + value_size <= 320, True) for n in (1, 2)]
+    return [_Pipeline(n, 128, n < 3, n < 3 or value_size == 64) for n in (1, 2, 3)]
+
+
+def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
+    rows, threads = (
+        pipeline.consumers * WARPGROUP_ROWS,
+        (pipeline.consumers + 1) * WARPGROUP_THREADS,
+    )
+    query_bytes = rows * _padded(heads.key_size) * ELEMENT_BYTES
+    stage_bytes = pipeline.keys * _padded(max(heads.key_size, heads.value_size)) * ELEMENT_BYTES
+    stages = min((HOPPER_SHARED_BYTES - query_bytes) // stage_bytes, MOST_STAGES)
+    defines = tile_defines(
+        heads,
+        threads,
+        rows,
+        pipeline.keys,
+        STAGES=stages,
+        LOADER_WARPS=4,
+        WIDEN_BATCH=WIDEN_BATCHES[pipeline.consumers],
+        QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
+        OVERLAP=int(pipeline.overlap),
+    )
+    times = TILE_TIMES[pipeline.consumers], CONSUMER_TIME * pipeline.consumers
+    shared_bytes = query_bytes + stages * stage_bytes
+    kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)
+    return Tiling(kernel, threads, rows, pipeline.keys, sm_count, *times)
+
+
+def _hopper_mla(heads: Heads, sm_count: int) -> Tiling:
+    size, stages, threads = WARPGROUP_ROWS, 3, 3 * WARPGROUP_THREADS
+    defines = tile_defines(heads, threads, size, size, STAGES=stages, LOADER_WARPS=8, WIDEN_BATCH=2)
+    shared_bytes = size * (stages * heads.key_size + MLA_SHARED_QUERY_CHANNELS) * ELEMENT_BYTES
+    kernel = Kernel("attention/hopper_mla", defines, shared_bytes, "sm_90a", pdl=True)
+    return Tiling(kernel, threads, size, size, sm_count)
+
+
+@functools.cache
+def hopper_tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
+    """None at all where this path does not serve."""
+    if target.capability != 90 or heads.key_size == 512:
+        return []
+    if heads.values_in_keys:
+        return [_hopper_mla(heads, target.sm_count)]
+    pipelines = _pipelines(_padded(heads.key_size), _padded(heads.value_size))
+    return [_hopper_gqa(heads, pipeline, target.sm_count) for pipeline in pipelines]

@@ -1,0 +1,107 @@
+"""Every tile shape of the tensor-core kernels, with each option and each way of splitting work."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from device import assert_exact, fetch, run
+
+from kdtr import InputError, gpu
+from kdtr.bench.workload import upload
+from kdtr.fixtures.attention.inputs import AttentionParams, gqa, mla
+from kdtr.fixtures.attention.inputs.fills import plain
+from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.rng import Rng
+from kdtr.gpu.attention import choice
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
+
+BF16, F16 = ml_dtypes.bfloat16, np.float16
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+def slow(*values):
+    """Too slow to build and run on the host shim."""
+    return pytest.param(*values, marks=pytest.mark.hardware)
+
+
+@pytest.fixture(autouse=True)
+def _tensor_cores_only(monkeypatch):
+    monkeypatch.setattr(choice, "general_kernel", lambda heads: pytest.fail(f"general: {heads}"))
+
+
+def golden(heads, prefixes, nodes, dtype=BF16, cache=None, page_size=64, **options):
+    params = AttentionParams(prefixes, nodes, plain, dtype=dtype, page_size=page_size, junk=True)
+    inputs = params.inputs(heads, Rng(0)) | options
+    if "v_dim" in options:
+        inputs["v_cache"] = inputs["v_cache"][..., : options["v_dim"]].copy()
+    if cache:
+        inputs |= {name: a.astype(cache) for name, a in inputs.items() if name.endswith("_cache")}
+        inputs |= {"k_scale": 0.75, "v_scale": 3.0}
+    return OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"].golden("", "", inputs)
+
+
+def check(expected):
+    assert_exact(expected, run(expected.op.name, expected.inputs))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("cache", [None, E4M3])
+@pytest.mark.parametrize("nodes", [(16, 3), (32, 0), (48, 17), (65, 33)])
+@pytest.mark.parametrize(
+    ("size", "v_dim"),
+    [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)],
+)
+def test_head_sizes_and_row_tiles(size, v_dim, nodes, cache):
+    check(golden(gqa(8, 2, size), (700, 131), nodes, cache=cache, v_dim=v_dim))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "cache", "page_size"),
+    [
+        (gqa(10, 1, 96), BF16, E4M3, 64),
+        (mla(3), BF16, E4M3, 64),
+        *(
+            slow(heads, dtype, cache, page_size)
+            for heads in (gqa(8, 2, 128), mla(8))
+            for dtype, cache in ((BF16, None), (F16, E4M3), (F16, E5M2), (BF16, E5M2))
+            for page_size in (1, 16, 256)
+        ),
+    ],
+)
+def test_all_options_over_split_keys(heads, dtype, cache, page_size):
+    sinks = np.linspace(-3, 9, heads.query, dtype=np.float32)
+    check(golden(heads, (900, 5), (17, 3), dtype, cache, page_size, sinks=sinks, softcap=2.5))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("cache", [E4M3, E5M2])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_every_float8_value_is_widened_exactly(dtype, cache):
+    inputs = golden(gqa(2, 2, 128), (0,), 1, dtype, cache).inputs
+    values = np.arange(256, dtype=np.uint8).view(cache).reshape(2, 128)
+    values[~np.isfinite(values.astype(np.float32))] = 0
+    inputs["v_cache"][inputs["page_table"][0, 0], 0] = values
+    output = run("verify_attn_gqa", inputs | {"v_scale": np.float32(1)})["output"]
+    assert (output[0, 0].astype(np.float32) == values.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize(
+    ("batch", "prefix", "step"),
+    [(7, 520, 0), (3, 1100, 1), *(slow(b, 600, s) for b in (16, 33, 64, 130) for s in (0, 1, 40))],
+)
+def test_units_that_are_dealt_out_whole_or_split_evenly(batch, prefix, step):
+    prefixes = tuple(prefix + step * (b % 7) for b in range(batch))
+    check(golden(gqa(2, 2, 64), prefixes, 3, sinks=np.float32([1, 4])))
+
+
+def test_q_rope_gives_the_same_bits(cupy):
+    expected = golden(mla(3), (200, 5), (5, 3))
+    arguments = upload(expected.inputs)
+    whole = fetch(gpu.verify_attn_mla(**arguments))
+    q = expected.inputs["q"]
+    parts = {"q": cupy.asarray(q[..., :512].copy()), "q_rope": cupy.asarray(q[..., 512:].copy())}
+    split = fetch(gpu.verify_attn_mla(**arguments | parts))
+    assert_exact(expected, split)
+    assert split["output"].tobytes() == whole["output"].tobytes()
+    with pytest.raises(InputError, match="q has 576 channels and q_rope 64, but kv_cache has 576"):
+        gpu.verify_attn_mla(**arguments, q_rope=parts["q_rope"])
