@@ -44,10 +44,13 @@ $(DEMO_STAMP): EXTRAS := $(CUDA_EXTRA:%=[%])
 $(TEST_STAMP): EXTRAS := [$(subst $() ,$(COMMA),$(strip $(CUDA_EXTRA) $(TEST_EXTRAS) dev))]
 # ml_dtypes 0.7.0 takes two seconds to import under numpy 2.4, in every process that a test starts.
 $(TEST_STAMP): REQUIREMENTS := $(PINS:%='%') 'ml_dtypes!=0.7.0'
+# The tests use only dflash's models. Its exact pins, of datasets and others, serve its benchmark.
+$(TEST_STAMP): NO_DEPS := $(if $(filter models,$(TEST_EXTRAS)),dflash==0.1.0)
 $(DEMO_STAMP) $(TEST_STAMP): pyproject.toml Makefile | $(BIN)/pip
 # Two builds of CuPy would overwrite each other's files.
 	$(if $(OTHER_CUDA_STAMPS),$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x && rm -f .venv/installed*)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)' $(REQUIREMENTS)
+	$(if $(NO_DEPS),$(BIN)/pip install --quiet --disable-pip-version-check --no-deps $(NO_DEPS))
 	@touch $@
 
 $(BIN)/pip:

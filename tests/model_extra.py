@@ -12,6 +12,7 @@ def unavailable(reason):
     pytest.skip(reason, allow_module_level=True)
 
 
-def require_packages():
-    if not (find_spec("torch") and find_spec("transformers")):
-        unavailable("needs torch and transformers: make test TEST_EXTRAS=models")
+def require_packages(*others):
+    """`others` may name `dflash`, which that command installs too."""
+    if missing := [name for name in ("torch", "transformers", *others) if not find_spec(name)]:
+        unavailable(f"needs {' and '.join(missing)}: make test TEST_EXTRAS=models")

@@ -69,6 +69,11 @@ def test_more_extras_bring_a_new_install_but_keep_cupy(make, tmp_path):
     assert "uninstall" not in commands
 
 
+def test_the_model_tests_get_dflash_without_its_pins(make):
+    assert "--no-deps dflash==" in make("--dry-run", "test", "TEST_EXTRAS=models").stdout
+    assert "dflash==" not in make("--dry-run", "test", "TEST_EXTRAS=torch").stdout
+
+
 def test_an_unfit_python_gets_a_clear_message(make, tmp_path):
     done = make("test", "PYTHON=false")
     assert done.returncode != 0
