@@ -5,10 +5,21 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.spec.call import Call
 from kdtr.spec.limits import MAX_VOCABULARY, MAX_WIDTH
+from kdtr.spec.masks import mask_words
 from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import DEPTH, NODE_COUNT
 
 VOCABULARY = Limit(1, MAX_VOCABULARY, meaning="the vocabulary")
+
+# The options of every op that samples, and the axis that they derive.
+FILTERS = (
+    Field("allowed", np.uint32, "B N VW", Role.MASK, optional=True),
+    Field("top_k", np.int32, "B", optional=True),
+    Field("top_p", np.float32, "B", optional=True),
+    Field("min_p", np.float32, "B", optional=True),
+    Field("joint_filters", np.bool_, optional=True, default=False),
+)
+FILTER_AXES = {"VW": lambda sizes: mask_words(sizes["V"])}
 
 
 def _temperature_has_uniform(call: Call) -> None:
