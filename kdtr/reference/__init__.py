@@ -7,6 +7,7 @@ from kdtr.reference.recurrent import commit_conv, commit_delta_rule, verify_conv
 from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
 from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
 from kdtr.reference.tree.greedy_step import greedy_step
+from kdtr.reference.tree.lattice import tree_build_lattice
 
 __all__ = [
     "DraftTree",
@@ -20,6 +21,7 @@ __all__ = [
     "target_pick",
     "tree_accept",
     "tree_build",
+    "tree_build_lattice",
     "verify_attn_gqa",
     "verify_attn_mla",
     "verify_conv",

@@ -6,7 +6,13 @@ import numpy as np
 
 from kdtr.errors import InputError
 from kdtr.spec.call import Call
-from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET, MAX_REFERENCE_BUDGET, MAX_WIDTH
+from kdtr.spec.limits import (
+    MAX_DEPTH,
+    MAX_GPU_BUDGET,
+    MAX_LATTICE_WIDTH,
+    MAX_REFERENCE_BUDGET,
+    MAX_WIDTH,
+)
 from kdtr.spec.masks import mask_words
 from kdtr.spec.op import Field, Limit, OpSpec, Role, chain
 
@@ -22,6 +28,7 @@ LINKS = Field("next_token", np.int32, "B N"), Field("next_sibling", np.int32, "B
 VISIBILITY = Field("visibility", np.uint32, "B N W", Role.MASK)
 ROOT_TOKEN = Field("root_token", np.int32, "B")
 MAX_COMMIT = Field("max_commit", np.int32, "B", optional=True, released=True)
+MAX_NODES = Field("max_nodes", np.int32, "B", optional=True)
 ACCEPTED_PATH = Field("accepted_path", np.int32, "B N")
 PROPOSED = Field("proposed", np.int32, "B N")
 COMMIT_LEN = Field("commit_len", np.int32, "B")
@@ -70,6 +77,18 @@ TREE_BUILD = OpSpec(
     },
     derived={"N": lambda sizes: sizes["budget"] + 1, "W": mask_width},
     rules=(_table_not_swapped,),
+)
+
+TREE_BUILD_LATTICE = OpSpec(
+    "tree_build_lattice",
+    inputs=(Field("edge_log_probs", np.float32, "B D K K"), *TREE_BUILD.inputs[1:], MAX_NODES),
+    outputs=TREE_BUILD.outputs,
+    limits={
+        **TREE_BUILD.limits,
+        "K": Limit(0, MAX_LATTICE_WIDTH, meaning="the lattice's width"),
+        "max_nodes": Limit(1, within="N"),
+    },
+    derived=TREE_BUILD.derived,
 )
 
 TREE_ACCEPT = OpSpec(

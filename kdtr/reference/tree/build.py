@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,7 +70,8 @@ def build_ddtree_tree_from_topk(
 ) -> DraftTree:
     """Build one request's tree of at most `budget` drafted nodes from [D, K] tables."""
     call = HostCall(_ONE_REQUEST, locals())
-    return _build(_log_probs(call), call["top_token_ids"], call["budget"], call["min_score"])
+    candidates = best_first(_log_probs(call)[:, : call["budget"]].tolist())
+    return _build(candidates, call["top_token_ids"], call["budget"], call["min_score"])
 
 
 def _log_probs(call: HostCall) -> NDArray[np.float32]:
@@ -81,12 +82,15 @@ def _log_probs(call: HostCall) -> NDArray[np.float32]:
 
 
 def _build(
-    log_probs: NDArray[np.float32], token_ids: NDArray[np.int32], budget: int, floor: float | None
+    candidates: Iterable[tuple[Ranks, float]],
+    token_ids: NDArray[np.int32],
+    budget: int,
+    floor: float | None,
 ) -> DraftTree:
     index_of: dict[Ranks, int] = {(): 0}
     tokens: list[int] = []
     depths, parents, scores = [], [-1], [0.0]
-    for ranks, score in best_first(log_probs[:, :budget].tolist()):
+    for ranks, score in candidates:
         if len(tokens) == budget or (floor is not None and score <= floor):
             break
         index_of[ranks] = len(parents)
@@ -143,11 +147,19 @@ def tree_build(
         visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
     call = HostCall(TREE_BUILD, locals())
-    log_probs, token_ids, budget = _log_probs(call), call["top_token_ids"], call["budget"]
+    log_probs = _log_probs(call)[..., : call["budget"]]
+    return padded_trees(call, lambda b: best_first(log_probs[b].tolist()))
 
+
+def padded_trees(
+    call: HostCall, candidates: Callable[[int], Iterable[tuple[Ranks, float]]]
+) -> Tree[HostArray]:
+    """Each request's tree of its first `candidates(b)`, as far as the call's limits allow."""
+    budget, max_nodes = call["budget"], call.values.get("max_nodes")
     out = Tree(**call.padded_outputs())
     for b, root in enumerate(call["root_token"]):
-        tree = _build(log_probs[b], token_ids[b], budget, call["min_score"])
+        drafts = budget if max_nodes is None else max_nodes[b] - 1
+        tree = _build(candidates(b), call["top_token_ids"][b], drafts, call["min_score"])
         out.num_nodes[b] = count = len(tree.parents)
         out.tokens[b, 0] = root
         out.tokens[b, 1:count] = tree.node_token_ids
