@@ -9,7 +9,7 @@ import numpy as np
 from kdtr import reference
 from kdtr.results import Commit, Draft
 from kdtr.spec import HostCall
-from kdtr.spec.step import DECODE_STEP, HALVES, BaseStep, recurrent_commits
+from kdtr.spec.step import DECODE_STEP, HALVES, STEP_ADVANCE, BaseStep, further_commits
 from kdtr.spec.values import HostArray
 
 
@@ -40,26 +40,26 @@ class ReferenceStep(BaseStep[HostArray]):
     def _prepare(self, arguments: dict[str, Any]) -> None:
         sizes = HostCall(DECODE_STEP, arguments).sizes
         self._values: dict[str, Any] = dict(arguments, k=sizes["k"])
-        self._recurrent = recurrent_commits(arguments)
+        self._further = further_commits(arguments)
         nothing = np.zeros((sizes["B"], sizes["N"]), np.int32)
-        for spec, own in self._recurrent.items():
+        for spec, own in self._further:
             HostCall(spec, own | {"accepted_path": nothing, "commit_len": nothing[:, 0]})
 
     def draft(self, draft_logits: HostArray) -> Draft[HostArray]:
         return Draft(**self._run("draft_logits", draft_logits, Draft))
 
     def commit(self, target_logits: HostArray) -> Commit[HostArray]:
-        commit = Commit(**self._run("target_logits", target_logits, Commit))
-        for spec, own in self._recurrent.items():
-            run = getattr(reference, spec.name)
-            run(**own, accepted_path=commit.accepted_path, commit_len=commit.commit_len)
-        return commit
+        return Commit(**self._run("target_logits", target_logits, Commit))
 
     def _run(self, half: str, logits: HostArray, result_type: type) -> dict[str, HostArray]:
         values = self._values
         values["logits"] = logits
         for stage in HALVES[half]:
             arguments = {field.name: values[field.name] for field in stage.inputs}
+            if stage is STEP_ADVANCE:  # compaction needs the prefix as it was
+                paths = {name: values[name] for name in ("accepted_path", "commit_len")}
+                for spec, own in self._further:
+                    getattr(reference, spec.name)(**own, **paths)
             if stage.name in _OWN_STAGES:
                 values |= _OWN_STAGES[stage.name](**arguments)
             else:

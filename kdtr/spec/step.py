@@ -93,6 +93,21 @@ def recurrent_commits(arguments: Mapping[str, Any]) -> dict[OpSpec, dict[str, An
     return commits
 
 
+def further_commits(arguments: Mapping[str, Any]) -> list[tuple[OpSpec, dict[str, Any]]]:
+    """A `kv_compact` for each of `cache_groups`, and the recurrent commits, without the paths."""
+    groups = arguments.get("cache_groups")
+    groups = () if groups is None else groups
+    if not isinstance(groups, Sequence) or any(
+        not isinstance(group, Sequence) or len(group) != 2 for group in groups
+    ):
+        raise InputError("cache_groups must be a sequence of (cache, page_table) pairs")
+    shared = {f.name: arguments[f.name] for f in KV_COMPACT.inputs if f.name in arguments}
+    return [
+        *((KV_COMPACT, shared | {"cache": cache, "page_table": table}) for cache, table in groups),
+        *recurrent_commits(arguments).items(),
+    ]
+
+
 class BaseStep(ABC, Generic[Array]):
     def __init__(
         self,
@@ -110,6 +125,7 @@ class BaseStep(ABC, Generic[Array]):
         max_commit: Array | None = None,
         temperature: Array | None = None,
         uniform: Array | None = None,
+        cache_groups: Sequence[tuple[Array | Sequence[Array], Array]] | None = None,
         state_slots: Array | None = None,
         conv_state: Array | Sequence[Array] | None = None,
         conv_x: Array | Sequence[Array] | None = None,
@@ -136,6 +152,8 @@ class BaseStep(ABC, Generic[Array]):
             max_commit: [B] int32, as for `tree_accept`. A request with 0 is padding.
             temperature: [B] float32, as for `target_pick`.
             uniform: [B, N] float32, as for `target_pick`.
+            cache_groups: further (cache, page_table) pairs, such as the window layers'. Each may
+                have its own number of pages and page size.
             state_slots: [B] int32, each request's row of a hybrid model's recurrent states.
             conv_state, conv_x: `conv_state` and `x` of `commit_conv`, which `commit` then runs.
                 The target's pass fills `conv_x`.

@@ -90,6 +90,32 @@ def test_the_host_twin_takes_the_same_steps():
     check_steps(state, step.draft, step.commit)
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_each_cache_group_is_compacted_through_its_own_table(cupy, on_gpu):
+    def group(page_size):
+        rng, pages = np.random.default_rng(page_size), 42 // page_size * BATCH
+        table = rng.permutation(pages).astype(np.int32).reshape(BATCH, -1)
+        table[1, : 5 // page_size] = -1  # freed, as they have left the window
+        return {"cache": rng.random((1, pages, page_size, 3), np.float32), "page_table": table}
+
+    place, array = (upload, cupy.asarray) if on_gpu else (dict, np.asarray)
+    state, wanted = place(fresh_state()), [group(1), group(3)]
+    groups = [tuple(place(group(size)).values()) for size in (1, 3)]
+    step = (gpu.DecodeStep if on_gpu else ReferenceStep)(**state, **SIZES, cache_groups=groups)
+
+    def commit(logits):
+        prefix_len = host(state["prefix_len"]).copy()
+        done = step.commit(array(logits))
+        for want, (cache, _) in zip(wanted, groups, strict=True):
+            paths = host(done.accepted_path), host(done.commit_len)
+            reference.kv_compact(*want.values(), prefix_len, *paths)
+            np.testing.assert_array_equal(host(cache), want["cache"])
+        return done
+
+    check_steps(state, lambda logits: step.draft(array(logits)), commit)
+    assert (wanted[1]["cache"] != group(3)["cache"]).any()
+
+
 def test_refusals(cupy):
     state = upload(fresh_state())
     step = gpu.DecodeStep(**state, **SIZES)
@@ -100,6 +126,9 @@ def test_refusals(cupy):
         ),
         "draft_logits is in host memory": lambda: step.bind(draft_logits=np.zeros(3)),
         "needs uniform": lambda: gpu.DecodeStep(**state | {"uniform": None}, **SIZES),
+        "cache_groups must be a sequence of": lambda: gpu.DecodeStep(
+            **state, **SIZES, cache_groups=(state["cache"], state["page_table"])
+        ),
         "from 0 to 1024": lambda: gpu.DecodeStep(**state, **SIZES | {"budget": 1025}),
     }.items():
         with pytest.raises(InputError, match=message):

@@ -21,7 +21,7 @@ from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.gpu.tree.accept import accept_launches
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Commit, Draft
-from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep, recurrent_commits
+from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep, further_commits
 
 POSITIONS = Kernel("step/positions")
 ADVANCE = Kernel("step/advance")
@@ -48,20 +48,24 @@ STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
     "kv_compact": compact_launches,
     "step_advance": _advance_launches,
 }
-RECURRENT_STAGES = {
+FURTHER_STAGES = {
+    "kv_compact": (Plan, compact_launches),
     "commit_conv": (ConvPlan, commit_conv_launches),
     "commit_delta_rule": (Plan, commit_delta_launches),
 }
 
 
 class _Half:
-    """Stages that are planned once, apart from the first, which follows its logits' layout."""
+    """Stages that are planned once, apart from the first, which follows its logits' layout.
 
-    def __init__(self, plan: Plan, name: str, last: Sequence[Launch] = ()) -> None:
+    `further` launches come before the last stage, which changes the prefix.
+    """
+
+    def __init__(self, plan: Plan, name: str, further: Sequence[Launch] = ()) -> None:
         self._plan, self._field = plan, LOGITS[name]
-        self._first_stage, *rest = (STAGES[stage.name] for stage in HALVES[name])
-        launches = (launch for stage in rest for launch in stage(plan))
-        self._rest = bind((*launches, *last), plan.device)
+        self._first_stage, *middle, last = (STAGES[stage.name] for stage in HALVES[name])
+        launches = (launch for stage in middle for launch in stage(plan))
+        self._rest = bind((*launches, *further, *last(plan)), plan.device)
         self._rows: Rows | None = None
         self._launches: list[BoundLaunch] = []
 
@@ -103,13 +107,13 @@ class DecodeStep(BaseStep[CudaArray]):
         plan.own_workspace(logits_workspace_size(rows, plan.sizes["V"]))
         self._stream = plan.stream
         paths = {name: plan.outputs[name] for name in ("accepted_path", "commit_len")}
-        self._recurrent: list[Plan] = []  # which keep their arrays alive
+        self._further: list[Plan] = []  # which keep their arrays alive
         commits: list[Launch] = []
-        for spec, own in recurrent_commits(arguments).items():
-            plan_type, launches = RECURRENT_STAGES[spec.name]
-            self._recurrent.append(plan_type(spec, own | paths | {"stream": plan.stream}))
-            commits += launches(self._recurrent[-1])
-        plan.uses_torch |= any(each.uses_torch for each in self._recurrent)
+        for spec, own in further_commits(arguments):
+            plan_type, launches = FURTHER_STAGES[spec.name]
+            self._further.append(plan_type(spec, own | paths | {"stream": plan.stream}))
+            commits += launches(self._further[-1])
+        plan.uses_torch |= any(each.uses_torch for each in self._further)
         self._draft = _Half(plan, "draft_logits")
         self._commit = _Half(plan, "target_logits", commits)
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
