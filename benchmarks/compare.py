@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 
 from benchmarks.device import require_gpu
-from benchmarks.peers import attention, torch_attention, torch_step, tree
+from benchmarks.peers import attention, gates, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Benchmark
@@ -42,10 +42,16 @@ def contenders(op: str) -> dict[str, Measure]:
         from benchmarks.peers import flashinfer_attention, flashinfer_topk
 
         tables += [flashinfer_attention.PEERS, flashinfer_topk.PEERS]
+    if find_spec("sglang"):
+        from benchmarks.peers import sglang_recurrent
+
+        tables.append(sglang_recurrent.PEERS)
     ours: dict[str, Measure] = {"kdtr": Benchmark.kernel_microseconds}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel
         ours["kdtr, portable"] = partial(attention.checked_kernel, portable=True)
+    if op == "verify_delta_rule":
+        ours = {"kdtr": gates.with_gates, "kdtr, gates given": ours["kdtr"]}
     return ours | {name: f for table in tables for name, f in table.get(op, {}).items()}
 
 

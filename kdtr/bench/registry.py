@@ -1,6 +1,6 @@
 """Every workload that `kdtr bench` times."""
 
-from kdtr.bench import attention, cache, logits, tree
+from kdtr.bench import attention, cache, logits, recurrent, tree
 from kdtr.bench.workload import Workload
 
 WORKLOADS: list[Workload] = [
@@ -8,4 +8,5 @@ WORKLOADS: list[Workload] = [
     *attention.WORKLOADS,
     *logits.WORKLOADS,
     *cache.WORKLOADS,
+    *recurrent.WORKLOADS,
 ]
