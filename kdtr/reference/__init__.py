@@ -8,6 +8,7 @@ from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
 from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
 from kdtr.reference.tree.greedy_step import greedy_step
 from kdtr.reference.tree.lattice import tree_build_lattice
+from kdtr.reference.tree.sample import tree_sample
 
 __all__ = [
     "DraftTree",
@@ -22,6 +23,7 @@ __all__ = [
     "tree_accept",
     "tree_build",
     "tree_build_lattice",
+    "tree_sample",
     "verify_attn_gqa",
     "verify_attn_mla",
     "verify_conv",
