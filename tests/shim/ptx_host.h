@@ -65,7 +65,19 @@ inline void complete_copies(Copies& copies) {
   }
 }
 
-inline void cp_async_wait_all() { complete_copies(copies_in_flight[threadIdx.x]); }
+static std::deque<Copies> copy_groups[host::kMaxThreads];
+
+inline void cp_async_commit() {
+  copy_groups[threadIdx.x].push_back(std::exchange(copies_in_flight[threadIdx.x], {}));
+}
+
+template <int kPending>
+void cp_async_wait() {
+  for (auto& groups = copy_groups[threadIdx.x]; groups.size() > kPending; groups.pop_front())
+    complete_copies(groups.front());
+}
+
+inline void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
 inline void prefetch_l2(const void* at) { *static_cast<const volatile char*>(at); }
 
 inline const Vector<u16>* gather_rows(u32 row) {

@@ -1,183 +1,313 @@
 // Tree attention with mma.sync, for sm_80 and later, within 99 KB of shared memory.
 //
-// A persistent CTA takes 64 rows through its range of the keys (see stream_k.cuh). Each warp has 16
-// rows, the height of one mma, and keeps their queries and output accumulators in registers. Key
-// tiles are double-buffered with cp.async. Keys that must not be read are loaded as zeros, because
-// a probability of 0 would not cancel a NaN.
+// A persistent CTA takes TILE_ROWS rows through its range of the keys (see stream_k.cuh). Rows come
+// in blocks of 16, the height of one mma. The bandwidth of shared memory sets the pace unless each
+// ldmatrix feeds several blocks, so a warp takes as many as its registers hold.
 //
-// An MLA row is too large for one warp's registers, so two warps each take half of its channels:
-// they add their partial scores through shared memory, and both run the same softmax.
-// Defined by the launcher: KEY_SIZE; VALUES_IN_KEYS, for MLA; WARPS_PER_ROW; MIN_BLOCKS, the CTAs
-// that should fit one SM.
+// With small heads a warp keeps its ROW_BLOCKS blocks from the scores to the output. With large
+// heads the output is instead divided by columns, into VALUE_PARTS, so that a warp has fewer
+// columns of more blocks, and the probabilities pass through shared memory. The largest queries are
+// divided too, by channels into KEY_PARTS, and the first part's warp adds up the partial scores.
+// Defined by the launcher: those three; QUERIES_IN_REGISTERS; MIN_BLOCKS, the CTAs that should fit
+// one SM.
 
+#include "attention/portable_loader.cuh"
 #include "attention/softmax.cuh"
 
-constexpr int kThreads = TILE_ROWS / kWarpRows * WARPS_PER_ROW * kWarpSize;
-constexpr int kKeyChannels = KEY_SIZE / WARPS_PER_ROW;  // for each warp
-constexpr int kValueChannels = VALUE_SIZE / WARPS_PER_ROW;
+constexpr int kBlocks = TILE_ROWS / kWarpRows;
+constexpr int kSoftmaxWarps = kWarps / KEY_PARTS;
+constexpr int kOutputBlocks = kBlocks * VALUE_PARTS / kWarps;  // for each warp, as are the next two
+constexpr int kKeySteps = KEY_SIZE / KEY_PARTS / 16;
+constexpr int kValueSteps = VALUE_SIZE / VALUE_PARTS / 16;
+constexpr int kTileSteps = TILE_KEYS / 16;
+constexpr bool kSharesProbs = VALUE_PARTS > 1;
+constexpr float kLeastScale = 1e-30f;
+static_assert(kSoftmaxWarps * ROW_BLOCKS == kBlocks && (kSharesProbs || KEY_PARTS == 1));
 
-// Rows are padded by 16 bytes, so that the eight rows of an ldmatrix have no bank conflicts.
-constexpr int kRowBytes = KEY_SIZE * sizeof(Element) + 16;
-constexpr int kValuesOffset = VALUES_IN_KEYS ? 0 : TILE_KEYS * kRowBytes;
-constexpr int kStageBytes = kValuesOffset + TILE_KEYS * kRowBytes;
+using Operand = u32[4];
+using Scores = Fragment[ROW_BLOCKS][TILE_KEYS / 8];
+using OutputAcc = Fragment[kOutputBlocks][(kValueSteps + 1) / 2 * 4];  // as `store_rows` needs
+using QueryTile = Swizzled<KEY_SIZE>;
 
-using Scores = Fragment[TILE_KEYS / 8];
-using OutputAcc = Fragment[kValueChannels / 8];
-using Queries = u32[kKeyChannels / 16][4];
+// What the warps pass to each other, if they share probabilities. Each lane's values stay with the
+// same lane of another warp.
+struct Exchange {
+  Vector<u32> probs[kBlocks][kTileSteps][kWarpSize];
+  struct alignas(8) {
+    float of_half[2];
+  } rescale[kBlocks][8], factor[kBlocks][8];
+  Vector<float> scores[KEY_PARTS > 1 ? KEY_PARTS - 1 : 1][kBlocks][TILE_KEYS / 8][kWarpSize];
+};
 
-// Eight threads copy a row, 128 bytes at a time. Pages are looked up a tile ahead of their use.
-struct Loader {
-  static constexpr int kRowThreads = 8;
-  static constexpr int kRowsAtOnce = kThreads / kRowThreads;
+__device__ inline u32 query_memory() { return tile_memory() + STAGES * kStageBytes; }
 
-  int pages[TILE_KEYS / kRowsAtOnce];
+__device__ inline Exchange& exchange() {
+  return *shared_pointer<Exchange>(query_memory() +
+                                   !QUERIES_IN_REGISTERS * TILE_ROWS * QueryTile::kRowBytes);
+}
 
-  __device__ static int row(int i) { return threadIdx.x / kRowThreads + i * kRowsAtOnce; }
+// A warp's queries. Of the steps of 16 channels, it has every KEY_PARTS-th, from `part` on.
+struct Queries {
+#if QUERIES_IN_REGISTERS
+  Operand steps[ROW_BLOCKS][kKeySteps];
 
-  __device__ void look_up(const AttentionParams& p, Request request, int key) {
+  __device__ Queries(const AttentionParams& p, const Segment& segment, int tile_row, int part) {
 #pragma unroll
-    for (int i = 0; i < TILE_KEYS / kRowsAtOnce; ++i) pages[i] = request.page(p, key + row(i));
-  }
-
-  __device__ void copy(const AttentionParams& p, int kv_head, int key, u32 stage) const {
-    const int column = threadIdx.x % kRowThreads * 8;
+    for (int i = 0; i < 2 * ROW_BLOCKS; ++i) {
+      const int row = segment.first_row + tile_row + fragment_row(i);
+      const bool real = row < segment.request.nodes * p.group;
+      const int request = segment.request.index, at = real ? row : 0;
+      const int first = 16 * part + fragment_column();
+      const Element *query = p.query(p.q, request, segment.kv_head, at) + first,
+                    *rope = p.query(p.q_rope, request, segment.kv_head, at) + first;
 #pragma unroll
-    for (int i = 0; i < TILE_KEYS / kRowsAtOnce; ++i) {
-      const bool valid = in_range(pages[i], p.pages);
-      const int page = valid ? pages[i] : 0, slot = p.slot(key + row(i));
-      const u32 to = stage + row(i) * kRowBytes + column * sizeof(Element);
-      copy_row(to, p.keys.row(page, slot, kv_head) + column, valid);
-      if (!VALUES_IN_KEYS) {
-        copy_row(to + kValuesOffset, p.values.row(page, slot, kv_head) + column, valid);
+      for (int j = 0; j < 2 * kKeySteps; ++j) {
+        const int c = j / 2 * 16 * KEY_PARTS + j % 2 * 8;
+        const Element* from = VALUES_IN_KEYS && c >= VALUE_SIZE ? rope + c - VALUE_SIZE : query + c;
+        steps[i / 2][j / 2][j % 2 * 2 + i % 2] = real ? *reinterpret_cast<const u32*>(from) : 0;
       }
     }
   }
 
-  __device__ static void copy_row(u32 to, const Element* from, bool valid) {
+  __device__ void get(int block, int step, Operand& a) const {
 #pragma unroll
-    for (int c = 0; c < KEY_SIZE; c += kRowThreads * 8)
-      cp_async(to + c * sizeof(Element), from + c, valid);
+    for (int i = 0; i < 4; ++i) a[i] = steps[block][step][i];
   }
+#else
+  static_assert(KEY_PARTS == 1 && !VALUES_IN_KEYS);
+  u32 address;
+
+  // The copies complete with the pipeline's first item.
+  __device__ Queries(const AttentionParams& p, const Segment& segment, int tile_row, int) {
+    const int lane = lane_index();
+    address = query_memory() + QueryTile::offset(tile_row + lane % 16, lane / 16);
+#pragma unroll
+    for (int i = 0; i < ROW_BLOCKS * kWarpRows; i += kRowsAtOnce) {
+      const int row = tile_row + i + lane / kLineLanes;
+      const bool real = segment.first_row + row < segment.request.nodes * p.group;
+      const Element* query =
+          p.query(p.q, segment.request.index, segment.kv_head, real ? segment.first_row + row : 0);
+#pragma unroll
+      for (int first = 0; first < KEY_SIZE / 8; first += kLineLanes) {
+        const int vector = first + lane % kLineLanes;
+        if (vector < KEY_SIZE / 8)
+          cp_async(query_memory() + QueryTile::offset(row, vector), query + 8 * vector, real);
+      }
+    }
+  }
+
+  __device__ void get(int block, int step, Operand& a) const {
+    ldmatrix(a, QueryTile::along(address, 2 * step) + block * kWarpRows * QueryTile::kRowBytes);
+  }
+#endif
 };
 
-__device__ inline void load_queries(const AttentionParams& p, const Segment& segment, int first_row,
-                                    int channel, Queries& queries) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + fragment_row(half);
-    const bool real = row < segment.request.nodes * p.group;
-    const int request = segment.request.index, at = real ? row : 0;
-    const Element *query = p.query(p.q, request, segment.kv_head, at),
-                  *rope = p.query(p.q_rope, request, segment.kv_head, at) - VALUE_SIZE;
-#pragma unroll
-    for (int i = 0; i < kKeyChannels / 8; ++i) {
-      const int c = channel + 8 * i + fragment_column();
-      const Element* from = (VALUES_IN_KEYS && c >= VALUE_SIZE ? rope : query) + c;
-      queries[i / 2][i % 2 * 2 + half] = real ? *reinterpret_cast<const u32*>(from) : 0;
-    }
-  }
-}
-
-__device__ inline void multiply_qk(const Queries& queries, u32 keys, Scores& scores) {
+// Both products issue the pipeline's next `copies` between their steps.
+template <typename Copies>
+__device__ inline void multiply_qk(const Queries& queries, u32 keys, int part, Scores& scores,
+                                   Copies& copies) {
   const int lane = lane_index();
-  keys += (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
+  keys += Tile::offset(lane % 8 + lane / 16 * 8, 2 * part + lane / 8 % 2);
 #pragma unroll
-  for (int c = 0; c < kKeyChannels / 16; ++c) {
+  for (int c = 0; c < kKeySteps; ++c) {
+    Operand a[ROW_BLOCKS], b;
 #pragma unroll
-    for (int k = 0; k < TILE_KEYS / 16; ++k) {
-      u32 b[4];
-      ldmatrix(b, keys + k * 16 * kRowBytes + c * 32);
-      mma(Element{}, scores[2 * k], queries[c], b[0], b[1]);
-      mma(Element{}, scores[2 * k + 1], queries[c], b[2], b[3]);
+    for (int block = 0; block < ROW_BLOCKS; ++block) queries.get(block, c, a[block]);
+#pragma unroll
+    for (int k = 0; k < kTileSteps; ++k) {
+      ldmatrix(b, Tile::along(keys, 2 * KEY_PARTS * c) + k * 16 * Tile::kRowBytes);
+#pragma unroll
+      for (int block = 0; block < ROW_BLOCKS; ++block) {
+        mma(Element{}, scores[block][2 * k], a[block], b[0], b[1]);
+        mma(Element{}, scores[block][2 * k + 1], a[block], b[2], b[3]);
+      }
     }
+    if (COPY_AT == 1) copies(c, kKeySteps);
   }
 }
 
-__device__ inline void multiply_pv(const Scores& probs, u32 values, OutputAcc& acc) {
+template <typename Probs, typename Copies>
+__device__ inline void multiply_pv(Probs probs, u32 values, int part, OutputAcc& acc,
+                                   Copies& copies) {
   const int lane = lane_index();
-  values += lane % 16 * kRowBytes + lane / 16 * 16;
+  values += Tile::offset(lane % 16, 2 * kValueSteps * part + lane / 16);
 #pragma unroll
-  for (int k = 0; k < TILE_KEYS / 16; ++k) {
-    u32 a[4];
-    pack_operand(probs[2 * k], probs[2 * k + 1], a);
+  for (int k = 0; k < kTileSteps; ++k) {
+    Operand a[kOutputBlocks], b;
 #pragma unroll
-    for (int c = 0; c < kValueChannels / 16; ++c) {
-      u32 b[4];
-      ldmatrix_trans(b, values + k * 16 * kRowBytes + c * 32);
-      mma(Element{}, acc[2 * c], a, b[0], b[1]);
-      mma(Element{}, acc[2 * c + 1], a, b[2], b[3]);
+    for (int block = 0; block < kOutputBlocks; ++block) probs(block, k, a[block]);
+#pragma unroll
+    for (int c = 0; c < kValueSteps; ++c) {
+      ldmatrix_trans(b, Tile::along(values, 2 * c) + k * 16 * Tile::kRowBytes);
+#pragma unroll
+      for (int block = 0; block < kOutputBlocks; ++block) {
+        mma(Element{}, acc[block][2 * c], a[block], b[0], b[1]);
+        mma(Element{}, acc[block][2 * c + 1], a[block], b[2], b[3]);
+      }
+      if (COPY_AT == 1) copies(k * kValueSteps + c, kTileSteps * kValueSteps);
     }
   }
 }
 
-// Adds the partial scores of the warp that has the other half of these rows' channels.
-__device__ inline void add_partner_scores(Scores& scores) {
-  auto* exchange = reinterpret_cast<Vector<float>*>(dynamic_shared() + 2 * kStageBytes);
+// Leaves the sum of all parts' scores in the first part's warp. This is a barrier.
+__device__ inline void add_partial_scores(int first_block, int part, Scores& scores) {
+  constexpr int kFragments = TILE_KEYS / 8;
+  const auto slot = [&](int other_part, int i) -> auto& {
+    return exchange()
+        .scores[other_part - 1][first_block + i / kFragments][i % kFragments][lane_index()];
+  };
 #pragma unroll
-  for (int i = 0; i < TILE_KEYS / 8; ++i)
-    exchange[i * kThreads + threadIdx.x] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+  for (int i = 0; i < ROW_BLOCKS * kFragments; ++i) {
+    const Fragment& mine = scores[i / kFragments][i % kFragments];
+    if (part > 0) slot(part, i) = {mine[0], mine[1], mine[2], mine[3]};
+  }
   __syncthreads();
+  if (part > 0) return;
 #pragma unroll
-  for (int i = 0; i < TILE_KEYS / 8; ++i) {
-    const Vector<float> other = exchange[i * kThreads + (threadIdx.x ^ kWarpSize)];
+  for (int other = 1; other < KEY_PARTS; ++other) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) scores[i][j] += other.at[j];
+    for (int i = 0; i < ROW_BLOCKS * kFragments; ++i) {
+      const Vector<float> theirs = slot(other, i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) scores[i / kFragments][i % kFragments][j] += theirs.at[j];
+    }
   }
+}
+
+__device__ inline void share_probs(int first_block, const Scores& probs,
+                                   const float (&rescale)[ROW_BLOCKS][2]) {
+#pragma unroll
+  for (int block = 0; block < ROW_BLOCKS; ++block) {
+#pragma unroll
+    for (int k = 0; k < kTileSteps; ++k) {
+      Vector<u32> operand;
+      pack_operand(probs[block][2 * k], probs[block][2 * k + 1], operand.at);
+      exchange().probs[first_block + block][k][lane_index()] = operand;
+    }
+    if (fragment_column() == 0)
+      exchange().rescale[first_block + block][fragment_row(0)] = {rescale[block][0],
+                                                                  rescale[block][1]};
+  }
+}
+
+// After the first few tiles the row max seldom changes, so the warp usually skips the multiplies.
+__device__ inline void rescale_blocks(OutputAcc& acc, const float (&rescale)[kOutputBlocks][2]) {
+  bool changed = false;
+#pragma unroll
+  for (const auto& each : rescale) changed |= each[0] != 1.0f | each[1] != 1.0f;
+  if (!__ballot_sync(kAllLanes, changed)) return;
+#pragma unroll
+  for (int block = 0; block < kOutputBlocks; ++block) scale_rows(acc[block], rescale[block]);
 }
 
 __device__ inline void attend(const AttentionParams& p, const StreamK& sk, const Segment& segment) {
   const Request request = {warp_uniform(segment.request.index), warp_uniform(segment.request.nodes),
                            warp_uniform(segment.request.prefix)};
-  const int end = warp_uniform(segment.end);
-  const int warp = warp_index(), part = warp % WARPS_PER_ROW;
-  const int tile_row = warp / WARPS_PER_ROW * kWarpRows,
-            first_row = warp_uniform(segment.first_row) + tile_row;
-  const u32 stages = shared_address(dynamic_shared());
+  const int begin = warp_uniform(segment.begin), end = warp_uniform(segment.end);
+  const int warp = warp_index(), key_part = KEY_PARTS > 1 ? warp / kSoftmaxWarps : 0,
+            value_part = warp % VALUE_PARTS;
+  const int score_block = (warp - key_part * kSoftmaxWarps) * ROW_BLOCKS;
+  const int output_block = warp / VALUE_PARTS * kOutputBlocks;
+  const int first_row = warp_uniform(segment.first_row) + score_block * kWarpRows;
+  const bool has_rows = first_row < request.nodes * p.group;
+  // The softmax takes the max before it scales, so any other scale is applied with the mask.
+  const bool positive = p.scale >= kLeastScale;
 
-  Loader loader;
-  loader.look_up(p, request, segment.begin);
-  Queries queries;
-  load_queries(p, segment, first_row, part * kKeyChannels, queries);
+  Pipeline pipe(p, request, segment);
   __syncthreads();  // the previous segment's last tile is no longer in use
-  loader.copy(p, segment.kv_head, segment.begin, stages);
-  loader.look_up(p, request, segment.begin + TILE_KEYS);
+  const Queries queries(p, segment, score_block * kWarpRows, key_part);
+  pipe.start(begin);
+  prefetch_mask(p, segment, score_block * kWarpRows);
 
-  OnlineSoftmax softmax;
+  OnlineSoftmax softmax[ROW_BLOCKS];
   OutputAcc acc = {};
-  u32 offset = 0;
-  for (int key = warp_uniform(segment.begin); key < end; key += TILE_KEYS) {
-    const u32 stage = stages + offset;
-    offset ^= kStageBytes;
-    cp_async_wait_all();
-    __syncthreads();
-    const auto copy_next = [&] {
-      if (key + TILE_KEYS >= end) return;
-      loader.copy(p, segment.kv_head, key + TILE_KEYS, stages + offset);
-      loader.look_up(p, request, key + 2 * TILE_KEYS);
-    };
-    const bool has_rows = first_row < request.nodes * p.group;
+  for (int key = begin; key < end; key += TILE_KEYS) {
     Scores scores = {};
-    if (WARPS_PER_ROW == 1) copy_next();
-    if (has_rows) multiply_qk(queries, stage + part * kKeyChannels * sizeof(Element), scores);
-    if (WARPS_PER_ROW == 2) {
-      copy_next();  // after Q K^T, which is bound by shared-memory bandwidth; the softmax is not
-      add_partner_scores(scores);
-    }
-    if (!has_rows) continue;
+    u32 tile = pipe.acquire<0>();
+    auto copies = pipe.refill<0>(key);
+    if (COPY_AT == 0) copies(0, 1);
+    if (has_rows)
+      multiply_qk(queries, tile, key_part, scores, copies);
+    else if (COPY_AT == 1)
+      copies(0, 1);
+    if (COPY_AT == 2) copies(0, 1);
+    if constexpr (KEY_PARTS > 1) add_partial_scores(score_block, key_part, scores);
 
-    scale_rows(scores, {p.scale, p.scale});
-    if (!request.unmasked(p, key, key + TILE_KEYS)) apply_mask(p, request, first_row, key, scores);
-    float rescale[2];
-    softmax.update(scores, 1.0f, rescale);
-    rescale_output(acc, rescale);
-    multiply_pv(scores, stage + kValuesOffset + part * kValueChannels * sizeof(Element), acc);
+    float rescale[ROW_BLOCKS][2];
+    if (kSharesProbs ? key_part == 0 : has_rows) {
+#pragma unroll
+      for (auto& each : scores) soft_cap(p, each);
+      if (!positive || !request.unmasked(p, key, key + TILE_KEYS)) {
+#pragma unroll
+        for (int block = 0; block < ROW_BLOCKS; ++block) {
+          if (!positive) scale_rows(scores[block], {p.scale, p.scale});
+          apply_mask(p, request, first_row + block * kWarpRows, key, scores[block]);
+        }
+      }
+#pragma unroll
+      for (int block = 0; block < ROW_BLOCKS; ++block)
+        softmax[block].update(scores[block], positive ? p.scale : 1.0f, rescale[block]);
+#if VALUE_PARTS > 1
+      share_probs(score_block, scores, rescale);
+#else
+      rescale_blocks(acc, rescale);
+#endif
+    }
+
+#if VALUES_IN_KEYS
+    __syncthreads();
+    auto more_copies = [](int, int) {};
+#else
+    tile = pipe.acquire<1>();
+    auto more_copies = pipe.refill<1>(key);
+#endif
+    if (COPY_AT != 1) more_copies(0, 1);
+#if VALUE_PARTS > 1
+    float factors[kOutputBlocks][2];
+#pragma unroll
+    for (int block = 0; block < kOutputBlocks; ++block) {
+      const auto each = exchange().rescale[output_block + block][fragment_row(0)];
+      factors[block][0] = each.of_half[0], factors[block][1] = each.of_half[1];
+    }
+    rescale_blocks(acc, factors);
+    const auto probs = [&](int block, int k, Operand& a) {
+      const Vector<u32> shared = exchange().probs[output_block + block][k][lane_index()];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = shared.at[i];
+    };
+#else
+    const auto probs = [&](int block, int k, Operand& a) {
+      pack_operand(scores[block][2 * k], scores[block][2 * k + 1], a);
+    };
+#endif
+    if (kSharesProbs || has_rows)
+      multiply_pv(probs, tile, value_part, acc, more_copies);
+    else if (COPY_AT == 1)
+      more_copies(0, 1);
   }
-  float factor[2];
-  softmax.finish(p, sk, segment, tile_row, part == 0, factor);
-  store_rows(p, sk, segment, tile_row, part * kValueChannels, acc, factor);
+  cp_async_wait_all();
+
+  float factor[ROW_BLOCKS][2];
+#pragma unroll
+  for (int block = 0; block < ROW_BLOCKS; ++block) {
+    if (key_part > 0) break;
+    softmax[block].finish(p, sk, segment, (score_block + block) * kWarpRows, true, factor[block]);
+    if (kSharesProbs && fragment_column() == 0)
+      exchange().factor[score_block + block][fragment_row(0)] = {factor[block][0],
+                                                                 factor[block][1]};
+  }
+  if (kSharesProbs) __syncthreads();
+#pragma unroll
+  for (int block = 0; block < kOutputBlocks; ++block) {
+    store_rows(p, sk, segment, (output_block + block) * kWarpRows, value_part * kValueSteps * 16,
+               acc[block],
+               kSharesProbs ? exchange().factor[output_block + block][fragment_row(0)].of_half
+                            : factor[block % ROW_BLOCKS]);
+  }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     attention_portable(const AttentionParams p, const StreamK sk) {
+  pdl_wait();
   for_each_segment(p, sk, [&](const Segment& segment) { attend(p, sk, segment); });
 }
