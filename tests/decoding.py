@@ -116,7 +116,12 @@ def random_model(family, device="cpu", dtype="float32", **settings):
         else {}
     )
     model = transformers.AutoModelForCausalLM.from_config(config, **experts)
-    rng = np.random.default_rng(0)
+    seed_weights(model)
+    return model.to(device, getattr(torch, dtype)).eval()
+
+
+def seed_weights(model, seed=0):
+    rng = np.random.default_rng(seed)
     for name, weight in sorted(model.named_parameters()):
         if name.endswith("sinks"):  # from a small share of the mass to most of it
             weight.data.copy_(torch.linspace(2, 8, len(weight)))
@@ -127,7 +132,6 @@ def random_model(family, device="cpu", dtype="float32", **settings):
             weight.data *= SHARPNESS
         if name.endswith("A_log"):  # heads that remember from about 100 tokens down to one
             weight.data.copy_(torch.linspace(-5, 0, len(weight)))
-    return model.to(device, getattr(torch, dtype)).eval()
 
 
 def require_gpu():

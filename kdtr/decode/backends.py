@@ -1,5 +1,6 @@
 """The references and the kernels behind one interface, on torch tensors."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from kdtr import gpu, reference
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.step import ReferenceStep
-from kdtr.results import Commit, Draft
+from kdtr.results import Attention, Commit, Draft
 from kdtr.spec.values import HostArray, to_numpy
 
 
@@ -33,7 +34,7 @@ def _shared(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _tensors(result: Any) -> dict[str, Tensor]:
-    return {name: _to_torch(array) for name, array in vars(result).items()}
+    return {name: each if each is None else _to_torch(each) for name, each in vars(result).items()}
 
 
 class HostStep:
@@ -42,8 +43,8 @@ class HostStep:
     def __init__(self, **arguments: Any) -> None:
         self._step = ReferenceStep(**_shared(arguments))
 
-    def draft(self, draft_logits: Tensor) -> Draft[Tensor]:
-        return Draft(**_tensors(self._step.draft(to_numpy("draft_logits", draft_logits))))
+    def draft(self, draft_logits: Tensor | None = None) -> Draft[Tensor]:
+        return Draft(**_tensors(self._step.draft(**_shared({"draft_logits": draft_logits}))))
 
     def commit(self, target_logits: Tensor) -> Commit[Tensor]:
         return Commit(**_tensors(self._step.commit(to_numpy("target_logits", target_logits))))
@@ -53,11 +54,21 @@ def _reference_output(op: str, arguments: Mapping[str, Any]) -> Tensor:
     return _to_torch(getattr(reference, op)(**_shared(arguments)).output)
 
 
-def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Tensor:
+def _reference_attention(op: str, arguments: Mapping[str, Any]) -> Attention[Tensor]:
+    return Attention(**_tensors(getattr(reference, op)(**_shared(arguments))))
+
+
+_workspace_size = functools.cache(gpu.attention_workspace_size)
+
+
+def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Attention[Tensor]:
+    """All buffers are torch's, which frees them with the graph that they were captured in."""
     q = arguments["q"]
-    output = q.new_empty((*q.shape[:3], arguments.get("v_dim", q.shape[3])))
-    getattr(gpu, op)(**arguments, out={"output": output})
-    return output
+    rows, v_dim = q.shape[:3], arguments.get("v_dim", q.shape[3])
+    out = Attention(q.new_empty((*rows, v_dim)), q.new_empty(rows, dtype=torch.float32))
+    workspace = q.new_empty(_workspace_size(v_dim, q.device.index), dtype=torch.uint8)
+    getattr(gpu, op)(**arguments, out=out, workspace=workspace)
+    return out
 
 
 def _reference_commit(op: str, arguments: Mapping[str, Any]) -> None:
@@ -76,13 +87,15 @@ def _kernel_commit(op: str, arguments: Mapping[str, Any]) -> None:
 
 
 class Backend(NamedTuple):
-    attention: Callable[[str, Mapping[str, Any]], Tensor]  # from an op's name and its arguments
-    recurrent: Callable[[str, Mapping[str, Any]], Tensor]  # likewise, for the recurrent layers
-    commit: Callable[[str, Mapping[str, Any]], None]  # of their states, outside a step
+    """The first three take an op's name and its arguments."""
+
+    attention: Callable[[str, Mapping[str, Any]], Attention[Tensor]]
+    recurrent: Callable[[str, Mapping[str, Any]], Tensor]
+    commit: Callable[[str, Mapping[str, Any]], None]  # of recurrent states, outside a step
     step: Callable[..., gpu.DecodeStep | HostStep]
 
 
-REFERENCES = Backend(_reference_output, _reference_output, _reference_commit, HostStep)
+REFERENCES = Backend(_reference_attention, _reference_output, _reference_commit, HostStep)
 KERNELS = Backend(_kernel_attention, _kernel_recurrent, _kernel_commit, gpu.DecodeStep)
 
 

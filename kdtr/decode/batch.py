@@ -25,13 +25,32 @@ class State:
     max_commit: Tensor
     temperature: Tensor | None  # None when all requests are greedy
     uniform: Tensor | None
+    filters: dict[str, Tensor]  # those that some sampled request has turned on
+
+    def arguments(self) -> dict[str, Tensor | None]:
+        return {name: each for name, each in vars(self).items() if name != "filters"} | self.filters
+
+    def count_down(self, commit_len: Tensor) -> None:
+        """After a commit: lower `max_commit`, to 0 for a request that has reached a stop token."""
+        self.max_commit.sub_(commit_len)
+        if self.stop_tokens is not None:
+            self.max_commit.mul_((self.root_token[:, None] != self.stop_tokens).all(dim=1))
 
 
 class Batch:
     """The requests and their outputs so far. A prompt's last token is its first tree's root."""
 
     def __init__(
-        self, model: Any, prompts: Any, max_new_tokens: Any, stop_tokens: Any, temperature: Any
+        self,
+        model: Any,
+        prompts: Any,
+        max_new_tokens: Any,
+        stop_tokens: Any,
+        temperature: Any,
+        *,
+        top_k: Any,
+        top_p: Any,
+        min_p: Any,
     ) -> None:
         vocabulary = model.config.vocab_size
         self.prompts = [
@@ -42,6 +61,16 @@ class Batch:
             raise InputError(f"prompts[{self.prompts.index([])}] is empty: it needs a token")
         self.remaining = self._each("max_new_tokens", max_new_tokens, _count)
         self._temperatures = self._each("temperature", temperature, _temperature)
+        filters = (
+            ("top_k", self._each("top_k", top_k, _count), 0, torch.int32),
+            ("top_p", self._each("top_p", top_p, _share), 1, torch.float32),
+            ("min_p", self._each("min_p", min_p, _share), 0, torch.float32),
+        )
+        self._filters = {
+            name: torch.tensor(values, dtype=dtype, device="cpu")
+            for name, values, off, dtype in filters
+            if any(t and each != off for t, each in zip(self._temperatures, values, strict=True))
+        }
         if stop_tokens is None:
             eos = model.generation_config.eos_token_id
             self._stops = [] if eos is None else np.ravel(eos).tolist()
@@ -72,6 +101,7 @@ class Batch:
             max_commit=integers(self.remaining),
             temperature=temperatures if sampled else None,
             uniform=temperatures.new_zeros((len(temperatures), budget + 1)) if sampled else None,
+            filters={name: values.to(device) for name, values in self._filters.items()},
         )
 
     def _each(self, name: str, value: Any, check: Callable[[str, Any], Number]) -> list[Number]:
@@ -108,3 +138,9 @@ def _temperature(name: str, value: Any) -> float:
     if not 0 <= (temperature := real(name, value)) < math.inf:
         raise InputError(f"{name} must be finite and not negative, not {temperature}")
     return temperature
+
+
+def _share(name: str, value: Any) -> float:
+    if not 0 <= (share := real(name, value)) <= 1:
+        raise InputError(f"{name} must be from 0 to 1, not {share}")
+    return share

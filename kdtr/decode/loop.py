@@ -1,8 +1,8 @@
 """The decode loop: draft, verify, commit."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch import Tensor
 from kdtr.decode.backends import HostStep, backend_for
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
+from kdtr.decode.dflash import BlockDrafter, DFlashDrafter, check_pair
+from kdtr.decode.graph import Readback, StepGraph, not_captured, upload
 from kdtr.decode.recording import Recording, StepRecorder
 from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.support import REAL_TYPES, check_length, check_model, recurrent_layers
@@ -20,7 +22,7 @@ from kdtr.errors import InputError
 from kdtr.gpu import DecodeStep
 from kdtr.results import Commit, Draft
 from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET
-from kdtr.spec.values import bind_axes, integer
+from kdtr.spec.values import bind_axes, boolean, integer
 
 Drafter = Callable[[list[list[int]]], Any]
 """From each request's tokens so far to [B, D, V] logits for its next D positions."""
@@ -38,68 +40,134 @@ class Generated:
 def generate(
     model: Any,
     prompts: Sequence[Sequence[int]],
-    drafter: Drafter,
+    drafter: Drafter | DFlashDrafter,
     *,
     max_new_tokens: int | Sequence[int],
     budget: int = 32,
     stop_tokens: Sequence[int] | None = None,
     temperature: float | Sequence[float] = 0.0,
+    top_k: int | Sequence[int] = 0,
+    top_p: float | Sequence[float] = 1.0,
+    min_p: float | Sequence[float] = 0.0,
     seed: int | None = None,
     page_size: int = 16,
     record: Recording | None = None,
+    progress: Callable[[Generated], object] | None = None,
+    graph: bool = True,
 ) -> Generated:
     """Continue each prompt, a list of token ids, as the transformers causal model `model` would.
 
     The drafter decides only how many steps that takes. `stop_tokens` defaults to the model's
-    end-of-sequence tokens. A request whose `temperature` is above 0 is sampled, by `seed`.
+    end-of-sequence tokens. A request whose `temperature` is above 0 is sampled, by `seed`, from
+    what `top_k`, `top_p` and `min_p` leave. `progress` gets the result so far after every step.
+    On a GPU, steps are replayed from a CUDA graph unless `graph` is false.
     """
     check_model(model)
-    batch = Batch(model, prompts, max_new_tokens, stop_tokens, temperature)
+    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    batch = Batch(model, prompts, max_new_tokens, stop_tokens, temperature, **filters)
     check_length(model, max(batch.full_lengths, default=0))
     budget = integer("budget", budget, 0, MAX_GPU_BUDGET)
     page_size = integer("page_size", page_size, 1)
     rng = np.random.default_rng(None if seed is None else integer("seed", seed, 0, 2**64 - 1))
-    if not callable(drafter):
+    graph = boolean("graph", graph)
+    if isinstance(drafter, DFlashDrafter):
+        check_pair(drafter.model, model)
+    elif hasattr(drafter, "target_layer_ids"):
+        raise InputError(f"drafter is a bare {type(drafter).__name__}: wrap it in DFlashDrafter")
+    elif not callable(drafter):
         raise InputError(f"drafter must be callable, not {type(drafter).__name__}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be callable, not {type(progress).__name__}")
     if isinstance(record, Recording):
         record.check(model.config.num_hidden_layers)
     elif record is not None:
         raise InputError(f"record must be a Recording, not {type(record).__name__}")
 
     result = Generated(batch.outputs, [[] for _ in batch.prompts], [[] for _ in batch.prompts])
-    if any(batch.remaining):
-        with torch.no_grad():
-            loop = _Loop(model, batch, budget, page_size, rng)
-            while any(batch.remaining):
-                _collect(batch, result, *loop.step(drafter(batch.sequences()), record))
+    if not any(batch.remaining):
+        return result
+    with torch.no_grad():
+        loop = _Loop(model, batch, drafter, budget, page_size, rng, record, graph)
+        queued: deque[Readback] = deque()
+        while any(batch.remaining):
+            # Every step adds a token, so no more steps are needed than tokens remain.
+            while len(queued) < min(loop.most_queued, max(batch.remaining)):
+                queued.append(loop.launch())
+            _collect(batch, result, queued.popleft().wait())
+            if progress:
+                progress(result)
+        for spare in queued:  # a step of padding alone, whose buffers must outlive it
+            spare.wait()
     return result
 
 
 class _Loop:
     def __init__(
-        self, model: Any, batch: Batch, budget: int, page_size: int, rng: np.random.Generator
+        self,
+        model: Any,
+        batch: Batch,
+        drafter: Drafter | DFlashDrafter,
+        budget: int,
+        page_size: int,
+        rng: np.random.Generator,
+        record: Recording | None,
+        graph: bool,
     ) -> None:
         self._batch, self._budget, self._rng, self._device = batch, budget, rng, model.device
-        self._backend = backend_for(self._device)
+        self._backend, self._record = backend_for(self._device), record
         self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
-        self._cache = PagedCache([n + budget for n in batch.full_lengths], page_size, self._device)
+        self._function, self._dflash = None, None
+        if isinstance(drafter, DFlashDrafter):
+            self._sizes["D"] = drafter.model.block_size - 1
+        room = max(budget, self._sizes.get("D", 0))
+        self._cache = PagedCache([n + room for n in batch.full_lengths], page_size, self._device)
+        if isinstance(drafter, DFlashDrafter):
+            self._dflash = BlockDrafter(drafter.model, model, self._backend, self._cache)
+        else:
+            self._function = drafter
+            if graph and self._device.type == "cuda":
+                not_captured(
+                    "a drafter that takes lists of tokens, so every step waits for the GPU"
+                )
         modules = recurrent_layers(model)
         self._recurrent = RecurrentStates(modules, len(batch.prompts)) if modules else None
-        self._target = TargetModel(model, self._backend, self._cache, self._recurrent)
+        self._target = TargetModel(model, self._backend, self._cache, self._recurrent, self._dflash)
         self._target.prefill(batch.prompts)
         self._state = batch.state(budget, self._device)
-        self._steps_done = 0
+        self._graph = StepGraph[tuple[Draft[Tensor], Commit[Tensor]]](self._device, graph)
+        self._proposal: dict[str, Tensor] = {}  # the drafter's last answer, where a graph reads it
+        self._steps_launched = 0
 
-    def step(self, drafted: Any, record: Recording | None) -> tuple[Draft[Tensor], Commit[Tensor]]:
+    @property
+    def most_queued(self) -> int:
+        """With two, the GPU runs a step while the host reads the one before it."""
+        return 2 if self._graph.captured and self._dflash and not self._record else 1
+
+    def launch(self) -> Readback:
+        """Do the host's part of a step, and queue the rest."""
+        if (uniform := self._state.uniform) is not None:
+            upload(torch.from_numpy(self._rng.random(uniform.shape, np.float32)), uniform)
+        if self._function is not None:
+            logits = self._draft_logits(self._function(self._batch.sequences()))
+            self._propose({"draft_logits": logits})
+        if self._record and self._steps_launched in self._record.steps:
+            draft, commit = self.step(self._record)
+        else:
+            draft, commit = self._graph.run(self.step)
+        self._steps_launched += 1
+        lengths = commit.commit_len[:, None].expand_as(draft.parents)
+        return Readback(
+            torch.stack([lengths, draft.parents, commit.accepted_path, commit.proposed], 1)
+        )
+
+    def step(self, record: Recording | None = None) -> tuple[Draft[Tensor], Commit[Tensor]]:
         state = self._state
-        state.max_commit.copy_(torch.tensor(self._batch.remaining, device="cpu"))
-        if state.uniform is not None:
-            state.uniform.copy_(torch.from_numpy(self._rng.random(state.uniform.shape, np.float32)))
-        draft_logits = self._draft_logits(drafted)
-        draft = self._decode_step.draft(draft_logits)
+        if self._dflash:
+            self._propose(self._dflash.propose(state))
+        draft = self._decode_step.draft(self._proposal.get("draft_logits"))
         recorder = None
-        if record and self._steps_done in record.steps:
-            recorder = StepRecorder(record, self._steps_done, state, self._cache, draft)
+        if record:
+            recorder = StepRecorder(record, self._steps_launched, state, self._cache, draft)
         target_logits = self._target.logits(
             tokens=draft.tokens,
             # Deeper nodes are never committed, and the model may have no position for them.
@@ -112,20 +180,27 @@ class _Loop:
         )
         commit = self._decode_step.commit(target_logits)
         if recorder:
-            recorder.finish(draft_logits, target_logits, commit)
-        self._steps_done += 1
+            recorder.finish(self._proposal, target_logits, commit)
+        state.count_down(commit.commit_len)
         return draft, commit
 
-    @cached_property
-    def _decode_step(self) -> DecodeStep | HostStep:
-        """Made on first use, because the depth is known only once the drafter has answered."""
+    def _propose(self, proposal: dict[str, Tensor]) -> None:
+        if self._proposal:
+            for name, each in proposal.items():
+                self._proposal[name].copy_(each)
+        else:  # only the drafter's first answer tells its depth and its kind
+            self._proposal = proposal
+            self._decode_step = self._new_decode_step()
+
+    def _new_decode_step(self) -> DecodeStep | HostStep:
         return self._backend.step(
             cache=self._cache.tensors(),
             page_table=self._cache.page_table,
             depth=self._sizes["D"],
             budget=self._budget,
             vocabulary=self._sizes["V"],
-            **vars(self._state),
+            **self._state.arguments(),
+            **({} if "draft_logits" in self._proposal else self._proposal),
             **(self._recurrent.allocate(self._budget + 1) if self._recurrent else {}),
         )
 
@@ -143,11 +218,9 @@ class _Loop:
         return logits.masked_fill(self._state.max_commit[:, None, None] == 0, 0).contiguous()
 
 
-def _collect(batch: Batch, result: Generated, draft: Draft[Tensor], commit: Commit[Tensor]) -> None:
-    arrays = torch.stack([draft.parents, commit.accepted_path, commit.proposed], dim=1).tolist()
-    for b, length in enumerate(commit.commit_len.tolist()):
+def _collect(batch: Batch, result: Generated, step: list[list[list[int]]]) -> None:
+    for b, ((length, *_), parents, path, proposed) in enumerate(step):
         if length:
-            parents, path, proposed = arrays[b]
             batch.extend(b, proposed[:length])
             result.paths[b].append(tuple(path[:length]))
             result.ranks[b].append(tuple(parents[:n].count(parents[n]) for n in path[1:length]))

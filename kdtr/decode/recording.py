@@ -67,18 +67,24 @@ class StepRecorder:
             inputs["visibility"] = to_numpy("visibility", inputs["visibility"]).view(np.uint32)
         self._save(op, f"-layer-{layer}", **inputs)
 
-    def finish(self, draft_logits: Tensor, target_logits: Tensor, commit: Commit[Tensor]) -> None:
+    def finish(
+        self, proposal: dict[str, Tensor], target_logits: Tensor, commit: Commit[Tensor]
+    ) -> None:
         state, draft = self._state, self._draft
-        build = _fields(draft, "top_log_probs top_token_ids")
-        build.update(root_token=self._root_token, budget=draft.tokens.shape[1] - 1)
+        build = {"root_token": self._root_token, "budget": draft.tokens.shape[1] - 1}
         walk = _fields(commit, "target_predict") | _fields(state, "stop_tokens max_commit")
         tree = _fields(draft, "tokens next_token next_sibling num_nodes")
-        sampling = _fields(state, "temperature uniform")
-        self._save("draft_topk", logits=draft_logits, k=draft.top_token_ids.shape[2])
-        self._save("tree_build", **build)
+        sampling = _fields(state, "temperature uniform") | state.filters
+        if "draft_logits" in proposal:
+            build |= _fields(draft, "top_log_probs top_token_ids")
+            width = draft.top_token_ids.shape[2]
+            self._save("draft_topk", logits=proposal["draft_logits"], k=width)
+            self._save("tree_build", **build)
+            self._save("greedy_step", **build, **walk)
+        else:
+            self._save("tree_build_lattice", **proposal, **build)
         self._save("target_pick", logits=target_logits, num_nodes=draft.num_nodes, **sampling)
         self._save("tree_accept", **tree, **walk)
-        self._save("greedy_step", **build, **walk)
         paths = _fields(commit, "accepted_path commit_len")
         if self._uncompacted:
             paging = {"page_table": self._page_table, "prefix_len": self._prefix_len}

@@ -14,13 +14,18 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from kdtr.decode.backends import Backend
-from kdtr.decode.cache import PagedCache, Slots
+from kdtr.decode.cache import PagedCache
+from kdtr.decode.dflash import BlockDrafter
 from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.support import latent_layers
 from kdtr.errors import InputError
+from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.masks import pack_mask
 
-PREFILL_CHUNK = 64
+# A prefill pass takes about this many tokens of the batch, which bounds its memory. Each request's
+# chunk stays within the range, whose end is the largest tree that the kernels take.
+PREFILL_TOKENS = 4096
+PREFILL_CHUNK = 128, MAX_GPU_BUDGET
 IMPLEMENTATION = "kdtr"
 # The arguments of transformers' attention interface that are options of `verify_attn_gqa`.
 GQA_OPTIONS = {"sliding_window": "window", "softcap": "softcap", "s_aux": "sinks"}
@@ -40,7 +45,7 @@ class _Pass:
 
     backend: Backend
     cache: PagedCache
-    slots: Slots
+    slots: Tensor
     requests: dict[str, Tensor]  # the arguments that all layers share
     parents: Tensor
     observer: Observer | None
@@ -84,7 +89,7 @@ class _Pass:
         if self.observer:
             self.observer(self.layers_done, op, arguments)
         self.layers_done += 1
-        return self.backend.attention(op, arguments)
+        return self.backend.attention(op, arguments).output
 
 
 _current: ContextVar[_Pass] = ContextVar("kdtr_pass")
@@ -116,18 +121,24 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 class TargetModel:
     def __init__(
-        self, model: Any, backend: Backend, cache: PagedCache, states: RecurrentStates | None
+        self,
+        model: Any,
+        backend: Backend,
+        cache: PagedCache,
+        states: RecurrentStates | None,
+        drafter: BlockDrafter | None,
     ) -> None:
         self._model, self._backend, self._cache, self._states = model, backend, cache, states
-        self._latent_layers = latent_layers(model)
+        self._drafter, self._latent_layers = drafter, latent_layers(model)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         """Cache the prompts. A chunk is a tree that happens to be a chain."""
         lengths = np.array([len(prompt) for prompt in prompts])
         tokens = np.zeros((len(prompts), lengths.max()), np.int32)
         tokens[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(prompts)
-        for start in range(0, lengths.max(), PREFILL_CHUNK):
-            chunk = tokens[:, start : start + PREFILL_CHUNK]
+        size = np.clip(PREFILL_TOKENS // len(prompts), *PREFILL_CHUNK)
+        for start in range(0, lengths.max(), size):
+            chunk = tokens[:, start : start + size]
             batch, width = chunk.shape
             arrays = {
                 "tokens": chunk,
@@ -179,6 +190,7 @@ class TargetModel:
                 position_ids=positions.long(),
                 use_cache=False,
                 return_dict=True,
+                output_hidden_states=self._drafter is not None,
                 logits_to_keep=int(last_only),
             )
         if current.layers_done != (layers := self._model.config.num_hidden_layers):
@@ -186,6 +198,8 @@ class TargetModel:
                 f"{type(self._model).__name__} has {layers} layers, but called transformers' "
                 f"attention interface {current.layers_done} times"
             )
+        if self._drafter:
+            self._drafter.absorb(output.hidden_states, positions, slots)
         return output.logits
 
     @contextmanager

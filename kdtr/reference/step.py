@@ -1,15 +1,24 @@
 """`kdtr.gpu.DecodeStep` on the host: the same stages, each run by its reference."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kdtr import reference
 from kdtr.results import Commit, Draft
-from kdtr.spec import HostCall
-from kdtr.spec.step import DECODE_STEP, HALVES, STEP_ADVANCE, BaseStep, further_commits
+from kdtr.spec import HostCall, OpSpec
+from kdtr.spec.step import (
+    HALVES,
+    LATTICE_HALF,
+    LATTICE_STEP,
+    STEP_ADVANCE,
+    BaseStep,
+    further_commits,
+    refuse_draft_logits,
+    step_spec,
+)
 from kdtr.spec.values import HostArray
 
 
@@ -38,24 +47,32 @@ _OWN_STAGES: dict[str, Callable[..., dict[str, HostArray]]] = {
 
 class ReferenceStep(BaseStep[HostArray]):
     def _prepare(self, arguments: dict[str, Any]) -> None:
-        sizes = HostCall(DECODE_STEP, arguments).sizes
-        self._values: dict[str, Any] = dict(arguments, k=sizes["k"])
+        self._spec = step_spec(arguments)
+        sizes = HostCall(self._spec, arguments).sizes
+        self._values: dict[str, Any] = dict(arguments, top_log_probs=None)
+        if self._spec is not LATTICE_STEP:
+            self._values["k"] = sizes["k"]
         self._further = further_commits(arguments)
         nothing = np.zeros((sizes["B"], sizes["N"]), np.int32)
         for spec, own in self._further:
             HostCall(spec, own | {"accepted_path": nothing, "commit_len": nothing[:, 0]})
 
-    def draft(self, draft_logits: HostArray) -> Draft[HostArray]:
-        return Draft(**self._run("draft_logits", draft_logits, Draft))
+    def draft(self, draft_logits: HostArray | None = None) -> Draft[HostArray]:
+        if self._spec is LATTICE_STEP:
+            refuse_draft_logits(draft_logits)
+            return Draft(**self._run(LATTICE_HALF, None, Draft))
+        return Draft(**self._run(HALVES["draft_logits"], draft_logits, Draft))
 
     def commit(self, target_logits: HostArray) -> Commit[HostArray]:
-        return Commit(**self._run("target_logits", target_logits, Commit))
+        return Commit(**self._run(HALVES["target_logits"], target_logits, Commit))
 
-    def _run(self, half: str, logits: HostArray, result_type: type) -> dict[str, HostArray]:
+    def _run(
+        self, half: Sequence[OpSpec], logits: HostArray | None, result_type: type
+    ) -> dict[str, HostArray]:
         values = self._values
         values["logits"] = logits
-        for stage in HALVES[half]:
-            arguments = {field.name: values[field.name] for field in stage.inputs}
+        for stage in half:
+            arguments = {field.name: values.get(field.name) for field in stage.inputs}
             if stage is STEP_ADVANCE:  # compaction needs the prefix as it was
                 paths = {name: values[name] for name in ("accepted_path", "commit_len")}
                 for spec, own in self._further:

@@ -22,6 +22,7 @@ from kdtr.spec.tree import (
     ROOT_TOKEN,
     TREE_ACCEPT,
     TREE_BUILD,
+    TREE_BUILD_LATTICE,
 )
 
 # Gives each node its position, and empties the trees of padding requests.
@@ -47,21 +48,38 @@ _SIZES = OpSpec(
     "step_sizes",
     inputs=(PREFIX_LEN, Field("depth", np.int32), Field("vocabulary", np.int32)),
     outputs=(),
-    derived={
-        "D": lambda sizes: sizes["depth"],
-        "V": lambda sizes: sizes["vocabulary"],
-        "k": lambda sizes: min(sizes["budget"], sizes["V"]),
-        "K": lambda sizes: sizes["k"],
-    },
+    derived={"D": lambda sizes: sizes["depth"], "V": lambda sizes: sizes["vocabulary"]},
 )
-_STEP = chain(
-    "decode_step",
-    _SIZES,
-    *(stage.renamed(logits=logits) for logits, stages in HALVES.items() for stage in stages),
-)
+_TABLE_WIDTH = {"k": lambda sizes: min(sizes["budget"], sizes["V"]), "K": lambda sizes: sizes["k"]}
+
+
+def _chained(sizes: OpSpec, halves: Mapping[str, Sequence[OpSpec]]) -> OpSpec:
+    stages = (stage.renamed(logits=logits) for logits, half in halves.items() for stage in half)
+    return chain("decode_step", sizes, *stages)
+
+
+def _without_logits(step: OpSpec) -> OpSpec:
+    return replace(step, inputs=[field for field in step.inputs if field.name not in HALVES])
+
+
+_STEP = _chained(replace(_SIZES, derived={**_SIZES.derived, **_TABLE_WIDTH}), HALVES)
 # The logits come later than the other arguments, and anew for each step.
 LOGITS = {field.name: field for field in _STEP.inputs if field.name in HALVES}
-DECODE_STEP = replace(_STEP, inputs=[field for field in _STEP.inputs if field.name not in HALVES])
+DECODE_STEP = _without_logits(_STEP)
+# A step that was given a lattice reads that in its first half, and no logits.
+LATTICE_HALF = TREE_BUILD_LATTICE, STEP_POSITIONS
+LATTICE_STEP = _without_logits(_chained(_SIZES, {**HALVES, "draft_logits": LATTICE_HALF}))
+
+
+def step_spec(arguments: Mapping[str, Any]) -> OpSpec:
+    lattice = arguments["edge_log_probs"], arguments["top_token_ids"]
+    return DECODE_STEP if all(each is None for each in lattice) else LATTICE_STEP
+
+
+def refuse_draft_logits(draft_logits: object) -> None:
+    if draft_logits is not None:
+        raise InputError("a step with edge_log_probs drafts from those, and takes no draft_logits")
+
 
 # The commits of a hybrid model, each with the step's names for the arguments that are its alone.
 # They are calls of their own, since their `k` and their layers are not the other stages'.
@@ -125,6 +143,8 @@ class BaseStep(ABC, Generic[Array]):
         max_commit: Array | None = None,
         temperature: Array | None = None,
         uniform: Array | None = None,
+        edge_log_probs: Array | None = None,
+        top_token_ids: Array | None = None,
         cache_groups: Sequence[tuple[Array | Sequence[Array], Array]] | None = None,
         state_slots: Array | None = None,
         conv_state: Array | Sequence[Array] | None = None,
@@ -152,6 +172,8 @@ class BaseStep(ABC, Generic[Array]):
             max_commit: [B] int32, as for `tree_accept`. A request with 0 is padding.
             temperature: [B] float32, as for `target_pick`.
             uniform: [B, N] float32, as for `target_pick`.
+            edge_log_probs, top_token_ids: [B, D, K, K] float32 and [B, D, K] int32, as for
+                `tree_build_lattice`. `draft` then takes no logits, and its `top_log_probs` is None.
             cache_groups: further (cache, page_table) pairs, such as the window layers'. Each may
                 have its own number of pages and page size.
             state_slots: [B] int32, each request's row of a hybrid model's recurrent states.

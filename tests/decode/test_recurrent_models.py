@@ -25,7 +25,7 @@ from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.support import HYBRID_FAMILIES, recurrent_layers
 from kdtr.fixtures.op import keywords
 
-PROMPTS = random_prompts(1, 65, 30)  # the second one's root is alone in its last chunk
+PROMPTS = random_prompts(1, 65, 30)
 FAULTS = (
     siblings_as_a_chain,
     partial(wrong_nodes_committed, "commit_conv"),

@@ -74,6 +74,23 @@ def test_a_finished_requests_draft_is_ignored(model, expected):
     assert result.tokens == [[], expected[1][:3]]
 
 
+def test_progress_sees_every_step(model):
+    seen = []
+    options = {"max_new_tokens": 3, "progress": lambda so_far: seen.append(len(so_far.tokens[0]))}
+    decode.generate(model, PROMPTS[:1], blind(depth=0), **options)
+    assert seen == [1, 2, 3]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_prompt_takes_few_passes(device):
+    model, widths = random_model("mistral", device, num_hidden_layers=1), []
+    prompts = random_prompts(1100)
+    expected = own_generate(model, prompts, [2])
+    model.model.norm.register_forward_hook(lambda _, given, output: widths.append(output.shape[1]))
+    result = decode.generate(model, prompts, blind(), max_new_tokens=2, budget=2, graph=False)
+    assert (result.tokens, widths[:3]) == (expected, [1024, 76, 3])
+
+
 def test_no_prompts_give_no_tokens(model):
     assert decode.generate(model, [], blind(), max_new_tokens=3).tokens == []
 
@@ -111,6 +128,11 @@ def test_sampling_has_the_models_distribution(device):
         ({"max_new_tokens": -1}, "max_new_tokens must be from 0"),
         ({"stop_tokens": [1.5]}, r"stop_tokens\[0\] must be an integer"),
         ({"temperature": [0, -1, 0]}, r"temperature\[1\] must be finite and not negative"),
+        ({"top_k": -1}, "top_k must be from 0"),
+        ({"top_p": [1, 1, 1.5]}, r"top_p\[2\] must be from 0 to 1"),
+        ({"min_p": None}, "min_p must be"),
+        ({"progress": True}, "progress must be callable"),
+        ({"graph": "no"}, "graph must be"),
         ({"budget": 1025}, "budget must be from 0 to 1024"),
         ({"page_size": 0}, "page_size must be from 1"),
         ({"seed": -1}, "seed must be from 0"),
@@ -119,7 +141,7 @@ def test_sampling_has_the_models_distribution(device):
         ({"record": decode.Recording("unused", steps=3)}, "steps must be a list of indices"),
         ({"drafter": None}, "drafter must be callable"),
         ({"drafter": lambda sequences: None}, "must return a tensor of logits"),
-        ({"drafter": blind(vocabulary=7)}, r"shape \[3, 2, 7\], but should be \[B=3, D, V=499\]"),
+        ({"drafter": blind(vocabulary=7)}, r"shape \[3, 2, 7\], but should be \[B=3, D=2, V=499\]"),
         ({"drafter": blind(depth=65)}, "depth D must be from 0 to 64"),
         ({"drafter": blind(dtype=torch.int64)}, "real logits, not torch.int64"),
         ({"drafter": lambda given: blind(len(given[1]))(given)}, r"should be \[B=3, D=1, V=499\]"),

@@ -1,0 +1,75 @@
+"""Decodes a prompt by DDTree: a DFlash model drafts, and the target verifies a tree in each step.
+
+    python examples/decode/ddtree.py Qwen/Qwen3-4B z-lab/Qwen3-4B-DFlash-b16 "Why is the sky blue?"
+
+TARGET and DRAFT are names on the Hugging Face Hub, or folders. Needs kdtr's extra `models`, and
+`pip install --no-deps dflash`.
+"""
+
+import click
+import dflash
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kdtr import InputError, decode
+
+
+def load(target, draft):
+    device, dtype = (
+        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    )
+    second = "DFlash2DraftModel" in (AutoConfig.from_pretrained(draft).architectures or ())
+    draft_class = dflash.DFlash2DraftModel if second else dflash.DFlashDraftModel
+    return (
+        AutoTokenizer.from_pretrained(target),
+        AutoModelForCausalLM.from_pretrained(target, dtype=dtype).to(device),
+        draft_class.from_pretrained(draft, dtype=dtype).to(device),
+    )
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("target")
+@click.argument("draft")
+@click.argument("prompt")
+@click.option("--max-new-tokens", type=click.IntRange(1), default=256)
+@click.option("--budget", default=64, help="Drafted nodes in a tree.")
+@click.option("--temperature", default=0.0, help="0 is greedy.")
+@click.option("--top-k", default=0)
+@click.option("--top-p", default=1.0)
+@click.option("--min-p", default=0.0)
+@click.option("--seed", type=int)
+def main(target, draft, prompt, **options):
+    try:
+        tokenizer, model, draft_model = load(target, draft)
+    except (OSError, ValueError, AttributeError) as error:
+        raise click.ClickException(
+            f"cannot load {target} and its DFlash model {draft}: {error}"
+        ) from None
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    else:
+        tokens = tokenizer(prompt)["input_ids"]
+
+    with Progress(console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("Decoding", total=options["max_new_tokens"])
+
+        def show(so_far):
+            display.update(task, completed=len(so_far.tokens[0]))
+
+        try:
+            drafter = decode.DFlashDrafter(draft_model)
+            result = decode.generate(model, [tokens], drafter, progress=show, **options)
+        except InputError as error:
+            raise click.ClickException(str(error)) from None
+
+    count, steps = len(result.tokens[0]), len(result.paths[0])
+    print(tokenizer.decode(result.tokens[0], skip_special_tokens=True))
+    print(f"{count} tokens in {steps} steps, {count / steps:.2f} a step")
+    print(f"{count - steps} drafted tokens were accepted")
+
+
+if __name__ == "__main__":
+    main()
