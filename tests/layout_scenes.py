@@ -13,6 +13,10 @@ VARIANTS = [
     ("sglang_accept", {"width": 300}),
     ("transformers_inputs", {"dtype": "bfloat16", "left_padded": True}),
     ("transformers_inputs", {"dtype": "float16"}),
+    ("transformers_inputs", {"left_padded": True, "window": 2}),
+    ("sglang_full_mask", {"window": 2**31 - 1}),
+    ("sglang_full_mask", {"window": 1}),
+    ("flashinfer_mask", {"window": 12}),
 ]
 VARIANT_IDS = ["-".join(map(str, (name, *options.values()))) for name, options in VARIANTS]
 

@@ -1,9 +1,11 @@
 """Trees and accept results as inference engines lay them out, in numpy.
 
 Every request keeps its N slots. A slot from `num_nodes` on sits at the root's position, sees the
-prefix and itself, and is seen by no other. `kdtr.gpu.layouts` has the same functions as kernels.
+prefix and itself, and is seen by no other. With a `window`, a node at position p sees only
+positions above p - window. `kdtr.gpu.layouts` has the same functions as kernels.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -61,16 +63,22 @@ class _Trees(HostCall):
         given &= self._real[:, :, None] & self._real[:, None]
         return given | np.eye(self.slots, dtype=bool)
 
-
-def _after_prefix(visible: NDArray[np.bool_], prefix: int) -> NDArray[np.bool_]:
-    return np.pad(visible, ((0, 0), (prefix, 0)), constant_values=True)
+    def blocks(self) -> Iterator[NDArray[np.bool_]]:
+        """Each request's [N, prefix + N] mask."""
+        for visible, prefix in zip(self.visible(), self["prefix_len"].tolist(), strict=True):
+            block = np.pad(visible, ((0, 0), (prefix, 0)), constant_values=True)
+            if self["window"] is not None:
+                depths = visible.sum(axis=1) - 1
+                positions = np.concatenate([np.arange(-prefix, 0), depths])  # from the root
+                block &= positions > depths[:, None] - self["window"]
+            yield block
 
 
 def _ragged(form: spec.Ragged, arguments: dict[str, Any]) -> RaggedMask[HostArray]:
     trees = _Trees(form.spec, arguments)
     mask, indptr = trees.padded_outputs().values()
-    for b, visible in enumerate(trees.visible()):
-        entries = _after_prefix(visible, trees["prefix_len"][b]).ravel()
+    for b, visible in enumerate(trees.blocks()):
+        entries = visible.ravel()
         block = entries if form.bits == 1 else np.packbits(entries, bitorder="little")
         indptr[b + 1] = indptr[b] + block.size
         mask[indptr[b] : indptr[b + 1]] = block
@@ -78,14 +86,14 @@ def _ragged(form: spec.Ragged, arguments: dict[str, Any]) -> RaggedMask[HostArra
 
 
 def sglang_full_mask(
-    tree: Tree[HostArray], prefix_len: ArrayLike, max_prefix: int
+    tree: Tree[HostArray], prefix_len: ArrayLike, max_prefix: int, *, window: int | None = None
 ) -> RaggedMask[HostArray]:
     """SGLang's FULL_MASK: a bool [N, prefix + N] block a request, then True to the end."""
     return _ragged(spec.SGLANG_FULL_MASK, locals())
 
 
 def flashinfer_mask(
-    tree: Tree[HostArray], prefix_len: ArrayLike, max_prefix: int
+    tree: Tree[HostArray], prefix_len: ArrayLike, max_prefix: int, *, window: int | None = None
 ) -> RaggedMask[HostArray]:
     """`sglang_full_mask`'s blocks as FlashInfer's `segment_packbits` packs them, then zeros."""
     return _ragged(spec.FLASHINFER_MASK, locals())
@@ -97,7 +105,7 @@ def sglang_tree_mask(tree: Tree[HostArray]) -> TreeMask[HostArray]:
 
 
 def vllm_bias(tree: Tree[HostArray]) -> TreeMask[HostArray]:
-    """vLLM's tree bias for each request: float32 [B, N, N] of 0 and -inf."""
+    """The tree bias of older vLLM releases for each request: float32 [B, N, N] of 0 and -inf."""
     return TreeMask(spec.INFINITE_BIAS[_Trees(spec.VLLM_BIAS, locals()).visible().view(np.uint8)])
 
 
@@ -108,6 +116,7 @@ def transformers_inputs(
     *,
     dtype: object = "float32",
     left_padded: bool = False,
+    window: int | None = None,
 ) -> TransformersInputs[HostArray]:
     """A 4D additive mask in the model's `dtype`, and positions.
 
@@ -116,8 +125,7 @@ def transformers_inputs(
     form, (_, seen) = spec.transformers_form(dtype)
     trees = _Trees(form, locals())
     mask, prefixes = trees.padded_outputs()["attention_mask"], trees["prefix_len"]
-    for b, visible in enumerate(trees.visible()):
-        block = _after_prefix(visible, prefixes[b])
+    for b, block in enumerate(trees.blocks()):
         start = trees["max_prefix"] - prefixes[b] if left_padded else 0
         mask[b, 0, :, start : start + block.shape[1]][block] = seen
     return TransformersInputs(mask, trees.positions())

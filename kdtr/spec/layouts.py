@@ -15,7 +15,7 @@ from kdtr.spec.op import Field, Limit, OpSpec
 from kdtr.spec.values import HostArray
 
 _MASK_TYPES = ("bfloat16", "float16", "float32")
-_PREFIXES = PREFIX_LEN, Field("max_prefix", np.int32)
+_PREFIXES = PREFIX_LEN, Field("max_prefix", np.int32), Field("window", np.int32, optional=True)
 
 # An entry's value when it is hidden, and when it is visible.
 BOOLEANS = np.array([False, True])
@@ -42,6 +42,7 @@ def _of_tree(name: str, inputs: tuple[Field, ...], *outputs: Field) -> OpSpec:
             "N": tree.NODES,
             "num_nodes": tree.NODE_COUNT,
             "max_prefix": Limit(0),
+            "window": Limit(1),
             "prefix_len": Limit(0, within=within),
         },
         derived={

@@ -139,6 +139,23 @@ def test_transformers_inputs(pair, dtype, left_padded):
     assert result.position_ids.tolist() == [[2, 3, 3, 4], [1, 2, 1, 1]]
 
 
+@pytest.mark.parametrize("window", [1, 2, 3, 8, 2**31 - 1])
+def test_a_window_keeps_the_last_tokens_of_each_nodes_own_path(window):
+    arguments = scene(33, PREFIXES, 20) | {"window": window}
+    full, packed = (
+        call(layouts, name, arguments) for name in ("sglang_full_mask", "flashinfer_mask")
+    )
+    dense = call(layouts, "transformers_inputs", arguments).attention_mask
+    for b, prefix in enumerate(PREFIXES):
+        wanted = np.hstack([np.ones((33, prefix), bool), ancestry(arguments["tree"], b)])
+        for row in wanted:
+            row[row.nonzero()[0][:-window]] = False
+        bits = np.unpackbits(packed.mask[packed.indptr[b] :], count=wanted.size, bitorder="little")
+        np.testing.assert_array_equal(bits, wanted.ravel())
+        np.testing.assert_array_equal(full.mask[slice(*full.indptr[b : b + 2])], wanted.ravel())
+        np.testing.assert_array_equal(dense[b, 0, :, : prefix + 33] == 0, wanted)
+
+
 def test_no_row_is_empty_whatever_the_visibility(pair):
     blind = dataclasses.replace(pair, visibility=np.zeros((2, 4, 1), np.int32))
     assert (layouts.sglang_tree_mask(blind).mask.reshape(2, 4, 4) == np.eye(4)).all()

@@ -24,6 +24,7 @@ def test_the_wrong_kind_of_result(name):
         (GOOD | {"max_prefix": 3}, r"prefix_len\[0\] is 4: it must be from 0 to 3"),
         (GOOD | {"max_prefix": -1}, "max_prefix must be from 0"),
         (GOOD | {"prefix_len": [1, -1]}, r"prefix_len\[1\] is -1"),
+        (GOOD | {"window": 0}, "window must be from 1"),
         (GOOD | {"prefix_len": [1]}, r"should be \[B=2\]"),
         (changed(GOOD, "tree", num_nodes=[1, 34]), r"num_nodes\[1\] is 34"),
         (changed(GOOD, "tree", visibility=np.ones((2, 33, 1), "u4")), "W=2"),

@@ -1,52 +1,60 @@
 """A transformers model, given our mask, scores each node as it scores that node's path alone."""
 
-import inspect
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from decoding import random_model, torch, transformers
+from doc_examples import run_example
 from layout_scenes import scene
 
 from kdtr import layouts, reference
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+PREFIXES = [9, 2, 4]
+TREE = scene(9, PREFIXES)["tree"]
 
-PREFIXES = [6, 2, 4]
+
+@torch.no_grad()
+def worst_error(model):
+    """Of the logits that the docs' example gives a left-padded batch."""
+    longest = max(PREFIXES)
+    prompts = torch.from_numpy(np.random.default_rng(0).integers(100, size=(3, longest)))
+    positions = torch.arange(longest) - longest + torch.tensor(PREFIXES)[:, None]
+    cache = transformers.DynamicCache()
+    model(prompts, positions >= 0, positions, cache)
+    given = {"model": model, "cache": cache, "tree": TREE, "prefix_len": PREFIXES}
+    logits = run_example("docs/engines.md", "transformers_inputs", **given)["logits"]
+
+    assert logits.isfinite().all()
+    errors = []
+    for b, prefix in enumerate(PREFIXES):
+        paths = {-1: prompts[b, -prefix:].tolist()}
+        for node in np.arange(TREE.num_nodes[b]):
+            paths[node] = [*paths[TREE.parents[b, node]], TREE.tokens[b, node]]
+            alone = model(torch.tensor([paths[node]])).logits[0, -1]
+            errors.append((logits[b, node] - alone).abs().max())
+    return max(errors)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@torch.no_grad()
-def test_a_left_padded_batch(attention):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=100,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        initializer_range=0.2,
-        attn_implementation=attention,
-    )
-    model = transformers.LlamaForCausalLM(config).eval()
-    tree, longest = scene(9, PREFIXES)["tree"], max(PREFIXES)
-    prompts = torch.randint(100, (len(PREFIXES), longest))
-    positions = torch.arange(longest) - longest + torch.tensor(PREFIXES)[:, None]
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    cache = model(prompts, attention_mask=positions >= 0, position_ids=positions)[name]
+def test_a_model_without_a_window(attention):
+    assert worst_error(random_model("llama", attn_implementation=attention)) < 1e-4
 
-    inputs = layouts.transformers_inputs(
-        tree, PREFIXES, longest, dtype=model.dtype, left_padded=True
-    )
-    tensors = {name: torch.from_numpy(array) for name, array in vars(inputs).items()}
-    logits = model(torch.from_numpy(tree.tokens), **{name: cache}, **tensors).logits
 
-    assert logits.isfinite().all()
-    for b, prefix in enumerate(PREFIXES):
-        paths = {-1: prompts[b, -prefix:].tolist()}
-        for node in np.arange(tree.num_nodes[b]):
-            paths[node] = [*paths[tree.parents[b, node]], tree.tokens[b, node]]
-            alone = model(torch.tensor([paths[node]])).logits[0, -1]
-            torch.testing.assert_close(logits[b, node], alone, atol=1e-4, rtol=0)
+def test_a_bfloat16_model():
+    assert worst_error(random_model("llama", dtype="bfloat16")) < 0.2
+
+
+@pytest.mark.parametrize(("family", "window"), [("gemma3_text", 6), ("gpt_oss", 5), ("mistral", 2)])
+def test_a_window_layer_needs_the_window_in_its_mask(family, window):
+    model, inputs = random_model(family, sliding_window=window), layouts.transformers_inputs
+    assert worst_error(model) < 1e-4
+
+    def without_it(*arguments, window, **options):
+        return inputs(*arguments, **options)
+
+    with patch.object(layouts, "transformers_inputs", without_it):
+        assert worst_error(model) > 0.1
 
 
 def test_the_references_take_bfloat16_tensors():

@@ -49,9 +49,14 @@ DENSE = {
 }
 
 
+def _window(plan: Plan) -> np.int32:
+    return np.int32(plan["window"] or 0)
+
+
 def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:
     plan = Plan(form.spec, spec.from_result(form.spec, "tree", arguments))
-    parameters = plan.parameters("num_nodes N visibility prefix_len max_prefix B mask indptr")
+    inputs = plan.parameters("num_nodes N visibility prefix_len max_prefix B")
+    parameters = (*inputs, _window(plan), *plan.parameters("mask indptr"))
     grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset to write
     return plan.run([Launch(RAGGED[form], grid, THREADS, parameters)], RaggedMask)
 
@@ -68,7 +73,7 @@ def _tree_only(
 ) -> TreeMask[CupyArray]:
     plan = Plan(form, spec.from_result(form, "tree", arguments))
     null, zero = np.uint64(0), np.int32(0)
-    launch = _dense(plan, values, (null, null, zero, zero), *plan.parameters("mask"), null)
+    launch = _dense(plan, values, (null, null, zero, zero, zero), *plan.parameters("mask"), null)
     return plan.run([launch], TreeMask)
 
 
@@ -77,6 +82,7 @@ def sglang_full_mask(
     prefix_len: CudaArray,
     max_prefix: int,
     *,
+    window: int | None = None,
     out: object = None,
     stream: object = None,
 ) -> RaggedMask[CupyArray]:
@@ -89,6 +95,7 @@ def flashinfer_mask(
     prefix_len: CudaArray,
     max_prefix: int,
     *,
+    window: int | None = None,
     out: object = None,
     stream: object = None,
 ) -> RaggedMask[CupyArray]:
@@ -115,13 +122,15 @@ def transformers_inputs(
     *,
     dtype: object = "float32",
     left_padded: bool = False,
+    window: int | None = None,
     out: object = None,
     stream: object = None,
 ) -> TransformersInputs[CupyArray]:
     """`kdtr.layouts.transformers_inputs` in one launch."""
     form, bias = spec.transformers_form(dtype)
     plan = Plan(form, spec.from_result(form, "tree", locals()))
-    prefix = (*plan.parameters("depths prefix_len max_prefix"), np.int32(bool(left_padded)))
+    options = np.int32(bool(left_padded)), _window(plan)
+    prefix = (*plan.parameters("depths prefix_len max_prefix"), *options)
     launch = _dense(plan, bias, prefix, *plan.parameters("attention_mask position_ids"))
     return plan.run([launch], TransformersInputs)
 

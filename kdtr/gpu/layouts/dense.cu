@@ -9,7 +9,7 @@ extern "C" __global__ void layouts_dense(const int* __restrict__ num_nodes, int 
                                          const u32* __restrict__ visibility,
                                          const int* __restrict__ depths,
                                          const int* __restrict__ prefix_len, int max_prefix,
-                                         int left_padded, u32 hidden, u32 seen,
+                                         int left_padded, int window, u32 hidden, u32 seen,
                                          ENTRY* __restrict__ mask, i64* __restrict__ positions) {
   const TreeView tree(num_nodes, slots);
   const int node = blockIdx.y;
@@ -19,7 +19,8 @@ extern "C" __global__ void layouts_dense(const int* __restrict__ num_nodes, int 
   ENTRY* row = mask + (tree.first + node) * columns;
   for (i64 column = threadIdx.x; column < columns; column += blockDim.x) {
     const i64 key = column - root_column;
-    row[column] = key >= -prefix && key < slots && tree.sees(visibility, node, key) ? seen : hidden;
+    const bool visible = key >= -prefix && key < slots && tree.sees(visibility, node, key, window);
+    row[column] = visible ? seen : hidden;
   }
   if (positions && threadIdx.x == 0) {
     positions[tree.first + node] = prefix + tree.value(depths, node);

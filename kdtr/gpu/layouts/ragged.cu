@@ -23,11 +23,11 @@ __device__ inline i64 bytes_before(const int* prefix_len, int max_prefix, int sl
 
 // The byte that starts at this node and key. It may run on into later rows.
 __device__ inline u32 mask_byte(const TreeView& tree, const u32* visibility, i64 prefix, int node,
-                                i64 key) {
-  if (key + BITS <= 0) return (1u << BITS) - 1;
+                                i64 key, int window) {
+  if (key + BITS <= 0 && !window) return (1u << BITS) - 1;
   u32 byte = 0;
   for (int bit = 0; bit < BITS && node < tree.slots; ++bit) {
-    byte |= u32(tree.sees(visibility, node, key)) << bit;
+    byte |= u32(tree.sees(visibility, node, key, window)) << bit;
     if (++key == tree.slots) {
       key = -prefix;
       ++node;
@@ -39,7 +39,7 @@ __device__ inline u32 mask_byte(const TreeView& tree, const u32* visibility, i64
 extern "C" __global__ void layouts_ragged(const int* __restrict__ num_nodes, int slots,
                                           const u32* __restrict__ visibility,
                                           const int* __restrict__ prefix_len, int max_prefix,
-                                          int batch, unsigned char* __restrict__ mask,
+                                          int batch, int window, unsigned char* __restrict__ mask,
                                           INDEX* __restrict__ indptr) {
   const int node = blockIdx.y;
   if (blockIdx.x == 0 && node == 0 && threadIdx.x == 0) indptr[0] = 0;
@@ -55,7 +55,7 @@ extern "C" __global__ void layouts_ragged(const int* __restrict__ num_nodes, int
   const i64 root_entry = node * columns + prefix;
   const i64 row_end = bytes_for(node + 1, columns);
   for (i64 i = bytes_for(node, columns) + threadIdx.x; i < row_end; i += blockDim.x)
-    mask[start + i] = mask_byte(tree, visibility, prefix, node, i * BITS - root_entry);
+    mask[start + i] = mask_byte(tree, visibility, prefix, node, i * BITS - root_entry, window);
 
   const i64 longest = bytes_for(slots, i64(max_prefix) + slots);
   const i64 unused = start + size + (batch - 1 - i64(blockIdx.x)) * longest;

@@ -34,8 +34,20 @@ struct TreeView {
     return own | (visibility[(first + node) * words() + index] & u32((u64(1) << real) - 1));
   }
 
-  // Keys count from the root, so those of the prefix are negative.
-  __device__ bool sees(const u32* visibility, int node, i64 key) const {
-    return key < 0 || (word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1);
+  // The number of other nodes that a node sees, which is how attention measures a window.
+  __device__ int depth(const u32* visibility, int node) const {
+    int seen = 0;
+    for (int index = 0; index < words(); ++index) seen += __popc(word(visibility, node, index));
+    return seen - 1;
+  }
+
+  // Keys count from the root, so those of the prefix are negative. A `window` of 0 is none.
+  __device__ bool sees(const u32* visibility, int node, i64 key, int window) const {
+    if (key >= 0 && !(word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1))
+      return false;
+    // Depths are below `slots`, so they matter only for keys near the window's edge.
+    if (!window || (key < 0 ? key : 0) >= slots - window) return true;
+    if (key <= -window) return false;
+    return (key < 0 ? key : depth(visibility, int(key))) > depth(visibility, node) - window;
   }
 };
