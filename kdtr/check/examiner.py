@@ -76,7 +76,7 @@ class Examiner:
         if self.fails(outcome.result) and golden is not original and self._history is None:
             # Nothing says under which profile saved outputs were made.
             other = self.examine(original)
-            outcome = outcome if self.fails(other.result) else other
+            outcome = other if other.result.also or not self.fails(other.result) else outcome
         if outcome.answer:
             self._undiagnosed[outcome.result.id] = outcome.answer
         return outcome.result, outcome
@@ -118,7 +118,7 @@ class Examiner:
             self._history.add(golden, again)
         # No known bug explains an answer that a layout or stale state has made.
         is_plain = not reported.result.needs.startswith((EARLIER_CALL, _KERNELS_ONLY))
-        answer = self._witness(reported) if is_plain else None
+        answer = self._witness(reported.unspoiled or reported) if is_plain else None
         known = [field.name for field in op.inputs]
         parameters = unknown_names("parameter", self.target.ops.get(op.name, ()), known)
         reported = reported.noting(unknown=parameters + first.result.unknown)
@@ -142,9 +142,7 @@ class Examiner:
             return unusual.retried(failure, partial(attempt, self.target), self.fails)
         if failure.reply is None:
             return failure
-        return unusual.guessed(
-            failure, lambda reply: attempt(self.target, failure.golden, reply.copy)
-        )
+        return unusual.guessed(failure, lambda case, reply: attempt(self.target, case, reply.copy))
 
     def _second_call(self, golden: Golden) -> Attempt | None:
         """A failure on other contents of the same shapes, if there is one."""

@@ -9,6 +9,7 @@ import numpy as np
 from kdtr.check.runner import Attempt, Result, attempt
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.fixtures.op import Arrays, Case, Golden
+from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.rng import Rng
 
 EARLIER_CALL = "an earlier call"
@@ -22,11 +23,10 @@ def shapes(inputs: Arrays) -> frozenset[object]:
 def with_other_contents(golden: Golden, case: Case | None) -> Golden | None:
     """The same shapes: the case drawn again if it can be, or else with its requests rotated."""
     op, inputs = golden.op, golden.inputs
-    axes = {each.name: op.spec.batch_axis(each) for each in op.inputs}
     other = op.golden(golden.name, golden.about, case.make(Rng(0, "again"))) if case else golden
     if shapes(other.inputs) == shapes(inputs) and _differ(other.inputs, inputs):
         return other
-    rotated = {n: a if axes[n] is None else np.roll(a, 1, axes[n]) for n, a in inputs.items()}
+    rotated = some_requests(op.spec, inputs, np.roll(np.arange(golden.batch_size), 1))
     return op.golden(golden.name, golden.about, rotated) if _differ(rotated, inputs) else None
 
 

@@ -57,6 +57,7 @@ class Attempt:
     result: Result
     reply: Reply | None = None  # as it came
     outputs: Arrays | None = None  # as the judge saw them
+    unspoiled: "Attempt | None" = None  # its requests without NaN, to diagnose in its place
 
     def noting(self, **changes: object) -> "Attempt":
         return replace(self, result=replace(self.result, **changes))  # type: ignore[arg-type]

@@ -1,13 +1,14 @@
 """Finds out whether a failure needs input that no engine sends, by mending it and trying again."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from kdtr.check.runner import Attempt, Result
-from kdtr.fixtures.compare import Marks, only_in, real_slots
-from kdtr.fixtures.op import Golden, Unusual
-from kdtr.fixtures.profiles import mended, unusual_in
+from kdtr.fixtures.compare import Array, Marks, only_in, real_slots
+from kdtr.fixtures.op import Arrays, Golden, Unusual
+from kdtr.fixtures.profiles import mended, some_requests, unusual_in
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec.values import is_real
 
@@ -25,7 +26,7 @@ def retried(
         if _passes(clean, fails):
             needs = f"{_needing(unused)}; it {READS_UNUSED}, and passes with ordinary values there"
             return failure.noting(needs=needs, unusual=True, cause=READS_UNUSED)
-        if clean.result.grade is not failure.result.grade or _nans(failure) > _nans(clean):
+        if clean.result.grade is not failure.result.grade or (_nans(failure) > _nans(clean)).any():
             also = (
                 f"it {READS_UNUSED}, so the above was found with ordinary values there; "
                 f"with {_listed(unused)}: {failure.result.detail}"
@@ -45,21 +46,27 @@ def retried(
     return failure.noting(needs=_needing(others[-1:]), unusual=True)
 
 
-def guessed(failure: Attempt, judge: Callable[[dict[str, object]], Attempt]) -> Attempt:
+def guessed(failure: Attempt, judge: Callable[[Golden, Arrays], Attempt]) -> Attempt:
     """For saved outputs, which cannot be asked again. `judge` grades other outputs."""
-    kinds = unusual_in(failure.golden)
+    golden, outputs, kinds = failure.golden, failure.outputs or {}, unusual_in(failure.golden)
     unused, others = [k for k in kinds if k.unused], [k for k in kinds if not k.unused]
     advice = "to be sure, answer the goldens of `gen --profile realistic`"
     if others:
         failure = failure.noting(needs=f"perhaps {_needing(others)}; {advice}", unusual=True)
-    if unused and failure.outputs and _nans(failure):
-        want = failure.golden.outputs
-        filled = {n: np.where(marks, want[n], failure.outputs[n]) for n, marks in _nan(failure)}
-        rest = judge({**failure.outputs, **filled}).result
-        also = f"NaN suggests that it {READS_UNUSED} ({_listed(unused)}); {advice}"
-        if rest.grade is Grade.WRONG:
-            also += f". Apart from NaN, {rest.detail}"
-        failure = failure.noting(also=also, cause=f"may have NaN because it {READS_UNUSED}")
+    if not unused or not (nans := _nans(failure)).any():
+        return failure
+    also = f"NaN suggests that it {READS_UNUSED} ({_listed(unused)}); {advice}"
+    failure = failure.noting(also=also, cause=f"may have NaN because it {READS_UNUSED}")
+    spec, clean = golden.op.spec, np.flatnonzero(nans == 0)
+    if clean.size:
+        inputs = some_requests(spec, golden.inputs, clean)
+        part = golden.op.golden(golden.name, golden.about, inputs)
+        unspoiled = judge(part, some_requests(spec, outputs, clean))
+        if unspoiled.result.grade is Grade.WRONG:
+            failure = replace(failure, unspoiled=unspoiled)
+    filled = {n: np.where(marks, golden.outputs[n], outputs[n]) for n, marks in _nan(failure)}
+    if (rest := judge(golden, outputs | filled).result).grade is Grade.WRONG:
+        return failure.noting(also=f"{also}. Apart from NaN, {rest.detail}")
     return failure
 
 
@@ -82,12 +89,13 @@ def _nan(made: Attempt) -> Iterable[tuple[str, Marks]]:
             yield name, (got != got) & (made.golden.outputs[name] == made.golden.outputs[name])
 
 
-def _nans(made: Attempt) -> int:
-    """Their number, outside padding."""
+def _nans(made: Attempt) -> Array:
+    """Their number in each request, outside padding."""
     golden, marks = made.golden, dict(_nan(made))
-    count = 0
+    counts = np.zeros(golden.batch_size, np.int64)
     for field in golden.op.outputs:
         if field.name in marks:
             real = real_slots(golden, field, golden.inputs | golden.outputs)
-            count += int(only_in(real, golden.op.spec.by_request(field, marks[field.name])).sum())
-    return count
+            found = only_in(real, golden.op.spec.by_request(field, marks[field.name]))
+            counts += found.sum(axis=tuple(range(1, found.ndim)))
+    return counts

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 import pytest
 from click.testing import CliRunner
@@ -11,10 +11,20 @@ from standard_goldens import crossed_goldens, goldens, quick_strategies
 
 from kdtr.check.mutation import answer, try_mutant
 from kdtr.cli import main
+from kdtr.fixtures.profiles import mended
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.verdict import Grade
 
 MUTANTS = {f"{op.name}/{m.name}": m for op in OPS.values() for m in op.mutants()}
+
+# The bugs that `--profile realistic` lets pass, by the input that alone can show them.
+NEED_UNUSUAL_INPUT = {
+    "budget-0-drafts",  # a size of 0
+    *("rows-sorted-alone", "scores-clamped", "clamp-above-0"),  # unsorted or positive rows
+    *("limit-zero-commits", "limit-zero-unset", "empty-request-walked", "zero-is-all"),  # padding
+    *("path-sorted", "root-assumed", "last-in-place", "rows-1024", "in-path-order"),  # tangled
+    *("nans-by-value", "reads-before-window", "reads-last-page-whole"),  # NaN
+}
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -25,7 +35,19 @@ def test_the_mutant_gets_its_grade(name):
         # The first catch ends the trial, and a small case usually makes one.
         suite = sorted(suite, key=lambda g: sum(a.nbytes for a in (g.inputs | g.outputs).values()))
         suite = chain(suite, crossed_goldens(op))
-    assert try_mutant(MUTANTS[name], suite, quick=True).problem == ""
+    trial = try_mutant(MUTANTS[name], suite, quick=True)
+    assert trial.problem == ""
+    if trial.grade.rank > Grade.OPTIMAL.rank and trial.mutant.name not in NEED_UNUSUAL_INPUT:
+        assert fails_when_realistic(op, trial)
+
+
+def fails_when_realistic(op, trial):
+    """The cases that caught it go first, since mending seldom takes their point away."""
+    named = chain(goldens(op).values(), crossed_goldens(op))
+    catches = islice((each for each in named if each.name in trial.caught_by), 1)
+    suite = filter(None, map(mended, chain(catches, goldens(op).values(), crossed_goldens(op))))
+    failing = replace(trial.mutant, grade=Grade.VALID)
+    return try_mutant(failing, suite, quick=True).grade.rank >= Grade.VALID.rank
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from small_suite import build_golden, write_port
+from standard_goldens import goldens, mutant
 
 from kdtr import container
 from kdtr.fixtures.bundles import read_golden, write_goldens
@@ -76,9 +77,9 @@ def test_a_real_bug_is_not_put_down_to_unusual_input(cli):
 def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli):
     selection = "--op", "kv_compact", "--suite", "1"
     cli("gen", "real", *selection, "--profile", "realistic")
-    goldens = [read_golden(path) for path in Path("real").glob("*/*.kdtr")]
-    assert len(goldens) > 40
-    assert not any(map(unusual_in, goldens))
+    written = [read_golden(path) for path in Path("real").glob("*/*.kdtr")]
+    assert len(written) > 40
+    assert not any(map(unusual_in, written))
     tangled = next(case for case in OPS["kv_compact"].cases() if case.name == "tangled")
     write_goldens(Path("full"), [OPS["kv_compact"].generate(tangled, 0)])
     for outputs in "real", "full":
@@ -105,6 +106,18 @@ def test_poison_is_graded_apart_from_arithmetic(cli):
     assert "nan" not in case["detail"]
     assert not case["needs"]
     assert any("window" in each for each in case["diagnoses"])
+
+
+def test_saved_outputs_are_judged_and_diagnosed_apart_from_their_nan(cli):
+    golden = goldens("verify_attn_gqa")["tiny-window-4"]
+    output = mutant("verify_attn_gqa", "window-follows-slot").run(golden)["output"].copy()
+    output[1, :2] = np.nan
+    Path("o/verify_attn_gqa").mkdir(parents=True)
+    container.save(f"o/{golden.id}.kdtr", {"output": output})
+    text = cli("check", "--outputs", "o", *cases(golden.id), status=1).output
+    assert "reads unused slots" in printed(text, "also")[0]
+    assert "Apart from NaN" in printed(text, "also")[0]
+    assert printed(text, "diagnosis") == ["the window follows a node's slot, not its depth"]
 
 
 KEEPS_ROOTS = "a['root_token'] = seen.setdefault(a['root_token'].shape, a['root_token'].copy())"
@@ -248,8 +261,8 @@ def test_saved_outputs_fail_as_the_port_did_and_can_be_shown(cli, suite, tmp_pat
 
 
 def test_only_a_case_of_suite_1_needs_a_file(cli, tmp_path):
-    goldens = [build_golden("old"), replace(build_golden("new"), suite=2)]
-    write_goldens(tmp_path / "g", goldens)
+    both = [build_golden("old"), replace(build_golden("new"), suite=2)]
+    write_goldens(tmp_path / "g", both)
     (tmp_path / "o/tree_build").mkdir(parents=True)
-    container.save("o/tree_build/old.kdtr", {n: np.array(a) for n, a in goldens[0].outputs.items()})
+    container.save("o/tree_build/old.kdtr", {n: np.array(a) for n, a in both[0].outputs.items()})
     assert "1 skipped" in last_line(cli("check", "g", "--outputs", "o"))
