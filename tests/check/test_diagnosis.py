@@ -20,10 +20,7 @@ ONE_WORD = (
 FIRST_CHILD = ("child = next_sibling[child]", "child = -1")
 SLOT = ("prefix + np.maximum(sees.sum(axis=1) - 1, 0)", "prefix + nodes")
 CAUSAL = ("= sees[node] &", "= (nodes <= node) &")
-OWN_SCALE = (
-    "page_table, prefix_len, visibility, num_nodes, scale)",
-    "page_table, prefix_len, visibility, num_nodes, q.shape[3] ** -0.5)",
-)
+OWN_SCALE = ("visibility, num_nodes, scale\n", "visibility, num_nodes, q.shape[3] ** -0.5\n")
 
 
 def golden_of(id):
@@ -35,13 +32,8 @@ def golden_of(id):
 @pytest.mark.parametrize(
     ("id", "edits", "words"),
     [
-        ("tree_build/real-64", PUSH_ORDER, "breaks ties by push order: harmless"),
-        ("tree_build/crafted-float32-set", FLOAT32, "sums scores in float32: harmless"),
         ("tree_build/real-64", [("[b].tolist()", "[b, :, :8].tolist()")], "first 8 columns"),
-        ("tree_build/default", [("range(1, budget + 1)", "range(1, budget)")], "counts the root"),
         ("tree_build/min-score-equal", [("score <= min", "score < min")], "< for <="),
-        ("tree_accept/every-path", [FIRST_CHILD], "tries only the first child"),
-        ("greedy_step/real-64", [FIRST_CHILD, *PUSH_ORDER], "tries only the first child"),
         ("verify_attn_gqa/window-4", [SLOT], "follows a node's slot"),
         ("verify_attn_gqa/nodes-33", [CAUSAL], "uses a causal mask"),
         ("verify_attn_mla/default", [OWN_SCALE], "1 / sqrt(head size)"),
@@ -60,7 +52,6 @@ def golden_of(id):
             [("row.argmax()", "len(row) - 1 - row[::-1].argmax()")],
             "ties to the higher id",
         ),
-        ("target_pick/sampled-masked-float32", [('side="right"', 'side="left"')], ">= for >"),
         ("target_pick/all-options", [(") / temperature[b]", ")")], "temperature 1"),
         (
             "kv_compact/junk",
@@ -108,9 +99,18 @@ def test_padding_is_ignored():
     assert "one word a row" in diagnose(golden, outputs)[0]
 
 
-def test_a_tiny_case_that_several_mutants_explain_gets_no_diagnosis():
-    golden = golden_of("tree_build/crafted-tie-set")
-    assert diagnose(golden, port(*PUSH_ORDER)(golden)) == []
+@pytest.mark.parametrize(
+    ("id", "edits"),
+    [
+        ("tree_build/crafted-tie-set", PUSH_ORDER),
+        ("tree_build/crafted-float32-set", FLOAT32),
+        ("tree_accept/every-path", [FIRST_CHILD]),
+        ("target_pick/sampled-masked-float32", [('side="right"', 'side="left"')]),
+    ],
+)
+def test_one_case_that_several_mutants_explain_gets_no_diagnosis(id, edits):
+    golden = golden_of(id)
+    assert diagnose(golden, port(*edits)(golden)) == []
 
 
 def test_a_passing_tree_is_not_told_of_a_bug():

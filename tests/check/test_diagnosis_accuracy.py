@@ -10,7 +10,7 @@ from standard_goldens import goldens
 
 from kdtr.check.diagnosis import Evidence
 
-MOST_ELEMENTS = 12_000
+MOST_ELEMENTS = 17_000
 MOST_ASKED = 6
 BUILT = '    return {\n        "num_nodes'
 WEIGHTS = "weights = np.exp(scores - top)"
@@ -140,12 +140,12 @@ def size(golden):
 
 
 def diagnoses(op, edits, most=MOST_ELEMENTS, asked=MOST_ASKED):
-    """The diagnoses of the smallest answers that are not exact, where chance is greatest."""
+    """The diagnoses of the smallest answers of the worst grade, where chance is greatest."""
     evidence, answers, run = Evidence(), [], port(*edits)
     for golden in sorted((g for g in goldens(op).values() if size(g) <= most), key=size):
         outputs = run(golden)
         answers.append(evidence.add(golden, outputs, golden.op.judge(golden, outputs, False).grade))
-    asked = [answer for answer in answers if answer][:asked]
+    asked = sorted(filter(None, answers), key=lambda answer: -answer.grade.rank)[:asked]
     return {answer.golden.name: evidence.diagnose(answer) for answer in asked}
 
 

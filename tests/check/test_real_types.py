@@ -82,5 +82,6 @@ def test_a_wider_output_is_judged_as_it_came(dtype):
     want, tolerance = tiny().outputs["output"].astype(dtype), tiny().tolerances["output"]
     result = graded(want + 0.99 * tolerance)
     assert (result.grade, result.unchecked) == ("exact", ("lse",))
-    assert graded(want + 1.01 * tolerance).grade == "wrong"
+    assert graded(want + 1.01 * tolerance).grade == "valid"
+    assert graded(want + 4 * tolerance).grade == "wrong"
     assert graded(want > 0).grade == "error"

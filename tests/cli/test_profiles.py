@@ -31,7 +31,8 @@ def run_printed(cli, command, status):
 
 
 def printed(output, label):
-    return [line.partition(": ")[2] for line in output.splitlines() if f"{label}: " in line[:12]]
+    lines = (line.strip().partition(": ") for line in output.splitlines())
+    return [text for start, _, text in lines if start == label]
 
 
 def last_line(result):

@@ -4,13 +4,14 @@ import mmap
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.views import FAR_BYTES
 from kdtr.spec.op import FP8_TYPES
 
 # Linux's MAP_NORESERVE, which lets a mapping be larger than the machine's memory.
@@ -20,6 +21,12 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 def _host_zeros(size: int) -> NDArray[np.uint8]:
     """They cost memory only where touched, while one touch fills a huge page of numpy's own."""
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+
+
+def _reusing(zeros: Callable[[int], Any]) -> Callable[[int], Any]:
+    """Keeps the far block. A GPU's memory pool would split a freed one, and then take another."""
+    far = cache(partial(zeros, FAR_BYTES))
+    return lambda size: far() if size == FAR_BYTES else zeros(size)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def _cupy() -> Memory:
         movable=lambda dtype: np.dtype(np.uint8) if dtype in FP8_TYPES else dtype,
         wait=lambda: cupy.cuda.Device().synchronize(),
         on_device=True,
-        zeros=lambda size: cupy.zeros(size, np.uint8),
+        zeros=_reusing(lambda size: cupy.zeros(size, np.uint8)),
     )
 
 
@@ -71,7 +78,7 @@ def _torch(device: str) -> Memory:
         lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),
         torch.cuda.synchronize if device == "cuda" else lambda: None,
         on_device=device == "cuda",
-        zeros=partial(torch.zeros, dtype=torch.uint8, device=device)
+        zeros=_reusing(partial(torch.zeros, dtype=torch.uint8, device=device))
         if device == "cuda"
         else lambda size: torch.from_numpy(_host_zeros(size)),
     )

@@ -16,9 +16,7 @@ STRIDED, INTERLEAVED, FAR = "strided views", "interleaved caches", "offsets past
 _ROW_ALIGNMENT = 16  # in bytes, which vector loads and TMA need
 _ALIGNMENT = 256
 _FAR_ELEMENTS = 2**32 * 9 // 8  # so that more than the last page lies past 2^32
-_FAR_BYTES = 20 << 30  # the most for all arrays together
-# Far blocks are a multiple of this, so that a GPU's memory pool can reuse them.
-_FAR_STEP = _FAR_BYTES // 2
+FAR_BYTES = 10 << 30  # of every far block, so that one allocation on a GPU serves all calls
 
 
 @dataclass(frozen=True)
@@ -87,6 +85,14 @@ class Layout:
     def _lengths(self, axes: dict[str, int]) -> Iterator[int]:
         return (self.inputs[name].shape[axis] for name, axis in axes.items())
 
+    def _alike(self, axes: dict[str, int]) -> dict[tuple[tuple[int, ...], int, int], list[str]]:
+        """The arguments by their shape, item size and axis."""
+        groups: dict[tuple[tuple[int, ...], int, int], list[str]] = {}
+        for name, axis in axes.items():
+            array = self.inputs[name]
+            groups.setdefault((array.shape, array.itemsize, axis), []).append(name)
+        return groups
+
     def _stride(self, name: str) -> None:
         """The two axes before the last trade places, and no stride follows from the shape."""
         shape, itemsize = self.inputs[name].shape, self.inputs[name].itemsize
@@ -100,33 +106,33 @@ class Layout:
 
     def _interleave(self, pools: dict[str, int]) -> None:
         """Like pools take turns page by page, as K and V do in vLLM. A lone one leaves gaps."""
-        groups: dict[Any, list[str]] = {}
-        for name, axis in pools.items():
-            array = self.inputs[name]
-            groups.setdefault((array.shape, array.itemsize, axis), []).append(name)
-        for (shape, itemsize, axis), names in groups.items():
+        for (shape, itemsize, axis), names in self._alike(pools).items():
             storage = _split(shape, axis, max(len(names), 2))
             start = self._reserve(storage, itemsize)
             for turn, name in enumerate(names):
                 self.views[name] = View(start, storage, _taking(axis, turn))
 
     def _spread(self, axes: dict[str, int], whole: bool) -> int:
-        """Move the entries along these axes apart, all by one factor, and return that."""
-        arrays = [self.inputs[name] for name in axes]
-        reach = min(
-            max(array.shape[axis] - 1, 1) * math.prod(array.shape[axis + 1 :])
-            for array, axis in zip(arrays, axes.values(), strict=True)
-        )
-        affordable = (_FAR_BYTES - _ALIGNMENT * len(axes)) // sum(each.nbytes for each in arrays)
+        """Move the entries along these axes apart, all by one factor, and return that.
+
+        Like pools overlap, each with its entries in the other's gaps, which halves the memory.
+        """
+        groups = self._alike(axes)
+        reach = min(max(s[axis] - 1, 1) * math.prod(s[axis + 1 :]) for s, _, axis in groups)
+        once = sum(math.prod(shape) * itemsize for shape, itemsize, _ in groups)
+        affordable = (FAR_BYTES - _ALIGNMENT * len(axes)) // once - len(axes)
         factor = min(_FAR_ELEMENTS // reach + 1, affordable)
         if whole:
             factor = min(factor, INT32_MAX // max(self._lengths(axes)))
-        for array, (name, axis) in zip(arrays, axes.items(), strict=True):
-            storage = _split(array.shape, axis, factor)
-            merged = (*storage[:axis], storage[axis] * factor, *storage[axis + 2 :])
-            start = self._reserve(storage, array.itemsize)
-            self.views[name] = View(start, storage, _taking(axis, 0), merged if whole else None)
-        self.size = -(-self.size // _FAR_STEP) * _FAR_STEP
+        factor = max(factor, len(axes))
+        for (shape, itemsize, axis), names in groups.items():
+            storage = _split(shape, axis, factor)
+            merged = (*shape[:axis], shape[axis] * factor, *shape[axis + 1 :]) if whole else None
+            start = self._reserve(_split(shape, axis, factor + len(names)), itemsize)
+            for turn, name in enumerate(names):
+                shift = turn * math.prod(shape[axis + 1 :]) * itemsize
+                self.views[name] = View(start + shift, storage, _taking(axis, 0), merged)
+        self.size = max(self.size, FAR_BYTES)
         return factor
 
 
