@@ -76,7 +76,7 @@ def test_refusals(cupy):
         r"should be \[layers, pages, page_size, ...\]": {"cache": cache[0, 0]},
         r"cache\[1\] has shape \[8, 2, 8\]": {"cache": [cache[0], cache[1, 1:]]},
         "last axis of cache must be contiguous": {"cache": cache[..., ::2]},
-        "works in place": {"cache": cache, "out": {"cache": cupy.empty(cache.shape, "i2")}},
+        "changes in place": {"cache": cache, "out": {"cache": cupy.empty(cache.shape, "i2")}},
     }.items():
         with pytest.raises(InputError, match=message):
             gpu.kv_compact(**upload(REQUESTS), **arguments)
