@@ -11,7 +11,16 @@ from kdtr.gpu.runtime.kernel import Kernel
 WARPGROUP_ROWS, WARPGROUP_THREADS = 64, 128
 PANEL_CHANNELS = 64
 HOPPER_SHARED_BYTES = 224 << 10
-WIDEN_BATCHES = {1: 8, 2: 4, 3: 2}  # more consumers leave the producer fewer registers
+# By the number of producer and consumer warpgroups: each one's registers (0 leaves them as they
+# are), and the loads that a producer's thread has room for while it widens a float8 tile.
+REGISTERS = {
+    (1, 1): (0, 0, 8),
+    (1, 2): (56, 224, 4),
+    (1, 3): (32, 160, 2),
+    (2, 1): (96, 232, 4),
+    (2, 2): (32, 224, 2),
+}
+FLOAT8_PRODUCERS = {1: 2, 2: 2, 3: 1}
 MOST_STAGES = 8
 MLA_SHARED_QUERY_CHANNELS = 80
 # Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
@@ -38,10 +47,11 @@ def _pipelines(key_size: int, value_size: int) -> list[_Pipeline]:
 
 
 def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
-    rows, threads = (
-        pipeline.consumers * WARPGROUP_ROWS,
-        (pipeline.consumers + 1) * WARPGROUP_THREADS,
-    )
+    is_float8 = heads.cache_dtype != heads.dtype
+    producers = FLOAT8_PRODUCERS[pipeline.consumers] if is_float8 else 1
+    producer_registers, consumer_registers, widen_batch = REGISTERS[producers, pipeline.consumers]
+    rows = pipeline.consumers * WARPGROUP_ROWS
+    threads = (producers + pipeline.consumers) * WARPGROUP_THREADS
     query_bytes = rows * _padded(heads.key_size) * ELEMENT_BYTES
     stage_bytes = pipeline.keys * _padded(max(heads.key_size, heads.value_size)) * ELEMENT_BYTES
     stages = min((HOPPER_SHARED_BYTES - query_bytes) // stage_bytes, MOST_STAGES)
@@ -51,8 +61,10 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         rows,
         pipeline.keys,
         STAGES=stages,
-        LOADER_WARPS=4,
-        WIDEN_BATCH=WIDEN_BATCHES[pipeline.consumers],
+        LOADER_WARPS=4 * producers,
+        PRODUCER_REGISTERS=producer_registers,
+        CONSUMER_REGISTERS=consumer_registers,
+        WIDEN_BATCH=widen_batch,
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
     )

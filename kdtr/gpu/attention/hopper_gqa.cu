@@ -1,18 +1,20 @@
 // GQA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
 // takes TILE_ROWS rows through its range of the keys (see stream_k.cuh).
 //
-// Warpgroup 0 is the producer. It loads keys and values into one pipeline of tiles, so the next
-// segment's loads overlap the end of this one. The other one to three warpgroups are the consumers,
-// with 64 rows each, and take over most of the producer's registers.
+// The first warpgroup is the producer; a float8 cache may have two, to widen it sooner. They load
+// keys and values into one pipeline of tiles, so the next segment's loads overlap the end of this
+// one. The other one to three warpgroups are the consumers, with 64 rows each, and take over most of
+// the producers' registers.
 //
 // Two overlaps keep the tensor cores busy during the softmax. The consumers take turns to issue
 // wgmmas (ping-pong), so that one's softmax runs during another's wgmmas. And with OVERLAP, which
 // takes more registers, a consumer runs one tile's softmax while the previous tile's P V wgmma is
 // in flight.
-// Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS.
+// Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS; PRODUCER_REGISTERS; CONSUMER_REGISTERS.
 
 #include "attention/tile_loader.cuh"
 
+constexpr int kProducers = LOADER_WARPS / kWarpgroupWarps;
 constexpr int kConsumers = TILE_ROWS / kWarpgroupRows;
 constexpr int kKeySteps = KEY_SIZE / 16;
 constexpr int kValueColumns = panels(VALUE_SIZE) * kPanelChannels;
@@ -50,8 +52,9 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
     query_phase ^= 1;
 #pragma unroll 1
     for (int i = 0; i < kConsumers; ++i) {
-      const int row = i * kWarpgroupRows + loader.warp * kWarpRows;
-      copy_queries<kWarpRows, KEY_SIZE>(p, p.q, segment, row, query_tile(i));
+      constexpr int kRows = kWarpgroupRows / LOADER_WARPS;
+      const int row = i * kWarpgroupRows + loader.warp * kRows;
+      copy_queries<kRows, KEY_SIZE>(p, p.q, segment, row, query_tile(i));
     }
     pipe.queries_full.arrive_after_copies({});
 
@@ -117,7 +120,7 @@ struct Consumer {
   u32 query_phase = 0, turn_phase = index == 0;  // consumer 0 has the first turn
 
   __device__ void run(const Segment& segment) {
-    const int tile_row = (warp_index() - kWarpgroupWarps) * kWarpRows;
+    const int tile_row = (warp_index() - LOADER_WARPS) * kWarpRows;
     const int real_rows = segment.request.nodes * p.group - segment.first_row;
     OnlineSoftmax softmax;
     OutputAcc acc = {};
@@ -224,19 +227,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_gqa(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ Pipeline pipe;
-  pipe.full.init(1), pipe.float8_full.init(1), pipe.queries_full.init(1), pipe.ping_pong.init(1);
+  pipe.full.init(kProducers), pipe.float8_full.init(kProducers);
+  pipe.queries_full.init(kProducers), pipe.ping_pong.init(1);
   pipe.empty.init(kConsumers), pipe.queries_empty.init(kConsumers);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();
   pdl_wait();
 
-  if (warp_index() < kWarpgroupWarps) {
-    if constexpr (kConsumers > 1) setmaxnreg_dec<kConsumers == 2 ? 56 : 32>();
+  if (warp_index() < LOADER_WARPS) {
+    if constexpr (PRODUCER_REGISTERS > 0) setmaxnreg_dec<PRODUCER_REGISTERS>();
     producer(p, sk, maps, pipe);
   } else {
-    if constexpr (kConsumers > 1) setmaxnreg_inc<kConsumers == 2 ? 224 : 160>();
-    Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - 1)};
+    if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - kProducers)};
     for_each_segment(p, sk, [&](const Segment& segment) { consumer.run(segment); });
   }
 }
