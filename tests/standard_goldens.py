@@ -17,7 +17,7 @@ LOGITS_OPS = ["draft_topk", "target_pick"]
 
 
 # The import order keeps these parts of kdtr from affecting a golden.
-ABOVE_THE_FIXTURES = {"bench", "check", "cli", "decode", "gpu", "porting", "show"}
+ABOVE_THE_FIXTURES = {"bench", "check", "cli", "decode", "gpu", "porting", "show", "torch"}
 
 
 @cache

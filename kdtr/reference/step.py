@@ -9,6 +9,7 @@ import numpy as np
 from kdtr import reference
 from kdtr.results import Commit, Draft
 from kdtr.spec import HostCall, OpSpec
+from kdtr.spec.engine import engine_spec, plain_arguments
 from kdtr.spec.step import (
     HALVES,
     LATTICE_HALF,
@@ -48,14 +49,17 @@ _OWN_STAGES: dict[str, Callable[..., dict[str, HostArray]]] = {
 class ReferenceStep(BaseStep[HostArray]):
     def _prepare(self, arguments: dict[str, Any]) -> None:
         self._spec = step_spec(arguments)
-        sizes = HostCall(self._spec, arguments).sizes
+        sizes = HostCall(engine_spec(self._spec, arguments), arguments).sizes
         self._values: dict[str, Any] = dict(arguments, top_log_probs=None)
         if self._spec is not LATTICE_STEP:
             self._values["k"] = sizes["k"]
         self._further = further_commits(arguments)
         nothing = np.zeros((sizes["B"], sizes["N"]), np.int32)
         for spec, own in self._further:
-            HostCall(spec, own | {"accepted_path": nothing, "commit_len": nothing[:, 0]})
+            HostCall(
+                engine_spec(spec, own),
+                own | {"accepted_path": nothing, "commit_len": nothing[:, 0]},
+            )
 
     def draft(self, draft_logits: HostArray | None = None) -> Draft[HostArray]:
         if self._spec is LATTICE_STEP:
@@ -72,11 +76,11 @@ class ReferenceStep(BaseStep[HostArray]):
         values = self._values
         values["logits"] = logits
         for stage in half:
-            arguments = {field.name: values.get(field.name) for field in stage.inputs}
+            arguments = plain_arguments(stage, values)
             if stage is STEP_ADVANCE:  # compaction needs the prefix as it was
                 paths = {name: values[name] for name in ("accepted_path", "commit_len")}
                 for spec, own in self._further:
-                    getattr(reference, spec.name)(**own, **paths)
+                    getattr(reference, spec.name)(**plain_arguments(spec, own | paths))
             if stage.name in _OWN_STAGES:
                 values |= _OWN_STAGES[stage.name](**arguments)
             else:

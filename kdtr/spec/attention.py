@@ -89,23 +89,6 @@ VERIFY_ATTN_MLA = OpSpec(
 )
 
 
-def _parts_add_up(call: Call) -> None:
-    first, last, size = (call.sizes[axis] for axis in ("C-R", "R", "C"))
-    if first + last != size:
-        raise InputError(f"q has {first} channels and q_rope {last}, but kv_cache has {size}")
-
-
-# Engines keep the query's last channels, which RoPE has rotated, in an array of their own.
-MLA_WITH_Q_ROPE = replace(
-    VERIFY_ATTN_MLA,
-    inputs=(
-        replace(_Q, axes="B N H C-R"),
-        _Q.alike("q_rope", "B N H R"),
-        *VERIFY_ATTN_MLA.inputs[1:],
-    ),
-    rules=(*VERIFY_ATTN_MLA.rules, _parts_add_up),
-)
-
 VERIFY_ATTN_GQA = replace(
     VERIFY_ATTN_MLA,
     name="verify_attn_gqa",

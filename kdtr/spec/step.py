@@ -120,6 +120,7 @@ def further_commits(arguments: Mapping[str, Any]) -> list[tuple[OpSpec, dict[str
     ):
         raise InputError("cache_groups must be a sequence of (cache, page_table) pairs")
     shared = {f.name: arguments[f.name] for f in KV_COMPACT.inputs if f.name in arguments}
+    shared["request_rows"] = arguments["request_rows"]
     return [
         *((KV_COMPACT, shared | {"cache": cache, "page_table": table}) for cache, table in groups),
         *recurrent_commits(arguments).items(),
@@ -145,6 +146,7 @@ class BaseStep(ABC, Generic[Array]):
         uniform: Array | None = None,
         edge_log_probs: Array | None = None,
         top_token_ids: Array | None = None,
+        request_rows: Array | None = None,
         cache_groups: Sequence[tuple[Array | Sequence[Array], Array]] | None = None,
         state_slots: Array | None = None,
         conv_state: Array | Sequence[Array] | None = None,
@@ -174,6 +176,8 @@ class BaseStep(ABC, Generic[Array]):
             uniform: [B, N] float32, as for `target_pick`.
             edge_log_probs, top_token_ids: [B, D, K, K] float32 and [B, D, K] int32, as for
                 `tree_build_lattice`. `draft` then takes no logits, and its `top_log_probs` is None.
+            request_rows: [B] int32, each request's row of the page tables, which may then have any
+                number of rows.
             cache_groups: further (cache, page_table) pairs, such as the window layers'. Each may
                 have its own number of pages and page size.
             state_slots: [B] int32, each request's row of a hybrid model's recurrent states.

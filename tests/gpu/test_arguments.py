@@ -49,7 +49,7 @@ def misaligned(cupy):
 
 
 REFUSALS = {
-    "has type int64, but should be int32": lambda c, a: {"root_token": c.empty(16, "int64")},
+    "has type int16, but should be int32": lambda c, a: {"root_token": c.empty(16, "int16")},
     r"root_token has shape \[3\], but should be \[B=16\]": lambda c, a: {
         "root_token": a["root_token"][:3]
     },

@@ -106,7 +106,7 @@ GOOD = scene(33, [4, 2])
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("sglang_tree", GOOD | {"prefix_len": np.zeros(2, np.int64)}, "has type int64"),
+        ("sglang_tree", GOOD | {"prefix_len": np.zeros(2, np.int16)}, "has type int16"),
         ("sglang_tree", GOOD | {"tree": None}, "tree must be a result"),
         ("sglang_accept", GOOD | {"width": 0}, "width must be from 1"),
         ("sglang_full_mask", GOOD | {"max_prefix": -1}, "max_prefix must be from 0"),

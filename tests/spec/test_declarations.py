@@ -19,7 +19,7 @@ FUNCTIONS = [
     for name, op in OPS.items()
     for module in (reference, gpu)
 ]
-ONLY_FOR_KERNELS = {"out", "stream", "workspace", "portable", "q_rope"}
+ONLY_FOR_KERNELS = {"out", "stream", "workspace", "portable", "q_rope", "request_rows"}
 
 
 @pytest.mark.parametrize(("function", "spec"), FUNCTIONS)
@@ -43,7 +43,7 @@ def test_the_docstring_gives_every_shape(function, spec):
             for names, axes in re.findall(r"^ +([\w, ]+): (?:\[(.*?)\])?", text, re.MULTILINE)
             for name in names.split(", ")
         }
-        shapes.pop("q_rope", None)
+        shapes = {name: axes for name, axes in shapes.items() if name not in ONLY_FOR_KERNELS}
         assert shapes == {field.name: field.axes for field in fields}
 
 
@@ -53,6 +53,7 @@ def test_the_step_takes_every_option_of_its_stages():
         *(field.name for field in DECODE_STEP.inputs),
         *(name for names in RECURRENT_COMMITS.values() for name in names.values()),
         "state_slots",
+        "request_rows",
     }
     assert STAGES.keys() == {stage.name for stages in HALVES.values() for stage in stages}
 

@@ -17,6 +17,7 @@ BUILDS_ON = {
     "bench": ["fixtures", "gpu"],
     "show": ["fixtures"],
     "plugin": ["fixtures"],
+    "torch": ["reference", "gpu"],
     "decode": ["reference", "gpu", "layouts", "container"],
     "fixtures": ["reference", "formats", "__init__"],
     "layouts": ["spec"],
@@ -30,7 +31,7 @@ BUILDS_ON = {
     "errors": [],
     "results": [],
 }
-PUBLIC = {*MODULES, "kdtr.plugin", "kdtr.spec"}
+PUBLIC = {*MODULES, "kdtr.plugin", "kdtr.spec", "kdtr.torch"}
 SOURCES = sorted(path.relative_to(ROOT) for path in (ROOT / "kdtr").rglob("*.py"))
 
 

@@ -1,14 +1,21 @@
 """Tree-verify attention over a paged cache."""
 
+import os
+from functools import partial
+from typing import Any
+
 from kdtr.gpu.attention.choice import TENSOR_CORE_SIZES, attention_launches, tilings
 from kdtr.gpu.attention.params import Heads
 from kdtr.gpu.attention.stream_k import workspace_size
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.device import device_properties, load_cupy
-from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Attention
-from kdtr.spec.attention import MLA_WITH_Q_ROPE, VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec import OpSpec
+from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
 from kdtr.spec.values import integer
+
+FORCE_PORTABLE = "KDTR_PORTABLE"
 
 
 def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
@@ -31,6 +38,12 @@ def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
     return max(sizes, default=0)
 
 
+def _attend(spec: OpSpec, arguments: dict[str, Any]) -> Attention[CupyArray]:
+    portable = arguments["portable"] or os.environ.get(FORCE_PORTABLE) == "1"
+    launches = partial(attention_launches, portable=portable)
+    return run_op(spec, arguments | {"portable": portable}, launches, Attention)
+
+
 def verify_attn_mla(
     q: CudaArray,
     kv_cache: CudaArray,
@@ -46,6 +59,7 @@ def verify_attn_mla(
     k_scale: float | None = None,
     v_scale: float | None = None,
     q_rope: CudaArray | None = None,
+    request_rows: CudaArray | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
@@ -67,13 +81,13 @@ def verify_attn_mla(
         sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
         k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
         q_rope: [B, N, H, R], the query's last R channels. `q` then has only the first C - R.
+        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
 
     Returns:
         output: [B, N, H, v_dim] in the type of `q`.
         lse: [B, N, H] float32.
     """
-    plan = Plan(VERIFY_ATTN_MLA if q_rope is None else MLA_WITH_Q_ROPE, locals())
-    return plan.run(attention_launches(plan, portable), Attention)
+    return _attend(VERIFY_ATTN_MLA, locals())
 
 
 def verify_attn_gqa(
@@ -92,6 +106,7 @@ def verify_attn_gqa(
     sinks: CudaArray | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    request_rows: CudaArray | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
@@ -113,10 +128,10 @@ def verify_attn_gqa(
         softcap: a scaled score z becomes softcap * tanh(z / softcap).
         sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
         k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
+        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
 
     Returns:
         output: [B, N, H, v_dim] in the type of `q`.
         lse: [B, N, H] float32.
     """
-    plan = Plan(VERIFY_ATTN_GQA, locals())
-    return plan.run(attention_launches(plan, portable), Attention)
+    return _attend(VERIFY_ATTN_GQA, locals())

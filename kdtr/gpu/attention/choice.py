@@ -1,7 +1,5 @@
 """Chooses the kernel for an attention call."""
 
-import os
-
 from kdtr.gpu.attention.hopper import hopper_tilings
 from kdtr.gpu.attention.params import Heads, Params, type_defines
 from kdtr.gpu.attention.portable import portable_tilings
@@ -23,7 +21,6 @@ TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA
 NEVER_GENERAL = {(64, 64), (128, 128), (256, 256), (576, 512)}
 GENERAL_CHANNELS = 256
 LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
-FORCE_PORTABLE = "KDTR_PORTABLE"
 
 
 def general_kernel(heads: Heads) -> Kernel:
@@ -41,7 +38,6 @@ def tilings(heads: Heads, target: DeviceProperties, portable: bool) -> list[Tili
 def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
     params = Params(plan)
     heads = params.heads
-    portable = portable or os.environ.get(FORCE_PORTABLE) == "1"
     portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
     found = tilings(heads, device_properties(plan.device), portable)
     if not found or not _rows_fit_tensor_cores(plan, params):

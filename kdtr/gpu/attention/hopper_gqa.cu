@@ -3,8 +3,8 @@
 //
 // The first warpgroup is the producer; a float8 cache may have two, to widen it sooner. They load
 // keys and values into one pipeline of tiles, so the next segment's loads overlap the end of this
-// one. The other one to three warpgroups are the consumers, with 64 rows each, and take over most of
-// the producers' registers.
+// one. The other one to three warpgroups are the consumers, with 64 rows each, and take over most
+// of the producers' registers.
 //
 // Two overlaps keep the tensor cores busy during the softmax. The consumers take turns to issue
 // wgmmas (ping-pong), so that one's softmax runs during another's wgmmas. And with OVERLAP, which

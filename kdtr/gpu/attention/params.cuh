@@ -7,6 +7,7 @@
 // Defined by the launcher: ELEMENT, the type of q and the output; CACHE_ELEMENT; SOFTCAP, 0 or 1.
 #pragma once
 
+#include "runtime/page_table.cuh"
 #include "runtime/warp.cuh"
 
 using Element = ELEMENT;
@@ -37,10 +38,10 @@ struct Rows {
 struct AttentionParams {
   Rows<Element> q, q_rope;  // the first q_size channels, and the rest
   Rows<CacheElement> keys, values;
-  const int* page_table;
-  const int* prefix_len;
+  PageTable page_table;
+  Ints prefix_len;
   const u32* visibility;
-  const int* num_nodes;
+  Ints num_nodes;
   const float* sinks;  // null for none
   Element* output;
   float* lse;
@@ -77,13 +78,13 @@ __device__ inline u32 bits_below(int count) {
 // One request's lengths. They are clamped here, and page ids are checked where they are used, so
 // that no value in device memory can cause an out-of-bounds access.
 struct Request {
-  int index, nodes, prefix;
+  int index, nodes, prefix, table_row;
 
   __device__ static Request read(const AttentionParams& p, int index) {
     const int capacity = p.max_pages * p.page_size;
     const int nodes = clamp(p.num_nodes[index], 0, min(p.slots, capacity));
     const int prefix = clamp(p.prefix_len[index], 0, capacity - nodes);
-    return {index, nodes, nodes > 0 ? prefix : 0};
+    return {index, nodes, nodes > 0 ? prefix : 0, p.page_table.row(index)};
   }
 
   // Keys outside [first_key, end_key) must not be read.
@@ -95,7 +96,7 @@ struct Request {
   // The page that holds a key, or -1 if the key must not be read.
   __device__ int page(const AttentionParams& p, int key) const {
     if (key < first_key(p) || key >= end_key()) return -1;
-    return p.page_table[i64(index) * p.max_pages + p.page_index(key)];
+    return p.page_table.page(table_row, p.page_index(key));
   }
 
   // Whether every node sees all of the keys in [begin, end).

@@ -8,17 +8,19 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.arrays import ArrayView
 from kdtr.gpu.runtime.launch import c_struct
+from kdtr.gpu.runtime.page_table import PAGE_TABLE, page_table
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.spec.limits import INT32_MAX, MAX_GPU_POSITIONS
 from kdtr.spec.values import integer
 
 LOG2_E = math.log2(math.e)
 
-_POINTERS = "page_table prefix_len visibility num_nodes sinks output lse"
+_POINTERS = "prefix_len visibility num_nodes sinks output lse"
 PARAMS = c_struct(
     "AttentionParams",
     {
         "q q_rope keys values": (np.int64, 4),  # a pointer and three strides
+        "page_table": PAGE_TABLE,
         _POINTERS: np.uint64,
         "batch slots kv_heads group q_size key_size value_size": np.int32,
         "pages page_size max_pages": np.int32,
@@ -75,6 +77,7 @@ class Params:
 
         members = (
             *map(_pointer_and_strides, (self.q, self.q_rope, self.keys, self.values)),
+            page_table(plan),
             *plan.parameters(_POINTERS),
             *(batch, slots, kv_heads, group, self.q.shape[-1], sizes["C"], sizes["v_dim"]),
             *(min(sizes["pages"], INT32_MAX), page_size, sizes["max_pages"]),

@@ -202,7 +202,8 @@ __device__ inline void rescale_blocks(OutputAcc& acc, const float (&rescale)[kOu
 
 __device__ inline void attend(const AttentionParams& p, const StreamK& sk, const Segment& segment) {
   const Request request = {warp_uniform(segment.request.index), warp_uniform(segment.request.nodes),
-                           warp_uniform(segment.request.prefix)};
+                           warp_uniform(segment.request.prefix),
+                           warp_uniform(segment.request.table_row)};
   const int begin = warp_uniform(segment.begin), end = warp_uniform(segment.end);
   const int warp = warp_index(), key_part = KEY_PARTS > 1 ? warp / kSoftmaxWarps : 0,
             value_part = warp % VALUE_PARTS;

@@ -6,7 +6,8 @@
 // Defined by the launcher: UNIT, the bytes of one load or store; ROW_AXES, MAX_LAYOUTS, MAX_TENSORS
 // and MAX_NODES.
 
-#include "runtime/common.cuh"
+#include "runtime/page_table.cuh"
+#include "runtime/ptx/ptx.cuh"
 
 struct alignas(UNIT) Unit {
   char bytes[UNIT];
@@ -45,11 +46,9 @@ struct Move {
 };
 
 extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
-                                         const int* __restrict__ page_table,
-                                         const int* __restrict__ prefix_len,
-                                         const int* __restrict__ accepted_path,
-                                         const int* __restrict__ commit_len, int slots, int pages,
-                                         int page_size, int max_pages) {
+                                         const PageTable page_table, const Ints prefix_len,
+                                         const Ints accepted_path, const Ints commit_len, int slots,
+                                         int pages, int page_size, int max_pages) {
   constexpr int kStaged = 1536;
   static_assert(kStaged >= MAX_NODES);
   __shared__ Move moves[MAX_NODES];
@@ -58,9 +57,12 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   const i64 request = blockIdx.x;
   const Layout& layout = tensors.layouts[tensors.layout_of[blockIdx.y]];
   Unit* const data = tensors.data[blockIdx.y];
-  const int* path = accepted_path + request * slots;
+  const Ints path = accepted_path + request * slots;
+  pdl_wait();
+  pdl_launch_dependents();
   // Loaded before the length is known, so that the two loads' latencies overlap.
   const int first_node = path[min(int(threadIdx.x), slots - 1)];
+  const int table_row = page_table.row(request);
   const int prefix = prefix_len[request], length = clamp(commit_len[request], 0, slots);
 
   // Sets `row` to a node's offset in the tensor. Returns false if its position or page is out of
@@ -68,7 +70,7 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   const auto locate = [&](int node, i64& row) {
     const i64 position = i64(prefix) + node;
     if (node < 0 || prefix < 0 || position >= i64(max_pages) * page_size) return false;
-    const int page = page_table[request * max_pages + u32(position) / page_size];
+    const int page = page_table.page(table_row, u32(position) / page_size);
     row = page * layout.page_stride + u32(position) % page_size * layout.slot_stride;
     return in_range(page, pages);
   };

@@ -10,7 +10,9 @@ from kdtr.errors import InputError
 from kdtr.gpu.runtime.arrays import ArrayView, CudaArray, require_rows
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.page_table import PAGE_TABLE, page_table
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Compacted
 from kdtr.spec.cache import KV_COMPACT
 from kdtr.spec.limits import MAX_GPU_BUDGET
@@ -47,7 +49,10 @@ _DEFINES = (
     ("MAX_TENSORS", MAX_TENSORS),
     ("MAX_NODES", MAX_GPU_BUDGET + 1),
 )
-KERNELS = {unit: Kernel("cache/compact", (("UNIT", unit), *_DEFINES)) for unit in (1, 2, 4, 8, 16)}
+KERNELS = {
+    unit: Kernel("cache/compact", (("UNIT", unit), *_DEFINES), pdl=True)
+    for unit in (1, 2, 4, 8, 16)
+}
 
 
 class _Layout(NamedTuple):
@@ -113,8 +118,9 @@ def compact_launches(plan: Plan) -> list[Launch]:
     tensors = {name: (array.pointer, _layout(name, array)) for name, array in arrays.items()}
     # Layers that share a cache list it twice, and it must move only once.
     distinct = list(dict.fromkeys(tensors[name] for name in arrays if arrays[name].nbytes))
-    names = "page_table prefix_len accepted_path commit_len N pages page_size max_pages"
-    return [_launch(some, plan.sizes["B"], plan.parameters(names)) for some in _batches(distinct)]
+    names = "prefix_len accepted_path commit_len N pages page_size max_pages"
+    arguments = np.array([page_table(plan)], PAGE_TABLE), *plan.parameters(names)
+    return [_launch(some, plan.sizes["B"], arguments) for some in _batches(distinct)]
 
 
 def kv_compact(
@@ -124,6 +130,7 @@ def kv_compact(
     accepted_path: CudaArray,
     commit_len: CudaArray,
     *,
+    request_rows: CudaArray | None = None,
     out: object = None,
     stream: object = None,
 ) -> Compacted[Any]:
@@ -137,9 +144,9 @@ def kv_compact(
         prefix_len: [B] int32.
         accepted_path: [B, N] int32, from `tree_accept`.
         commit_len: [B] int32, the nodes of the path to keep.
+        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
 
     Returns:
         cache: [layers, pages, page_size, ...], the argument itself.
     """
-    plan = Plan(KV_COMPACT, locals())
-    return plan.run(compact_launches(plan), Compacted)
+    return run_op(KV_COMPACT, locals(), compact_launches, Compacted)

@@ -5,12 +5,11 @@
 
 #include "layouts/trees.cuh"
 
-extern "C" __global__ void layouts_dense(const int* __restrict__ num_nodes, int slots,
-                                         const u32* __restrict__ visibility,
-                                         const int* __restrict__ depths,
-                                         const int* __restrict__ prefix_len, int max_prefix,
-                                         int left_padded, int window, u32 hidden, u32 seen,
-                                         ENTRY* __restrict__ mask, i64* __restrict__ positions) {
+extern "C" __global__ void layouts_dense(const Ints num_nodes, int slots,
+                                         const u32* __restrict__ visibility, const Ints depths,
+                                         const Ints prefix_len, int max_prefix, int left_padded,
+                                         int window, u32 hidden, u32 seen, ENTRY* __restrict__ mask,
+                                         i64* __restrict__ positions) {
   const TreeView tree(num_nodes, slots);
   const int node = blockIdx.y;
   const i64 prefix = prefix_len ? clamp(prefix_len[blockIdx.x], 0, max_prefix) : 0;

@@ -3,11 +3,9 @@
 
 #include "runtime/common.cuh"
 
-extern "C" __global__ void layouts_sglang_accept(const int* __restrict__ accepted_path,
-                                                 const int* __restrict__ proposed,
-                                                 const int* __restrict__ commit_len, int slots,
-                                                 int width, int* predicts,
-                                                 int* __restrict__ accept_index,
+extern "C" __global__ void layouts_sglang_accept(const Ints accepted_path, const Ints proposed,
+                                                 const Ints commit_len, int slots, int width,
+                                                 int* predicts, int* __restrict__ accept_index,
                                                  int* __restrict__ accept_token_num) {
   const i64 request = blockIdx.x;
   const i64 first = request * slots;

@@ -4,10 +4,9 @@
 #include "layouts/trees.cuh"
 
 extern "C" __global__ void layouts_sglang_tree(
-    const int* __restrict__ num_nodes, int slots, const int* __restrict__ tokens,
-    const int* __restrict__ depths, const int* __restrict__ next_token,
-    const int* __restrict__ next_sibling, const int* __restrict__ prefix_len,
-    i64* __restrict__ draft_token, i64* __restrict__ positions, i64* __restrict__ retrive_index,
+    const Ints num_nodes, int slots, const Ints tokens, const Ints depths, const Ints next_token,
+    const Ints next_sibling, const Ints prefix_len, i64* __restrict__ draft_token,
+    i64* __restrict__ positions, i64* __restrict__ retrive_index,
     i64* __restrict__ retrive_next_token, i64* __restrict__ retrive_next_sibling) {
   const TreeView tree(num_nodes, slots);
   const i64 prefix = max(prefix_len[blockIdx.x], 0);

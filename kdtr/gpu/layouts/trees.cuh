@@ -11,18 +11,18 @@ struct TreeView {
   int slots;
   int count;
 
-  __device__ TreeView(const int* num_nodes, int slots)
+  __device__ TreeView(const Ints num_nodes, int slots)
       : first(i64(blockIdx.x) * slots),
         slots(slots),
         count(clamp(num_nodes[blockIdx.x], 0, slots)) {}
 
   __device__ int words() const { return ceil_div(slots, kWordBits); }
 
-  __device__ int value(const int* values, int node) const {
+  __device__ int value(const Ints values, int node) const {
     return node < count ? values[first + node] : 0;
   }
 
-  __device__ int link(const int* links, int node) const {
+  __device__ int link(const Ints links, int node) const {
     return node < count && in_range(links[first + node], count) ? links[first + node] : -1;
   }
 

@@ -7,7 +7,7 @@ struct PickMode {
   bool real, sampled;
   float scale;  // log2(e) / temperature
 
-  __device__ PickMode(const Logits& logits, int row, const int* num_nodes,
+  __device__ PickMode(const Logits& logits, int row, const Ints num_nodes,
                       const float* temperatures) {
     constexpr float kMaxScale = 3.4e38f;
     const int request = row / logits.rows;

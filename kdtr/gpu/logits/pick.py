@@ -7,6 +7,7 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Pick
 from kdtr.spec.logits import TARGET_PICK
 
@@ -50,5 +51,6 @@ def target_pick(
     Returns:
         target_predict: [B, N] int32, -1 in padding rows.
     """
-    plan = Plan(TARGET_PICK, locals())
-    return plan.run(pick_launches(plan, Rows(plan["logits"])), Pick)
+    return run_op(
+        TARGET_PICK, locals(), lambda plan: pick_launches(plan, Rows(plan["logits"])), Pick
+    )

@@ -15,7 +15,7 @@ __device__ inline int span_argmax(const Span& span) {
   return __reduce_min_sync(kAllLanes, token);
 }
 
-extern "C" __global__ void logits_pick_scan(const Logits logits, const int* __restrict__ num_nodes,
+extern "C" __global__ void logits_pick_scan(const Logits logits, const Ints num_nodes,
                                             const float* __restrict__ temperature,
                                             SoftmaxStats* __restrict__ span_stats) {
   const u32 warp = grid_warp(), row = warp / logits.spans;

@@ -58,8 +58,7 @@ __device__ inline int sample_token(const LogitRow& row, const SoftmaxStats* span
   return token + sample(kPartSize, mass, [&](int i) { return weight(row.at(token + i)); });
 }
 
-extern "C" __global__ void logits_pick_select(const Logits logits,
-                                              const int* __restrict__ num_nodes,
+extern "C" __global__ void logits_pick_select(const Logits logits, const Ints num_nodes,
                                               const float* __restrict__ temperature,
                                               const float* __restrict__ uniform,
                                               const SoftmaxStats* __restrict__ span_stats,

@@ -7,16 +7,17 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import TopK
 from kdtr.spec.logits import DRAFT_TOPK
 
-SELECT_THREADS = 512
+SELECT_THREADS = 1024
 
 
 def kernels(dtype: str) -> tuple[Kernel, Kernel]:
     return (
-        Kernel("logits/topk_scan", (("ELEMENT", dtype),)),
-        Kernel("logits/topk_select", (("ELEMENT", dtype), ("THREADS", SELECT_THREADS))),
+        Kernel("logits/topk_scan", (("ELEMENT", dtype),), pdl=True),
+        Kernel("logits/topk_select", (("ELEMENT", dtype), ("THREADS", SELECT_THREADS)), pdl=True),
     )
 
 
@@ -51,5 +52,6 @@ def draft_topk(
         top_log_probs: [B, D, k] float32, best first.
         top_token_ids: [B, D, k] int32.
     """
-    plan = Plan(DRAFT_TOPK, locals())
-    return plan.run(topk_launches(plan, Rows(plan["logits"])), TopK)
+    return run_op(
+        DRAFT_TOPK, locals(), lambda plan: topk_launches(plan, Rows(plan["logits"])), TopK
+    )

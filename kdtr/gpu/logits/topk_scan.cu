@@ -9,6 +9,8 @@ extern "C" __global__ void logits_topk_scan(const Logits logits,
                                             float* __restrict__ group_maxima) {
   constexpr int kGroupLanes = kGroupSize / kRunSize, kRunGroups = kWarpSize / kGroupLanes;
   const u32 warp = grid_warp(), row = warp / logits.spans;
+  pdl_wait();
+  pdl_launch_dependents();
   if (row >= logits.total_rows) return;
 
   const Span span(LogitRow(logits, row), warp % logits.spans);

@@ -23,9 +23,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
   const int first_group = threadIdx.x * kAtOnce;
   top.clear();
   pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
+  pdl_launch_dependents();
 
   // Loaded first, so that its latency overlaps that of the row max.
-  const Vector<float> first_maxima = load_vector(maxima + first_group * (first_group < group_count));
+  const Vector<float> first_maxima =
+      load_vector(maxima + first_group * (first_group < group_count));
   if (threadIdx.x >= THREADS - kWarpSize) {
     const SoftmaxStats combined = combine(span_stats + index * logits.spans, logits.spans, kLog2E);
     if (lane_index() == 0) row_stats = combined;
@@ -39,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
       const Vector<float> some = first == first_group ? first_maxima : load_vector(maxima + first);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < group_count) visit(some.at[i], (first + i + 1) * kGroupSize - 1 - row.shift);
+        if (first + i < group_count)
+          visit(some.at[i], (first + i + 1) * kGroupSize - 1 - row.shift);
       }
     }
   };

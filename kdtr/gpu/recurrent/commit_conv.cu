@@ -12,10 +12,8 @@ struct ConvLayers {
 };
 
 extern "C" __global__ void recurrent_commit_conv(const __grid_constant__ ConvLayers layers,
-                                                 const ConvShape shape,
-                                                 const int* __restrict__ state_slots,
-                                                 const int* __restrict__ accepted_path,
-                                                 const int* __restrict__ commit_len) {
+                                                 const ConvShape shape, const Ints state_slots,
+                                                 const Ints accepted_path, const Ints commit_len) {
   pdl_wait();
   pdl_launch_dependents();
   const i64 request = blockIdx.x, channel = (i64(blockIdx.y) * blockDim.x + threadIdx.x) * WIDTH;

@@ -20,6 +20,7 @@ from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import ConvState, LayerOutput
 from kdtr.spec import Field
 from kdtr.spec.recurrent import COMMIT_CONV, VERIFY_CONV
@@ -140,8 +141,7 @@ def verify_conv(
     Returns:
         output: [B, N, C] in the type of `x`.
     """
-    plan = ConvPlan(VERIFY_CONV, locals())
-    return plan.run(verify_conv_launches(plan), LayerOutput)
+    return run_op(VERIFY_CONV, locals(), verify_conv_launches, LayerOutput, ConvPlan)
 
 
 def commit_conv(
@@ -169,5 +169,4 @@ def commit_conv(
     Returns:
         conv_state: [layers, slots, C, history], the argument itself.
     """
-    plan = ConvPlan(COMMIT_CONV, locals())
-    return plan.run(commit_conv_launches(plan), ConvState)
+    return run_op(COMMIT_CONV, locals(), commit_conv_launches, ConvState, ConvPlan)

@@ -20,6 +20,7 @@ from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import DeltaState, LayerOutput
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.recurrent import COMMIT_DELTA_RULE, VERIFY_DELTA_RULE
@@ -195,8 +196,7 @@ def verify_delta_rule(
     Returns:
         output: [B, N, HV, CV] in the type of `v`.
     """
-    plan = Plan(VERIFY_DELTA_RULE, locals())
-    return plan.run(verify_delta_launches(plan), LayerOutput)
+    return run_op(VERIFY_DELTA_RULE, locals(), verify_delta_launches, LayerOutput)
 
 
 def commit_delta_rule(
@@ -231,5 +231,4 @@ def commit_delta_rule(
     Returns:
         state: [layers, slots, HV, CV, CK], the argument itself.
     """
-    plan = Plan(COMMIT_DELTA_RULE, locals())
-    return plan.run(commit_delta_launches(plan), DeltaState)
+    return run_op(COMMIT_DELTA_RULE, locals(), commit_delta_launches, DeltaState)

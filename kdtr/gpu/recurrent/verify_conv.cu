@@ -14,8 +14,8 @@ __device__ inline float silu(float value) {
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
     recurrent_verify_conv(const ConvLayer layer, const ConvShape shape,
                           const T* __restrict__ weight, const T* __restrict__ bias,
-                          const int* __restrict__ state_slots, const int* __restrict__ parents,
-                          const int* __restrict__ num_nodes, T* __restrict__ output) {
+                          const Ints state_slots, Ints parents, const Ints num_nodes,
+                          T* __restrict__ output) {
   pdl_wait();
   pdl_launch_dependents();
   const i64 request = blockIdx.x;
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
   int node = blockIdx.z * WARPS + threadIdx.x / kWarpSize;
   if (channel >= shape.channels || node >= shape.nodes) return;
   const T* const x = layer.x + request * shape.x[0] + channel;
-  parents += request * shape.nodes;
+  parents = parents + request * shape.nodes;
 
   const int slot = state_slots[request];
   const int count = live_nodes(num_nodes[request], shape.nodes, slot, shape.slots);

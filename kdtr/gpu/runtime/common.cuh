@@ -42,6 +42,24 @@ __device__ inline Vector<T> load_vector(const T* from) {
   return vector;
 }
 
+// An argument's integers, which may be int32 or int64. For int64 the launcher sets the address's
+// lowest bit, and only each element's low word is read.
+struct Ints {
+  char* tagged;
+
+  __device__ bool wide() const { return reinterpret_cast<u64>(tagged) & 1; }
+  __device__ int* address() const { return reinterpret_cast<int*>(tagged - wide()); }
+  __device__ explicit operator bool() const { return tagged; }
+  __device__ Ints operator+(i64 count) const { return {tagged + count * (4 << wide())}; }
+  __device__ int operator[](i64 index) const { return *(*this + index).address(); }
+
+  __device__ void store(i64 index, int value) const {
+    int* const at = (*this + index).address();
+    at[0] = value;
+    if (wide()) at[1] = value >> 31;
+  }
+};
+
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 
 __device__ inline int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }

@@ -45,10 +45,14 @@ def checked(answer: tuple[Any, ...]) -> Any:
     return answer[1] if len(answer) > 1 else None
 
 
-def is_torch(value: object, kind: str) -> bool:
-    """Whether `value` is a `torch.<kind>`, found out without importing torch."""
+def is_torch_type(given: type, kind: str) -> bool:
+    """Whether `given` is `torch.<kind>` or a subclass, found out without importing torch."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, getattr(torch, kind))
+    return torch is not None and issubclass(given, getattr(torch, kind))
+
+
+def is_torch(value: object, kind: str) -> bool:
+    return is_torch_type(type(value), kind)
 
 
 @contextmanager

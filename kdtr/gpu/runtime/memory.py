@@ -1,12 +1,15 @@
 """Outputs and workspaces, also while a CUDA graph is being captured."""
 
+import threading
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kdtr.gpu.runtime.device import checked, driver, load_cupy, using
 
 # A graph keeps raw pointers, and nothing tells us when it is destroyed.
 _allocated_under_capture: list[Any] = []
-_captured_scratch: dict[tuple[int, int], Any] = {}  # by capture and stream
+# By device, stream, and the capture or else the thread.
+_scratch: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 
 
 def allocate(shape: tuple[int, ...], dtype: str, device: int, stream: Any) -> Any:
@@ -28,15 +31,16 @@ def allocate(shape: tuple[int, ...], dtype: str, device: int, stream: Any) -> An
 def scratch(size: int, device: int, stream: Any) -> Any:
     """`size` bytes for one call's launches on `stream`.
 
-    A graph's memory is never freed, so the calls that one capture puts on one stream, which run one
-    after another, share theirs.
+    The calls that one thread or one capture puts on a stream run one after another, so they share
+    theirs. It lasts as long as a cached call holds it, or for good if a graph may.
     """
+    owner: object = threading.current_thread()
     with using(device):
-        if not stream.is_capturing():
-            return allocate((size,), "uint8", device, stream)
-        status, _, capture, *_ = driver().cuStreamGetCaptureInfo(stream.ptr)
-    checked((status,))
-    key = int(capture), stream.ptr
-    if key not in _captured_scratch or _captured_scratch[key].size < size:
-        _captured_scratch[key] = allocate((size,), "uint8", device, stream)
-    return _captured_scratch[key]
+        if stream.is_capturing():
+            status, _, capture, *_ = driver().cuStreamGetCaptureInfo(stream.ptr)
+            checked((status,))
+            owner = int(capture)
+    array = _scratch.get(key := (device, stream.ptr, owner))
+    if array is None or array.size < size:
+        array = _scratch[key] = allocate((size,), "uint8", device, stream)
+    return array

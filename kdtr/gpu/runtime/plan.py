@@ -13,6 +13,7 @@ from kdtr.gpu.runtime.launch import Launch, bind, launch_all
 from kdtr.gpu.runtime.memory import allocate, scratch
 from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.spec import Call, Field, OpSpec, Role
+from kdtr.spec.engine import engine_spec
 from kdtr.spec.values import bind_axes, integer
 
 Result = TypeVar("Result")
@@ -45,6 +46,9 @@ class Plan(Call):
 
     def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
         load_cupy()
+        spec = engine_spec(spec, arguments)
+        self.allocated = False  # whether an output needed a new buffer
+        self.scratch: Any = None  # the workspace, if kdtr supplies it
         out = _out_buffers(spec, arguments.get("out"))
         self._workspace = arguments.get("workspace")
         given = {
@@ -62,6 +66,7 @@ class Plan(Call):
         self.stream = resolve_stream(arguments.get("stream"), self.device, self.uses_torch)
 
         super().__init__(spec, arguments)
+        self._wide: set[str] = set()  # int64 arguments, which kernels read in place of int32
         for field in spec.inputs:
             self.check_input(field)
         self.outputs = {
@@ -76,9 +81,12 @@ class Plan(Call):
 
     def check_input(self, field: Field) -> None:
         for label, array in self.arrays.get(field.name, {}).items():
-            self.check_type(field, label, array)
+            if array.dtype == "int64" and field.type_names == ("int32",):
+                self._wide.add(field.name)
+            else:
+                self.check_type(field, label, array)
             if field.role is not Role.BYTES:
-                require_rows(label, array, strided=field.strided)
+                require_rows(label, array, strided=field.strided or bool(field.indexes))
 
     def _output(self, field: Field, buffer: Any, argument: Any) -> Any:
         name, label = field.name, f"out[{field.name!r}]"
@@ -88,6 +96,7 @@ class Plan(Call):
             return argument
         shape = self.shape(field)
         if buffer is None:
+            self.allocated = True
             buffer = allocate(shape, self.type_name(field), self.device, self.stream)
             array = view(label, buffer, self.device, self.stream)
         else:
@@ -102,7 +111,7 @@ class Plan(Call):
     def workspace(self, size: int) -> int:
         """The address of `size` bytes of scratch memory: the argument `workspace`, if given."""
         if self._workspace is None:
-            self._workspace = scratch(size, self.device, self.stream)
+            self._workspace = self.scratch = scratch(size, self.device, self.stream)
         array = self.array(None, "workspace", self._workspace)
         require_rows("workspace", array)
         if array.nbytes < size:
@@ -116,7 +125,10 @@ class Plan(Call):
         self._workspace = allocate((size,), "uint8", self.device, self.stream)
 
     def parameters(self, names: str) -> tuple[np.generic, ...]:
-        """Kernel arguments by name: arrays as pointers, null if left out, and sizes as int32."""
+        """Kernel arguments by name: sizes as int32, and arrays as pointers, null if left out.
+
+        A kernel must take an integer argument as `Ints`.
+        """
         return tuple(map(self._parameter, names.split()))
 
     def _parameter(self, name: str) -> np.generic:
@@ -124,7 +136,7 @@ class Plan(Call):
         value = self.sizes[name] if is_size else self[name]
         if isinstance(value, int):
             return np.int32(integer(name, value))
-        return np.uint64(0 if value is None else value.pointer)
+        return np.uint64(0 if value is None else value.pointer | (name in self._wide))
 
     def result(self, result_type: type[Result]) -> Result:
         """The outputs that the dataclass `result_type` names."""

@@ -23,8 +23,8 @@ from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Commit, Draft
 from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep, further_commits
 
-POSITIONS = Kernel("step/positions")
-ADVANCE = Kernel("step/advance")
+POSITIONS = Kernel("step/positions", pdl=True)
+ADVANCE = Kernel("step/advance", pdl=True)
 THREADS = 128
 
 

@@ -5,7 +5,7 @@
 // Links are not trusted: every index is range-checked and every loop is bounded by the node count.
 // Defined by the launcher: MAX_NODES.
 
-#include "runtime/common.cuh"
+#include "runtime/ptx/ptx.cuh"
 
 struct alignas(8) Sibling {
   int token;
@@ -23,19 +23,21 @@ __device__ inline int find_child(const Sibling* siblings, int count, int child, 
   return found;
 }
 
-extern "C" __global__ void tree_accept(
-    const int* __restrict__ tokens, const int* __restrict__ next_token,
-    const int* __restrict__ next_sibling, const int* __restrict__ num_nodes,
-    const int* __restrict__ target_predict, const int* __restrict__ stop_tokens,
-    const int* __restrict__ max_commit, int slots, int num_stop_tokens,
-    int* __restrict__ accepted_path, int* __restrict__ accept_len, int* __restrict__ proposed,
-    int* __restrict__ commit_len) {
+extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
+                                       const Ints next_sibling, const Ints num_nodes,
+                                       const Ints target_predict, const Ints stop_tokens,
+                                       const Ints max_commit, int slots, int num_stop_tokens,
+                                       int* __restrict__ accepted_path,
+                                       int* __restrict__ accept_len, int* __restrict__ proposed,
+                                       int* __restrict__ commit_len) {
   __shared__ Sibling siblings[MAX_NODES];
   __shared__ int predicted[MAX_NODES];
   __shared__ int step[MAX_NODES];  // each node's first child, and then the one that the walk takes
   __shared__ int path[MAX_NODES];
   __shared__ int path_length, committed;
 
+  pdl_wait();
+  pdl_launch_dependents();
   const i64 request = blockIdx.x;
   const i64 start = request * slots;
   const int limit = max_commit ? max_commit[request] : slots;

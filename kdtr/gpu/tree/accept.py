@@ -6,11 +6,12 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Acceptance
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_ACCEPT
 
-KERNEL = Kernel("tree/accept", (("MAX_NODES", MAX_GPU_BUDGET + 1),))
+KERNEL = Kernel("tree/accept", (("MAX_NODES", MAX_GPU_BUDGET + 1),), pdl=True)
 MAX_THREADS = 1024
 
 
@@ -52,5 +53,4 @@ def tree_accept(
         accepted_path, proposed: [B, N] int32.
         accept_len, commit_len: [B] int32.
     """
-    plan = Plan(TREE_ACCEPT, locals())
-    return plan.run(accept_launches(plan), Acceptance)
+    return run_op(TREE_ACCEPT, locals(), accept_launches, Acceptance)

@@ -8,6 +8,7 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Tree
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD
@@ -81,5 +82,4 @@ def tree_build(
         scores: [B, N] float64.
         visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
-    plan = Plan(TREE_BUILD, locals())
-    return plan.run(build_launches(plan), Tree)
+    return run_op(TREE_BUILD, locals(), build_launches, Tree)

@@ -1,7 +1,7 @@
 """The build and accept kernels back to back."""
 
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
-from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.accept import accept_launches
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Step
@@ -43,5 +43,6 @@ def greedy_step(
         accepted_path, proposed: [B, N] int32.
         accept_len, commit_len: [B] int32.
     """
-    plan = Plan(GREEDY_STEP, locals())
-    return plan.run(build_launches(plan) + accept_launches(plan), Step)
+    return run_op(
+        GREEDY_STEP, locals(), lambda plan: build_launches(plan) + accept_launches(plan), Step
+    )

@@ -44,7 +44,7 @@ class ndarray(np.ndarray):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data)
+        return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
 
     def get(self):
         return np.array(self)

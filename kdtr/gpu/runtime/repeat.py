@@ -1,0 +1,101 @@
+"""Repeats a call without planning it again, which would take longer than its kernels.
+
+A plan depends only on the scalars and on each array's device, address, type, shape and strides. So
+a call that agrees with an earlier one in all of those passes the same checks and needs the same
+launches, even if the arrays are new ones at reused addresses. Each thread has its own cache, which
+keeps none of the caller's arrays alive.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kdtr.gpu.runtime.device import is_torch_type, load_cupy
+from kdtr.gpu.runtime.launch import BoundLaunch, Launch, bind, launch_all
+from kdtr.gpu.runtime.plan import Plan, Result
+from kdtr.gpu.runtime.streams import resolve_stream
+from kdtr.spec import OpSpec
+
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
+
+MOST_CALLS = 2048  # for each thread; a step makes a few for each layer
+
+
+class _Repeatable(NamedTuple):
+    launches: list[BoundLaunch]
+    device: int
+    uses_torch: bool
+    outputs: tuple[str, ...]
+    scratch: Any  # kdtr's own workspace, if any, which serves only `stream`
+    stream: int
+
+
+class _Cache(threading.local):
+    def __init__(self) -> None:
+        self.calls: OrderedDict[Hashable, _Repeatable] = OrderedDict()
+
+
+_cache = _Cache()
+
+
+def _no_key(value: Any) -> Hashable:
+    raise TypeError(f"a {type(value).__name__} has no cheap description")
+
+
+def _keys(values: Iterable[Any]) -> Hashable:
+    return tuple([None if each is None else _key_of(type(each))(each) for each in values])
+
+
+@functools.lru_cache(maxsize=256)
+def _key_of(kind: type) -> Callable[[Any], Hashable]:
+    if issubclass(kind, int | float | np.generic):
+        return lambda scalar: (kind, scalar)
+    if is_torch_type(kind, "Tensor"):
+        return lambda t: (t.data_ptr(), t.shape, t.stride(), t.dtype, t.get_device())
+    if issubclass(kind, load_cupy().ndarray):
+        return lambda a: (a.data.ptr, a.shape, a.strides, a.dtype, a.data.device_id)
+    if issubclass(kind, list | tuple):
+        return _keys
+    return _no_key
+
+
+def run_op(
+    spec: OpSpec,
+    arguments: Mapping[str, Any],
+    launches: Callable[[AnyPlan], Iterable[Launch]],
+    result_type: type[Result],
+    plan_type: type[AnyPlan] = Plan,  # type: ignore[assignment]
+) -> Result:
+    """Check a launcher's `arguments`, and launch. The call is cached if `out` has every output."""
+    values, calls, key = dict(arguments), _cache.calls, None
+    out, given_stream = values.pop("out"), values.pop("stream")
+    buffers = out if type(out) is dict else vars(out) if dataclasses.is_dataclass(out) else None
+    if buffers is not None:
+        try:
+            key = spec, type(out), *buffers, _keys(values.values()), _keys(buffers.values())
+        except (TypeError, RuntimeError):  # planning will say what is wrong, if anything is
+            key = None
+    if known := calls.get(key):
+        stream = resolve_stream(given_stream, known.device, known.uses_torch)
+        if known.scratch is None or (stream.ptr == known.stream and not stream.is_capturing()):
+            calls.move_to_end(key)
+            launch_all(known.launches, known.device, stream)
+            return result_type(*[values.get(name, buffers.get(name)) for name in known.outputs])  # type: ignore[union-attr]
+
+    plan = plan_type(spec, arguments)
+    bound = bind(launches(plan), plan.device)
+    launch_all(bound, plan.device, plan.stream)
+    # A graph's scratch memory is the graph's alone.
+    if key and not plan.allocated and (plan.scratch is None or not plan.stream.is_capturing()):
+        outputs = tuple(field.name for field in dataclasses.fields(result_type))  # type: ignore[arg-type]
+        calls[key] = _Repeatable(
+            bound, plan.device, plan.uses_torch, outputs, plan.scratch, plan.stream.ptr
+        )
+        if len(calls) > MOST_CALLS:
+            calls.popitem(last=False)
+    return plan.result(result_type)

@@ -1,0 +1,164 @@
+"""Makes a torch custom operator from an op's spec."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdtr import gpu, reference
+from kdtr.spec import Call, Field, OpSpec, Role
+from kdtr.spec.engine import ENGINE_ARRAYS, engine_spec, plain_arguments
+from kdtr.spec.values import to_numpy
+
+Arguments = Mapping[str, Any]
+
+LIBRARY = torch.library.Library("kdtr", "DEF")
+LIBRARY_ONLY = "out", "stream", "workspace", "portable"  # torch's allocator and stream stand in
+
+
+class _Sizes(dict[str, Any]):
+    """Axes and integer scalars, unchecked, so that they may be symbolic while torch traces."""
+
+    def __init__(self, operator: "_Operator", arguments: Arguments) -> None:
+        self._operator, self._arguments = operator, arguments
+
+    def __missing__(self, name: str) -> Any:
+        if (size := self._arguments.get(name)) is None:
+            if name in self._operator.spec.derived:
+                size = self._operator.spec.derived[name](self)
+            else:
+                argument, axis = self._operator.axes[name]
+                size = self._arguments[argument].shape[axis]
+        self[name] = size
+        return size
+
+
+class _Operator:
+    def __init__(self, spec: OpSpec) -> None:
+        self.spec, self.launcher = spec, getattr(gpu, spec.name)
+        self.signature = inspect.signature(self.launcher)
+        self.result_type = typing.get_origin(self.signature.return_annotation)
+        self.parameters = [
+            each for name, each in self.signature.parameters.items() if name not in LIBRARY_ONLY
+        ]
+        self.names = [each.name for each in self.parameters]
+        self.fields = {field.name: field for field in (*ENGINE_ARRAYS, *spec.inputs)}
+        self.outputs = [field.name for field in dataclasses.fields(self.result_type)]
+        self.changed = [name for name in self.outputs if name in self.fields]
+        outputs = {field.name: field for field in spec.outputs}
+        self.new = [
+            (field.name, field.axes.split(), field.typed_by, _dtype(field))
+            for field in (outputs[name] for name in self.outputs if name not in self.changed)
+        ]
+        self.axes = {  # where to read each size: the first argument that has the axis
+            axis: (field.name, index)
+            for field in reversed(spec.inputs)
+            for index, axis in enumerate(field.axes.split())
+        }
+
+    def schema(self, layers: bool) -> str:
+        """With `layers`, each argument that may come as a sequence of layers is a list."""
+        declared = []
+        for parameter in self.parameters:
+            field = self.fields[parameter.name]
+            kind = {"b": "bool", "i": "SymInt", "f": "float"}.get(np.dtype(field.dtype).kind)
+            if field.axes:
+                kind = "Tensor" + "(a!)" * (field.name in self.changed)
+                kind += "[]" * (layers and field.layered)
+            default = f"={parameter.default}" * (parameter.default is not parameter.empty)
+            declared.append(f"{kind}{'?' * (parameter.default is None)} {field.name}{default}")
+        return f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(self.new))})"
+
+    def allocate(self, arguments: Arguments) -> dict[str, torch.Tensor]:
+        sizes, first = _Sizes(self, arguments), arguments[self.names[0]]
+        try:
+            return {
+                name: first.new_empty(
+                    [sizes[axis] for axis in axes],
+                    dtype=arguments[typed_by].dtype if typed_by else dtype,
+                )
+                for name, axes, typed_by, dtype in self.new
+            }
+        except (IndexError, RuntimeError):
+            Call(engine_spec(self.spec, arguments), arguments)  # names the wrong shape or scalar
+            raise
+
+    def fake(self, *values: Any) -> Any:
+        return _returned(self.allocate(dict(zip(self.names, values, strict=False))))
+
+    def cuda(self, *values: Any) -> Any:
+        arguments = dict(zip(self.names, values, strict=False))
+        out = self.allocate(arguments)
+        self.launcher(**arguments, out=out)
+        self._count_changes(arguments)
+        return _returned(out)
+
+    def cpu(self, *values: Any) -> Any:
+        arguments = dict(zip(self.names, values, strict=False))
+        on_host = dict(arguments)
+        for name in self.changed:  # numpy views, through which the reference changes the tensors
+            value = arguments[name]
+            is_list = isinstance(value, list)
+            on_host[name] = [to_numpy(name, v) for v in value] if is_list else to_numpy(name, value)
+        result = getattr(reference, self.spec.name)(**plain_arguments(self.spec, on_host))
+        out = self.allocate(arguments)
+        for name, tensor in out.items():
+            array = to_numpy(name, tensor)
+            array[...] = getattr(result, name).view(array.dtype)
+        self._count_changes(arguments)
+        return _returned(out)
+
+    def _count_changes(self, arguments: Arguments) -> None:
+        """Autograd finds out from a tensor's version that what it saved was overwritten."""
+        for name in self.changed:
+            torch.autograd.graph.increment_version(arguments[name])
+
+
+def _dtype(field: Field) -> torch.dtype:
+    """torch has few operations on uint32, so a mask holds the same bits as int32."""
+    return getattr(torch, "int32" if field.role is Role.MASK else field.type_names[0])
+
+
+def _returned(out: dict[str, torch.Tensor]) -> Any:
+    tensors = tuple(out.values())
+    return tensors if len(tensors) > 1 else tensors[0] if tensors else None
+
+
+def define(spec: OpSpec) -> Callable[..., Any]:
+    """Register `torch.ops.kdtr.<name>`, and return a function that names its results."""
+    operator = _Operator(spec)
+    layered = [field.name for field in spec.inputs if field.layered]
+    for overload in ("", ".layers")[: 1 + bool(layered)]:
+        name = spec.name + overload
+        LIBRARY.define(name + operator.schema(bool(overload)), tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, operator.cuda, "CUDA")
+        LIBRARY.impl(name, operator.cpu, "CPU")
+        torch.library.register_fake(f"kdtr::{name}", operator.fake, lib=LIBRARY)
+    overloads = getattr(torch.ops.kdtr, spec.name)
+    names, changed, count = operator.names, operator.changed, len(operator.new)
+    default, result_type = overloads.default, operator.result_type
+
+    def returns_results(*args: Any, **kwargs: Any) -> Any:
+        tensors = default(*args, **kwargs)
+        return result_type(*tensors) if count > 1 else result_type(tensors)
+
+    def changes_in_place(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        result = result_type(*[given[name] for name in changed])
+        if not any(isinstance(given.get(name), (list, tuple)) for name in layered):
+            default(*args, **kwargs)
+            return result
+        for name in layered:
+            if isinstance(given.get(name), torch.Tensor):
+                given[name] = given[name].unbind()
+        overloads.layers(**given)
+        return result
+
+    function: Any = changes_in_place if changed else returns_results
+    function.__name__ = function.__qualname__ = spec.name
+    function.__doc__ = operator.launcher.__doc__
+    return function  # type: ignore[no-any-return]

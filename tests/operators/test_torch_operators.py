@@ -1,0 +1,146 @@
+"""`kdtr.torch`: the references on CPU tensors, and the kernels on CUDA tensors."""
+
+import numpy as np
+import pytest
+from device import assert_exact, fetch, golden
+from model_extra import require_packages
+
+from kdtr import InputError
+from kdtr.fixtures.op import keywords
+from kdtr.fixtures.registry import OPS
+
+require_packages()
+
+import torch  # noqa: E402
+
+import kdtr.torch  # noqa: E402
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+IN_PLACE = {name: op.spec.outputs[0].name for name, op in OPS.items() if op.spec.outputs[0].layered}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def device(request):
+    torch.compiler.reset()
+    return request.param
+
+
+def tensors(inputs, device):
+    def tensor(array):
+        dtype = getattr(torch, array.dtype.name.replace("uint32", "int32"))
+        return torch.from_numpy(array.copy().view(np.uint8)).view(dtype).to(device)
+
+    values = keywords(inputs).items()
+    return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in values}
+
+
+def assert_right(expected, result):
+    outputs = fetch(result)
+    if "visibility" in outputs:
+        outputs["visibility"] = outputs["visibility"].view(np.uint32)
+    assert_exact(expected, outputs)
+
+
+def as_layers(op, arguments):
+    layered = {field.name for field in OPS[op].spec.inputs if field.layered}
+    return {k: [x.clone() for x in v] if k in layered else v for k, v in arguments.items()}
+
+
+def test_every_op_is_there():
+    assert sorted(kdtr.torch.__all__) == sorted(OPS)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck(op, device):
+    arguments = tensors(golden(f"{op}/default").inputs, device)
+    # opcheck compares results, and NaN in unused slots would equal nothing.
+    for value in arguments.values():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            value.nan_to_num_()
+    overloads = getattr(torch.ops.kdtr, op)
+    torch.library.opcheck(overloads.default, (), arguments)
+    if op in IN_PLACE:
+        torch.library.opcheck(overloads.layers, (), as_layers(op, arguments))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_it_traces_whole_and_gives_the_goldens(op, device):
+    expected, function = golden(f"{op}/default"), getattr(kdtr.torch, op)
+    assert_right(expected, function(**tensors(expected.inputs, device)))
+    backend = "inductor" if device == "cuda" else "aot_eager"  # the CPU's needs a C++ compiler run
+    compiled = torch.compile(lambda given: function(**given), fullgraph=True, backend=backend)
+    assert_right(expected, compiled(tensors(expected.inputs, device)))
+
+
+@pytest.mark.parametrize("op", IN_PLACE)
+def test_a_pool_may_come_as_a_list_of_layers(op, device):
+    expected, name = golden(f"{op}/default"), IN_PLACE[op]
+    arguments = tensors(expected.inputs, device)
+    layers = arguments[name] = [layer.clone() for layer in arguments[name]]
+    versions = [layer._version for layer in layers]
+    assert_right(expected, getattr(kdtr.torch, op)(**arguments))
+    assert all(layer._version > old for layer, old in zip(layers, versions, strict=True))
+
+
+def test_engine_arrays_are_taken(device):
+    expected = golden("verify_attn_mla/ragged")
+    arguments = tensors(expected.inputs, device)
+    q, rows = arguments["q"], torch.arange(len(arguments["q"]), device=device).flip(0)
+    cut = arguments["v_dim"]
+    arguments |= {"q": q[..., :cut], "q_rope": q[..., cut:].clone(), "request_rows": rows}
+    arguments["page_table"] = arguments["page_table"].long().flip(0)
+    assert_right(expected, kdtr.torch.verify_attn_mla(**arguments))
+
+
+def step(draft_logits, root_token, target_logits, cache, page_table, prefix_len):
+    top = kdtr.torch.draft_topk(draft_logits, 3)
+    tree = kdtr.torch.tree_build(top.top_log_probs, top.top_token_ids, root_token, 8)
+    picks = kdtr.torch.target_pick(target_logits).target_predict
+    links = tree.next_token, tree.next_sibling
+    path = kdtr.torch.tree_accept(tree.tokens, *links, tree.num_nodes, picks)
+    kdtr.torch.kv_compact(cache, page_table, prefix_len, path.accepted_path, path.commit_len)
+    return path.proposed, tree.visibility
+
+
+def step_arguments(seed, batch, device):
+    torch.manual_seed(seed)
+    with torch.device(device):
+        cache = [torch.randint(99, (4 * batch, 4, 2)).float() for _ in range(2)]
+        table, zeros = torch.randperm(4 * batch).view(batch, 4), torch.zeros(batch).long()
+        return torch.randn(batch, 3, 3), zeros, torch.randn(batch, 9, 3), cache, table, zeros + 3
+
+
+def test_one_trace_serves_every_batch_size(device):
+    graphs = []
+    compiled = torch.compile(
+        step, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for batch in (5, 6, 7):
+        found, wanted = (f(*step_arguments(0, batch, device)) for f in (compiled, step))
+        torch.testing.assert_close(found, wanted)
+    assert len(graphs) == 1
+
+
+def test_a_step_compiles_with_reduce_overhead(device):
+    compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead")
+    cache = step_arguments(0, 4, device)[3]
+    for layer in cache:
+        torch._dynamo.mark_static_address(layer)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for seed in range(5):  # a warm-up, a capture and replays
+        arguments = step_arguments(seed, 4, device)
+        torch._foreach_copy_(cache, arguments[3])
+        found = compiled(*arguments[:3], cache, *arguments[4:])
+        torch.testing.assert_close(found, step(*arguments))
+        torch.testing.assert_close(cache, arguments[3])
+    if device == "cuda":
+        assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "message"),
+    [((2, 8), 3, "logits has shape"), ((8,), 3, "logits has shape"), ((1, 2, 8), -1, "k must be")],
+)
+def test_a_wrong_argument_is_named(device, shape, k, message):
+    with pytest.raises(InputError, match=message):
+        kdtr.torch.draft_topk(torch.zeros(shape, device=device), k)
