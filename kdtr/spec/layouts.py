@@ -1,5 +1,6 @@
 """Trees and accept results in other engines' layouts. Their inputs are an op's result's fields."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,13 +24,16 @@ INFINITE_BIAS = np.array([-np.inf, 0], np.float32)
 
 
 def from_result(spec: OpSpec, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments`, and the spec's other inputs from the result that is the argument `name`."""
-    result = arguments[name]
-    wanted = [field.name for field in spec.inputs if field.name not in arguments]
-    if missing := [field for field in wanted if not hasattr(result, field)]:
-        kind = type(result).__name__
-        raise InputError(f"{name} must be a result with the field {missing[0]}, not {kind}")
-    return {**arguments, **{field: getattr(result, field) for field in wanted}}
+    """`arguments`, with the result `name` replaced by the spec's inputs that it holds."""
+    given = dict(arguments)
+    result = given.pop(name)
+    for field in spec.inputs:
+        if field.name not in given:
+            if not hasattr(result, field.name):
+                kind = type(result).__name__
+                raise InputError(f"{name} must be a result with the field {field.name}, not {kind}")
+            given[field.name] = getattr(result, field.name)
+    return given
 
 
 def _of_tree(name: str, inputs: tuple[Field, ...], *outputs: Field) -> OpSpec:
@@ -83,6 +87,11 @@ def transformers_form(dtype: object) -> tuple[OpSpec, HostArray]:
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in _MASK_TYPES:
         raise InputError(f"dtype is {name}, but should be {' or '.join(_MASK_TYPES)}")
+    return _transformers_form(name)
+
+
+@functools.cache
+def _transformers_form(name: str) -> tuple[OpSpec, HostArray]:
     lowest = float(ml_dtypes.finfo(name).min)  # type: ignore[no-untyped-call]
     spec = _of_tree(
         "transformers_inputs",

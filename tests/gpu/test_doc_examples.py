@@ -28,3 +28,9 @@ def test_sglangs_layouts(cupy):
     full = run_example("docs/engines.md", "sglang_tree", tree=tree, prefix_len=prefix_len)["full"]
     wanted = layouts.sglang_full_mask(reference.tree_build(**TABLE, budget=3), [5], 8192)
     np.testing.assert_array_equal(full.mask.get(), wanted.mask)
+
+
+@pytest.mark.hardware
+def test_the_step_in_a_loop(torch):
+    prefix_len = run_example("docs/gpu.md", "step.commit")["prefix_len"]
+    assert (prefix_len.cpu() >= torch.tensor([110, 17])).all()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from device import assert_exact, fetch, golden
+from doc_examples import run_example
 from model_extra import require_packages
 
 from kdtr import InputError
@@ -144,3 +145,12 @@ def test_a_step_compiles_with_reduce_overhead(device):
 def test_a_wrong_argument_is_named(device, shape, k, message):
     with pytest.raises(InputError, match=message):
         kdtr.torch.draft_topk(torch.zeros(shape, device=device), k)
+
+
+def test_the_readmes_example():
+    try:
+        example = run_example("README.md", "kdtr.torch")
+    finally:
+        torch.set_default_device(None)
+    assert example["prefix_len"].is_cuda == torch.cuda.is_available()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]

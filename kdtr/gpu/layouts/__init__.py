@@ -14,6 +14,7 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan, Result
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.layouts.results import (
     RaggedMask,
     SglangAccept,
@@ -54,11 +55,13 @@ def _window(plan: Plan) -> np.int32:
 
 
 def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:
-    plan = Plan(form.spec, spec.from_result(form.spec, "tree", arguments))
-    inputs = plan.parameters("num_nodes N visibility prefix_len max_prefix B")
-    parameters = (*inputs, _window(plan), *plan.parameters("mask indptr"))
-    grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset to write
-    return plan.run([Launch(RAGGED[form], grid, THREADS, parameters)], RaggedMask)
+    def launches(plan: Plan) -> list[Launch]:
+        inputs = plan.parameters("num_nodes N visibility prefix_len max_prefix B")
+        parameters = (*inputs, _window(plan), *plan.parameters("mask indptr"))
+        grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset
+        return [Launch(RAGGED[form], grid, THREADS, parameters)]
+
+    return run_op(form.spec, spec.from_result(form.spec, "tree", arguments), launches, RaggedMask)
 
 
 def _dense(plan: Plan, values: NDArray[Any], prefix: tuple[Any, ...], *outputs: Any) -> Launch:
@@ -71,10 +74,13 @@ def _dense(plan: Plan, values: NDArray[Any], prefix: tuple[Any, ...], *outputs: 
 def _tree_only(
     form: OpSpec, values: NDArray[Any], arguments: Mapping[str, Any]
 ) -> TreeMask[CupyArray]:
-    plan = Plan(form, spec.from_result(form, "tree", arguments))
-    null, zero = np.uint64(0), np.int32(0)
-    launch = _dense(plan, values, (null, null, zero, zero, zero), *plan.parameters("mask"), null)
-    return plan.run([launch], TreeMask)
+    def launches(plan: Plan) -> list[Launch]:
+        null, zero = np.uint64(0), np.int32(0)
+        return [
+            _dense(plan, values, (null, null, zero, zero, zero), *plan.parameters("mask"), null)
+        ]
+
+    return run_op(form, spec.from_result(form, "tree", arguments), launches, TreeMask)
 
 
 def sglang_full_mask(
@@ -127,12 +133,15 @@ def transformers_inputs(
     stream: object = None,
 ) -> TransformersInputs[CupyArray]:
     """`kdtr.layouts.transformers_inputs` in one launch."""
-    form, bias = spec.transformers_form(dtype)
-    plan = Plan(form, spec.from_result(form, "tree", locals()))
-    options = np.int32(bool(left_padded)), _window(plan)
-    prefix = (*plan.parameters("depths prefix_len max_prefix"), *options)
-    launch = _dense(plan, bias, prefix, *plan.parameters("attention_mask position_ids"))
-    return plan.run([launch], TransformersInputs)
+    arguments = dict(locals())
+    form, bias = spec.transformers_form(arguments.pop("dtype"))
+
+    def launches(plan: Plan) -> list[Launch]:
+        options = np.int32(bool(left_padded)), _window(plan)
+        prefix = (*plan.parameters("depths prefix_len max_prefix"), *options)
+        return [_dense(plan, bias, prefix, *plan.parameters("attention_mask position_ids"))]
+
+    return run_op(form, spec.from_result(form, "tree", arguments), launches, TransformersInputs)
 
 
 PER_NODE = {
@@ -144,9 +153,11 @@ PER_NODE = {
 def _per_node(
     form: OpSpec, source: str, arguments: Mapping[str, Any], inputs: str, result: type[Result]
 ) -> Result:
-    plan = Plan(form, spec.from_result(form, source, arguments))
-    parameters = plan.parameters(" ".join([inputs, *plan.outputs]))
-    return plan.run([Launch(PER_NODE[form.name], (plan.sizes["B"],), THREADS, parameters)], result)
+    def launches(plan: Plan) -> list[Launch]:
+        parameters = plan.parameters(" ".join([inputs, *plan.outputs]))
+        return [Launch(PER_NODE[form.name], (plan.sizes["B"],), THREADS, parameters)]
+
+    return run_op(form, spec.from_result(form, source, arguments), launches, result)
 
 
 def sglang_tree(
