@@ -12,7 +12,7 @@ from kdtr import gpu, reference
 from kdtr.fixtures.registry import OPS
 from kdtr.gpu.step.decode_step import STAGES
 from kdtr.reference.step import ReferenceStep
-from kdtr.spec.step import DECODE_STEP, HALVES, RECURRENT_COMMITS
+from kdtr.spec.step import DECODE_STEP, HALVES, LATTICE_STEP, RECURRENT_COMMITS
 
 FUNCTIONS = [
     pytest.param(getattr(module, name), op.spec, id=f"{module.__name__}.{name}")
@@ -50,10 +50,11 @@ def test_the_docstring_gives_every_shape(function, spec):
 def test_the_step_takes_every_option_of_its_stages():
     assert ReferenceStep.__init__ is gpu.DecodeStep.__init__
     assert inspect.signature(gpu.DecodeStep).parameters.keys() == {
-        *(field.name for field in DECODE_STEP.inputs),
+        *(field.name for spec in (DECODE_STEP, LATTICE_STEP) for field in spec.inputs),
         *(name for names in RECURRENT_COMMITS.values() for name in names.values()),
         "state_slots",
         "request_rows",
+        "cache_groups",
     }
     assert STAGES.keys() == {stage.name for stages in HALVES.values() for stage in stages}
 

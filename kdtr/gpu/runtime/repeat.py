@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -37,22 +37,22 @@ class _Repeatable(NamedTuple):
 
 class _Cache(threading.local):
     def __init__(self) -> None:
-        self.calls: OrderedDict[Hashable, _Repeatable] = OrderedDict()
+        self.calls: OrderedDict[object, _Repeatable] = OrderedDict()
 
 
 _cache = _Cache()
 
 
-def _no_key(value: Any) -> Hashable:
+def _no_key(value: Any) -> object:
     raise TypeError(f"a {type(value).__name__} has no cheap description")
 
 
-def _keys(values: Iterable[Any]) -> Hashable:
-    return tuple([None if each is None else _key_of(type(each))(each) for each in values])
+def _keys(values: Iterable[Any]) -> object:
+    return tuple([None if each is None else _key_of(each.__class__)(each) for each in values])
 
 
 @functools.lru_cache(maxsize=256)
-def _key_of(kind: type) -> Callable[[Any], Hashable]:
+def _key_of(kind: Any) -> Callable[[Any], object]:
     if issubclass(kind, int | float | np.generic):
         return lambda scalar: (kind, scalar)
     if is_torch_type(kind, "Tensor"):
@@ -72,7 +72,8 @@ def run_op(
     plan_type: type[AnyPlan] = Plan,  # type: ignore[assignment]
 ) -> Result:
     """Check a launcher's `arguments`, and launch. The call is cached if `out` has every output."""
-    values, calls, key = dict(arguments), _cache.calls, None
+    values, calls = dict(arguments), _cache.calls
+    key: object = None
     out, given_stream = values.pop("out"), values.pop("stream")
     buffers = out if type(out) is dict else vars(out) if dataclasses.is_dataclass(out) else None
     if buffers is not None:
