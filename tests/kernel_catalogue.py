@@ -13,6 +13,7 @@ from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
+from kdtr.gpu.tree.build_lattice import KERNELS as TREE_BUILD_LATTICE
 
 # Every type, size and option occurs, though not every combination of them.
 HEADS = [
@@ -52,6 +53,7 @@ RECURRENT = [
 def kernels(card: DeviceProperties) -> list[Kernel]:
     return [
         *(variant.kernel for variant in TREE_BUILD),
+        *TREE_BUILD_LATTICE.values(),
         TREE_ACCEPT,
         POSITIONS,
         ADVANCE,

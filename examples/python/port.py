@@ -57,6 +57,55 @@ def tree_build(
     budget: int,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: Array | None = None,
+) -> dict[str, Array]:
+    # tolist() widens to Python floats, which makes every sum a float64 sum.
+    searches = [search(table, budget, min_score) for table in top_log_probs.tolist()]
+    return lay_out(searches, top_token_ids, root_token, budget, pad_token, max_nodes)
+
+
+def search_lattice(edges: Array, budget: int, min_score: float | None):
+    """As `search`. Rows are in no order, so all of a node's children take its place at once."""
+    if not edges.size:
+        return
+    columns, last_child = range(edges.shape[1]), {}
+    frontier = [(0, 0, column) for column in columns]
+    scores = [0.0 + entry for entry in edges[0, 0].tolist()]
+    for node in range(1, budget + 1):
+        if not frontier:
+            return
+        at = scores.index(max(scores))
+        (parent, row, column), score = frontier.pop(at), scores.pop(at)
+        if min_score is not None and score <= min_score:
+            return
+        yield Candidate(parent, last_child.get(parent, -1), row, column), score
+
+        last_child[parent] = node
+        if row + 1 < len(edges):
+            frontier[at:at] = [(node, row + 1, child) for child in columns]
+            scores[at:at] = [score + entry for entry in edges[row + 1, column].tolist()]
+
+
+def tree_build_lattice(
+    edge_log_probs: Array,
+    top_token_ids: Array,
+    root_token: Array,
+    budget: int,
+    min_score: float | None = None,
+    pad_token: int = -1,
+    max_nodes: Array | None = None,
+) -> dict[str, Array]:
+    searches = [search_lattice(edges, budget, min_score) for edges in edge_log_probs]
+    return lay_out(searches, top_token_ids, root_token, budget, pad_token, max_nodes)
+
+
+def lay_out(
+    searches: list[Any],
+    top_token_ids: Array,
+    root_token: Array,
+    budget: int,
+    pad_token: int,
+    max_nodes: Array | None,
 ) -> dict[str, Array]:
     batch, slots = len(root_token), budget + 1
     num_nodes = np.ones(batch, np.int32)
@@ -71,10 +120,9 @@ def tree_build(
     every_slot = np.arange(slots)
     visibility[:, every_slot, every_slot // 32] = 1 << (every_slot % 32)
 
-    for b in range(batch):
-        # tolist() widens to Python floats, which makes every sum a float64 sum.
-        found = search(top_log_probs[b].tolist(), budget, min_score)
-        for node, (candidate, score) in enumerate(found, start=1):
+    for b, found in enumerate(searches):
+        limit = slots if max_nodes is None else max_nodes[b]
+        for node, (candidate, score) in zip(range(1, limit), found, strict=False):
             num_nodes[b] = node + 1
             tokens[b, node] = top_token_ids[b, candidate.row, candidate.rank]
             parents[b, node] = candidate.parent
@@ -252,6 +300,18 @@ def draft_topk(logits: Array, k: int) -> dict[str, Array]:
     log_sums = np.log(np.exp(shifted).sum(axis=2, keepdims=True))
     log_probs = np.take_along_axis(shifted, ids, axis=2) - log_sums
     return {"top_log_probs": log_probs, "top_token_ids": ids.astype(np.int32)}
+
+
+def draft_tree(
+    logits: Array,
+    root_token: Array,
+    budget: int,
+    k: int | None = None,
+    min_score: float | None = None,
+    pad_token: int = -1,
+) -> dict[str, Array]:
+    table = draft_topk(logits, min(budget, logits.shape[2], 1024) if k is None else k)
+    return tree_build(*table.values(), root_token, budget, min_score, pad_token)
 
 
 def target_pick(

@@ -12,7 +12,9 @@ from kdtr.container import HEADER_SIZE, decode, encode, framed_size
 
 # Each op, with the optional arguments that it takes.
 OPS = {
-    "tree_build": "min_score pad_token",
+    "tree_build": "min_score pad_token max_nodes",
+    "tree_build_lattice": "min_score pad_token max_nodes",
+    "draft_tree": "k min_score pad_token",
     "tree_accept": "stop_tokens max_commit",
     "greedy_step": "min_score pad_token stop_tokens max_commit",
     "verify_attn_mla": "softcap sinks k_scale v_scale",

@@ -8,7 +8,12 @@ import numpy as np
 from kdtr.bench.workload import Arguments, Workload, upload
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.rng import Rng
-from kdtr.fixtures.tree.inputs.recorded import real_draft, real_drafts
+from kdtr.fixtures.tree.inputs.recorded import (
+    real_draft,
+    real_drafts,
+    selector_lattice,
+    selector_lattices,
+)
 from kdtr.fixtures.tree.inputs.steps import build, steered
 
 BATCHES = (1, 64)
@@ -42,6 +47,12 @@ def _uniform(batch: int, budget: int) -> list[Arguments]:
     return [upload(draft)]
 
 
+def _lattices(batch: int, budget: int) -> list[Arguments]:
+    """The selector's lattices have K = 16. As with the tables, each starts one batch."""
+    firsts = range(len(selector_lattices()["root_token"]))
+    return [upload(selector_lattice(first + np.arange(batch), budget)) for first in firsts]
+
+
 def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
     """Each walk goes to its tree's deepest node, which is the slowest."""
     steps = []
@@ -64,6 +75,7 @@ def _workloads(
 WORKLOADS = [
     *_workloads("tree_build", _builds, BUDGETS),
     *_workloads("tree_build", _uniform, BUDGETS, rows="uniform"),
+    *_workloads("tree_build_lattice", _lattices, BUDGETS),
     *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
     *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
 ]

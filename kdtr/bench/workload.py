@@ -12,7 +12,6 @@ from kdtr.bench.timing import graph_microseconds
 from kdtr.errors import KdtrError
 from kdtr.fixtures.op import Arrays, Golden, keywords
 from kdtr.fixtures.registry import OPS
-from kdtr.fixtures.verdict import Grade
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.spec.op import FP8_TYPES
 from kdtr.spec.values import HostArray, to_numpy
@@ -75,7 +74,7 @@ class Benchmark:
         results = [function(**arguments) for arguments in self.argument_sets]
         outputs = self.workload.sample(download(vars(results[0])))
         verdict = golden.op.judge(golden, outputs, True)
-        if verdict.grade is not Grade.EXACT:
+        if verdict.grade.rank > golden.op.pass_line.rank:
             raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
         return graph_microseconds(
             [

@@ -79,7 +79,7 @@ class Evidence:
         self._kept += answer.size
         while self._kept > MOST_KEPT:
             self._kept -= self._answers.pop()[1].size
-        return None if grade is Grade.EXACT else answer
+        return None if grade.rank <= golden.op.pass_line.rank else answer
 
     @np.errstate(all="ignore")
     def diagnose(self, answer: Answer | None, passed: bool = False) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.runner import MISSING_OP, Result
 from kdtr.check.selection import matches
 from kdtr.files import json_bytes
+from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
@@ -35,6 +36,8 @@ class Report:
         if self.max_mass_lost is not None and (result.mass_lost or 0) > self.max_mass_lost:
             return True
         accepted = PASS_LINES[: PASS_LINES.index(self.require) + 1]
+        if (op := known_ops().get(result.op)) and result.grade.rank <= op.pass_line.rank:
+            return False
         return result.grade is not Grade.SKIPPED and result.grade not in accepted
 
     def is_expected(self, result: Result) -> bool:

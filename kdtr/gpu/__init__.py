@@ -17,6 +17,8 @@ from kdtr.gpu.recurrent.delta import commit_delta_rule, verify_delta_rule
 from kdtr.gpu.step.decode_step import DecodeStep
 from kdtr.gpu.tree.accept import tree_accept
 from kdtr.gpu.tree.build import tree_build
+from kdtr.gpu.tree.build_lattice import tree_build_lattice
+from kdtr.gpu.tree.draft import draft_tree
 from kdtr.gpu.tree.greedy_step import greedy_step
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "commit_conv",
     "commit_delta_rule",
     "draft_topk",
+    "draft_tree",
     "greedy_step",
     "kv_compact",
     "layouts",
@@ -32,6 +35,7 @@ __all__ = [
     "target_pick",
     "tree_accept",
     "tree_build",
+    "tree_build_lattice",
     "verify_attn_gqa",
     "verify_attn_mla",
     "verify_conv",

@@ -21,8 +21,33 @@ ChildMaps = Sequence[Mapping[int, int]]
 
 _AUTHORS = "node_token_ids", "node_depths", "parents", "child_maps", "visibility"
 _WITH_ROOT = "scores", "next_token", "next_sibling"
-_ARGUMENTS = "top_log_probs", "top_token_ids", "budget"
+_TREE = "num_nodes", "tokens", "parents"
+_OPTIONS = {"k", "min_score"}
 _WALK = "accepted_path", "accept_len", "proposed"
+
+
+def wrap_draft(build: Function) -> Function:
+    """`draft_tree` from `build(logits, budget)`, whose logits are [D, V].
+
+    `build` returns what `wrap_build`'s does.
+    """
+    builder = _Builder(build)
+
+    def draft_tree(
+        logits: Any,
+        root_token: Any,
+        budget: int,
+        pad_token: int = -1,
+        k: int | None = None,
+        min_score: float | None = None,
+    ) -> Outputs:
+        trees = [
+            builder.tree(root, {"logits": rows, "budget": budget}, k=k, min_score=min_score)[0]
+            for rows, root in zip(logits, root_token, strict=True)
+        ]
+        return _batched(trees, _TREE)
+
+    return builder.advertise(draft_tree)
 
 
 def wrap_build(build: Function) -> Function:
@@ -42,8 +67,8 @@ def wrap_build(build: Function) -> Function:
         min_score: float | None = None,
     ) -> Outputs:
         requests = zip(top_log_probs, top_token_ids, root_token, strict=True)
-        trees = [builder.tree(*request, budget, min_score)[0] for request in requests]
-        return _batched(trees, ("num_nodes", "tokens", "parents"))
+        trees = [builder.from_table(*request, budget, min_score)[0] for request in requests]
+        return _batched(trees, _TREE)
 
     return builder.advertise(tree_build)
 
@@ -86,11 +111,11 @@ def wrap_step(build: Function, walk: Function) -> Function:
     ) -> Outputs:
         steps = []
         for b, request in enumerate(zip(top_log_probs, top_token_ids, root_token, strict=True)):
-            tree, child_maps = builder.tree(*request, budget, min_score)
+            tree, child_maps = builder.from_table(*request, budget, min_score)
             if child_maps is None:
                 raise TargetError("the builder returned no child_maps for the walk")
             steps.append(tree | _walked(walk, child_maps, tree["tokens"], target_predict[b]))
-        return _batched(steps, ("num_nodes", "tokens", "parents", *_WALK))
+        return _batched(steps, (*_TREE, *_WALK))
 
     return builder.advertise(greedy_step)
 
@@ -107,23 +132,28 @@ class _Builder:
         self._keywords = {each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY}
 
     def advertise(self, op: Any) -> Function:
-        """Have cases with `min_score` skipped, unless the builder takes it."""
+        """Have cases with `k` or `min_score` skipped, unless the builder takes it."""
         signature = inspect.signature(op)
-        hidden = {"min_score"} - self._keywords
+        hidden = _OPTIONS - self._keywords
         kept = [each for each in signature.parameters.values() if each.name not in hidden]
         op.__signature__ = signature.replace(parameters=kept)
         return op  # type: ignore[no-any-return]
 
-    def tree(
+    def from_table(
         self, log_probs: Any, token_ids: Any, root: Any, budget: int, min_score: float | None
     ) -> tuple[Outputs, ChildMaps | None]:
-        arguments = log_probs, token_ids, budget
-        options = {} if min_score is None else {"min_score": min_score}
+        arguments = {"top_log_probs": log_probs, "top_token_ids": token_ids, "budget": budget}
+        return self.tree(root, arguments, min_score=min_score)
+
+    def tree(
+        self, root: Any, arguments: dict[str, Any], **options: Any
+    ) -> tuple[Outputs, ChildMaps | None]:
+        options = {name: value for name, value in options.items() if value is not None}
         # By name where possible, because ports disagree on the order of the two tables.
-        if self._keywords.issuperset(_ARGUMENTS):
-            result = self._build(**dict(zip(_ARGUMENTS, arguments, strict=True)), **options)
+        if self._keywords.issuperset(arguments):
+            result = self._build(**arguments, **options)
         else:
-            result = self._build(*arguments, **options)
+            result = self._build(*arguments.values(), **options)
         parts = _parts(result)
         tree = _rooted(parts, int(root))
         if "child_maps" in parts:

@@ -140,6 +140,7 @@ class BaseStep(ABC, Generic[Array]):
         vocabulary: int,
         min_score: float | None = None,
         pad_token: int = 0,
+        max_nodes: Array | None = None,
         stop_tokens: Array | None = None,
         max_commit: Array | None = None,
         temperature: Array | None = None,
@@ -170,6 +171,7 @@ class BaseStep(ABC, Generic[Array]):
             vocabulary: V.
             min_score: as for `tree_build`.
             pad_token: the token of unused nodes.
+            max_nodes: [B] int32, as for `tree_build`: each request's budget for this step.
             stop_tokens: [S] int32, as for `tree_accept`.
             max_commit: [B] int32, as for `tree_accept`. A request with 0 is padding.
             temperature: [B] float32, as for `target_pick`.

@@ -1,6 +1,7 @@
 """Building a draft tree, and walking it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,6 +60,7 @@ TREE_BUILD = OpSpec(
         Field("budget", np.int32),
         Field("min_score", np.float32, optional=True, released=True),
         Field("pad_token", np.int32, optional=True, default=-1, released=True),
+        MAX_NODES,
     ),
     outputs=(
         NUM_NODES,
@@ -74,19 +76,22 @@ TREE_BUILD = OpSpec(
         "D": DEPTH,
         "K": Limit(0, MAX_WIDTH, meaning="the table's width"),
         "budget": Limit(0, MAX_REFERENCE_BUDGET, gpu=(0, MAX_GPU_BUDGET)),
+        "max_nodes": Limit(1, within="N"),
     },
     derived={"N": lambda sizes: sizes["budget"] + 1, "W": mask_width},
     rules=(_table_not_swapped,),
 )
 
+# The build inside `greedy_step` and `draft_tree`, whose requests all have the same budget.
+UNIFORM_BUILD = replace(TREE_BUILD, inputs=[f for f in TREE_BUILD.inputs if f is not MAX_NODES])
+
 TREE_BUILD_LATTICE = OpSpec(
     "tree_build_lattice",
-    inputs=(Field("edge_log_probs", np.float32, "B D K K"), *TREE_BUILD.inputs[1:], MAX_NODES),
+    inputs=(Field("edge_log_probs", np.float32, "B D K K"), *TREE_BUILD.inputs[1:]),
     outputs=TREE_BUILD.outputs,
     limits={
         **TREE_BUILD.limits,
         "K": Limit(0, MAX_LATTICE_WIDTH, meaning="the lattice's width"),
-        "max_nodes": Limit(1, within="N"),
     },
     derived=TREE_BUILD.derived,
 )
@@ -110,4 +115,4 @@ TREE_ACCEPT = OpSpec(
     limits={"N": NODES, "num_nodes": NODE_COUNT, "max_commit": Limit(0)},
 )
 
-GREEDY_STEP = chain("greedy_step", TREE_BUILD, TREE_ACCEPT)
+GREEDY_STEP = chain("greedy_step", UNIFORM_BUILD, TREE_ACCEPT)

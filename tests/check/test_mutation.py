@@ -34,7 +34,7 @@ NEED_UNUSUAL_INPUT = {
 def test_the_mutant_gets_its_grade(name):
     op = name.split("/")[0]
     suite = goldens(op).values()
-    if MUTANTS[name].grade is Grade.WRONG:
+    if MUTANTS[name].grade.rank >= Grade.VALID.rank:
         # The first catch ends the trial, and a small case usually makes one.
         suite = sorted(suite, key=lambda g: sum(a.nbytes for a in (g.inputs | g.outputs).values()))
         suite = chain(suite, crossed_goldens(op))

@@ -62,6 +62,8 @@ struct Ints {
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 
+__device__ inline double minus_infinity() { return __longlong_as_double(0xfff0000000000000ull); }
+
 __device__ inline int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 template <typename T>

@@ -30,6 +30,8 @@ struct alignas(16) Candidate {
   __device__ int depth() const { return tag % kOnePosition / kOneDepth; }
   __device__ int rank() const { return sibling_and_rank % kOnePrevSibling; }
   __device__ int prev_sibling() const { return sibling_and_rank / kOnePrevSibling; }
+  __device__ int column() const { return rank(); }
+  __device__ bool is_first_child() const { return rank() == 0; }
 
   // Bitwise operators, because short-circuit ones compile to branches.
   __device__ bool beats(Candidate other) const {

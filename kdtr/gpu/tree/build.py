@@ -42,13 +42,20 @@ VARIANTS = (
 )
 
 
-def build_launches(plan: Plan) -> list[Launch]:
-    arguments = (
-        *plan.parameters("top_log_probs top_token_ids root_token D K budget"),
+def build_arguments(plan: Plan, log_probs: str) -> tuple[np.generic, ...]:
+    """The parameters that `build.cu` and `build_lattice.cu` share."""
+    return (
+        *plan.parameters(f"{log_probs} top_token_ids root_token"),
+        *(plan.parameters("max_nodes") if "max_nodes" in plan.values else [np.uint64(0)]),
+        *plan.parameters("D K budget"),
         np.float64(np.nan if plan["min_score"] is None else plan["min_score"]),
         *plan.parameters("pad_token num_nodes tokens parents depths scores"),
         *plan.parameters("next_token next_sibling visibility"),
     )
+
+
+def build_launches(plan: Plan) -> list[Launch]:
+    arguments = build_arguments(plan, "top_log_probs")
     variant = next(each for each in VARIANTS if plan["budget"] <= each.most_budget)
     return [Launch(variant.kernel, (plan.sizes["B"],), variant.threads, arguments)]
 
@@ -61,12 +68,14 @@ def tree_build(
     *,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: CudaArray | None = None,
     out: object = None,
     stream: object = None,
 ) -> Tree[CupyArray]:
     """`kdtr.reference.tree_build` in one launch, equal to it in every bit.
 
-    NaN and +inf in a table, which the reference refuses, count as -inf.
+    NaN and +inf in a table, which the reference refuses, count as -inf. `max_nodes` is read on the
+    device, and clamped.
 
     Args:
         top_log_probs: [B, D, K] float32, the log-probs of each position's K best tokens.
@@ -75,6 +84,7 @@ def tree_build(
         budget: the most drafted nodes in a tree; N is budget + 1.
         min_score: the search ends at the first best candidate that scores no more than this.
         pad_token: the token of unused nodes.
+        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
 
     Returns:
         num_nodes: [B] int32, root included.

@@ -5,8 +5,6 @@
 
 constexpr int kMaxDepth = 64;
 
-__device__ inline double minus_infinity() { return __longlong_as_double(0xfff0000000000000ull); }
-
 // NaN and +inf become -inf, so that no score is NaN and scores have a total order.
 __device__ inline double sanitize_log_prob(float value) {
   return to_double(value < infinity() ? value : -infinity());

@@ -11,16 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from kdtr.results import Tree
 from kdtr.spec import HostCall
 from kdtr.spec.masks import pack_mask
-from kdtr.spec.tree import TREE_BUILD
+from kdtr.spec.tree import TREE_BUILD, UNIFORM_BUILD
 from kdtr.spec.values import HostArray, refuse
 
 Ranks = tuple[int, ...]
 
 _ONE_REQUEST = replace(
-    TREE_BUILD,
+    UNIFORM_BUILD,
     inputs=[
         replace(field, axes=field.axes.removeprefix("B "))
-        for field in TREE_BUILD.inputs
+        for field in UNIFORM_BUILD.inputs
         if field.name != "root_token"
     ],
 )
@@ -129,6 +129,7 @@ def tree_build(
     *,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: ArrayLike | None = None,
 ) -> Tree[HostArray]:
     """Build a tree for each request, padded to N nodes.
 
@@ -139,6 +140,7 @@ def tree_build(
         budget: the most drafted nodes in a tree; N is budget + 1.
         min_score: the search ends at the first best candidate that scores no more than this.
         pad_token: the token of unused nodes.
+        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
 
     Returns:
         num_nodes: [B] int32, root included.
@@ -155,7 +157,7 @@ def padded_trees(
     call: HostCall, candidates: Callable[[int], Iterable[tuple[Ranks, float]]]
 ) -> Tree[HostArray]:
     """Each request's tree of its first `candidates(b)`, as far as the call's limits allow."""
-    budget, max_nodes = call["budget"], call.values.get("max_nodes")
+    budget, max_nodes = call["budget"], call["max_nodes"]
     out = Tree(**call.padded_outputs())
     for b, root in enumerate(call["root_token"]):
         drafts = budget if max_nodes is None else max_nodes[b] - 1

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from kdtr.reference.tree.accept import tree_accept
 from kdtr.reference.tree.build import tree_build
 from kdtr.results import Step
-from kdtr.spec.tree import GREEDY_STEP, TREE_ACCEPT, TREE_BUILD
+from kdtr.spec.tree import GREEDY_STEP, TREE_ACCEPT, UNIFORM_BUILD
 from kdtr.spec.values import HostArray
 
 
@@ -43,6 +43,6 @@ def greedy_step(
         accept_len, commit_len: [B] int32.
     """
     values = dict(locals())
-    for spec, function in ((TREE_BUILD, tree_build), (TREE_ACCEPT, tree_accept)):
+    for spec, function in ((UNIFORM_BUILD, tree_build), (TREE_ACCEPT, tree_accept)):
         values |= vars(function(**{field.name: values[field.name] for field in spec.inputs}))
     return Step(**{field.name: values[field.name] for field in GREEDY_STEP.outputs})

@@ -1,0 +1,67 @@
+"""Launcher of `build_lattice.cu`."""
+
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.tree.build import build_arguments
+from kdtr.results import Tree
+from kdtr.spec.limits import MAX_GPU_BUDGET
+from kdtr.spec.tree import TREE_BUILD_LATTICE
+
+THREADS = 512
+STAGED_ENTRIES = 16 * 32 * 32  # a larger lattice is read from global memory
+BYTES_PER_NODE = 36
+
+
+def _kernel(budget: int) -> Kernel:
+    shared = 4 * STAGED_ENTRIES + BYTES_PER_NODE * (budget + 8)
+    defines = {
+        "MAX_NODES": budget + 1,
+        "THREADS": THREADS,
+        "STAGED_ENTRIES": STAGED_ENTRIES,
+        "SHARED_BYTES": shared,
+    }
+    return Kernel("tree/build_lattice", tuple(defines.items()), shared, pdl=True)
+
+
+KERNELS = {budget: _kernel(budget) for budget in (127, MAX_GPU_BUDGET)}
+
+
+def tree_build_lattice(
+    edge_log_probs: CudaArray,
+    top_token_ids: CudaArray,
+    root_token: CudaArray,
+    budget: int,
+    *,
+    min_score: float | None = None,
+    pad_token: int = -1,
+    max_nodes: CudaArray | None = None,
+    out: object = None,
+    stream: object = None,
+) -> Tree[CupyArray]:
+    """`kdtr.reference.tree_build_lattice` in one launch, equal to it in every bit.
+
+    Of the entries that the reference refuses, NaN counts as -inf and a positive one as 0.
+    `max_nodes` is read on the device, and clamped.
+
+    Args:
+        edge_log_probs: [B, D, K, K] float32, at most 0 and in any order. Entry [b, d, p, c] scores
+            column c of row d after column p of row d - 1. Row 0 reads only p = 0.
+        top_token_ids: [B, D, K] int32, each column's token.
+        root_token: [B] int32.
+        budget: the most drafted nodes in a tree; N is budget + 1.
+        min_score: only candidates that score above this become nodes.
+        pad_token: the token of unused nodes.
+        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
+
+    Returns:
+        num_nodes: [B] int32, root included.
+        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
+        scores: [B, N] float64.
+        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
+    """
+    plan = Plan(TREE_BUILD_LATTICE, locals())
+    kernel = next(kernel for most, kernel in KERNELS.items() if plan["budget"] <= most)
+    arguments = build_arguments(plan, "edge_log_probs")
+    return plan.run([Launch(kernel, (plan.sizes["B"],), THREADS, arguments)], Tree)
