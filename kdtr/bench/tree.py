@@ -1,10 +1,14 @@
 """Workloads of the tree ops: the real tables, with D = 15, cut to `budget` columns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from ml_dtypes import bfloat16
 
+from kdtr.bench.data import cold_copies
+from kdtr.bench.logits import VOCABULARY
 from kdtr.bench.workload import Arguments, Workload, upload
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.rng import Rng
@@ -53,6 +57,21 @@ def _lattices(batch: int, budget: int) -> list[Arguments]:
     return [upload(selector_lattice(first + np.arange(batch), budget)) for first in firsts]
 
 
+def _logits(batch: int, budget: int) -> list[Arguments]:
+    """Each real table's 256 log-probs, over a tail of normal logits that holds little mass."""
+    real = real_batch(0, min(batch, _table_count()), 256)
+    tail = np.random.default_rng(0).standard_normal(VOCABULARY, np.float32) - 24
+    rows = np.tile(tail.astype(bfloat16), (*real["top_token_ids"].shape[:2], 1))
+    np.put_along_axis(rows, real["top_token_ids"], real["top_log_probs"].astype(bfloat16), axis=2)
+    logits = rows.take(np.arange(batch), axis=0, mode="wrap")
+    others = {"root_token": np.ones(batch, np.int32), "budget": np.array(budget, np.int32)}
+    return cold_copies({"logits": logits, **others})
+
+
+def _last_request(arrays: Arrays) -> Arrays:
+    return {name: value[-1:] if value.ndim else value for name, value in arrays.items()}
+
+
 def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
     """Each walk goes to its tree's deepest node, which is the slowest."""
     steps = []
@@ -76,6 +95,7 @@ WORKLOADS = [
     *_workloads("tree_build", _builds, BUDGETS),
     *_workloads("tree_build", _uniform, BUDGETS, rows="uniform"),
     *_workloads("tree_build_lattice", _lattices, BUDGETS),
+    *(replace(each, sample=_last_request) for each in _workloads("draft_tree", _logits, (64,))),
     *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
     *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
 ]

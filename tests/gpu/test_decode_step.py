@@ -84,6 +84,31 @@ def test_logits_that_move_and_change_type(cupy):
     check_steps(state, lambda logits: step.draft(cupy.asarray(logits)), commit)
 
 
+@pytest.mark.parametrize("mode", ["host", "gpu", pytest.param("graph", marks=pytest.mark.hardware)])
+def test_each_step_reads_max_nodes_anew(cupy, mode):
+    place, array = (dict, np.asarray) if mode == "host" else (upload, cupy.asarray)
+    state = place(fresh_state() | {"max_commit": np.int32([9] * 3), "max_nodes": np.int32([1] * 3)})
+    step = (ReferenceStep if mode == "host" else gpu.DecodeStep)(**state, **SIZES)
+    logits = array(3 * np.random.default_rng(0).standard_normal((BATCH, DEPTH, VOCABULARY), "f4"))
+    draft = step.draft(logits)
+    if mode == "graph":
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            step.draft()
+            graph = stream.end_capture()
+    for limits in [13, 1, 5], [2, 13, 12]:
+        state["max_nodes"][...] = array(np.int32(limits))
+        if mode == "graph":
+            graph.launch()
+        else:
+            draft = step.draft(logits)
+        table = host(draft.top_log_probs), host(draft.top_token_ids), host(state["root_token"])
+        for b, limit in enumerate(limits):
+            tree = reference.tree_build(*table, limit - 1)
+            assert host(draft.num_nodes)[b] == limit
+            assert host(draft.tokens)[b].tolist() == [*tree.tokens[b], *[0] * (BUDGET + 1 - limit)]
+
+
 def test_the_host_twin_takes_the_same_steps():
     state = fresh_state()
     step = ReferenceStep(**state, **SIZES)

@@ -23,6 +23,26 @@ def test_nan_and_infinity_count_as_minus_infinity(case, one_in, bad):
     assert_exact(base.op.golden("", "", filled(-np.inf)), run("tree_build", filled(bad)))
 
 
+@pytest.mark.parametrize(("bad", "stand_in"), [(np.nan, -np.inf), (-np.nan, -np.inf), (0.5, 0)])
+@pytest.mark.parametrize("case", ["default", "max-width"])
+def test_a_lattices_illegal_entries_have_stand_ins(case, bad, stand_in):
+    base = golden(f"tree_build_lattice/{case}")
+    edges = base.inputs["edge_log_probs"]
+    spoiled = Rng(1).integers(0, 9, edges.shape) == 0
+
+    def filled(value):
+        return base.inputs | {"edge_log_probs": np.where(spoiled, np.float32(value), edges)}
+
+    assert_exact(base.op.golden("", "", filled(stand_in)), run(base.op.name, filled(bad)))
+
+
+@pytest.mark.parametrize("op", ["tree_build", "tree_build_lattice"])
+def test_max_nodes_is_clamped(op):
+    limits = np.int32([0, -1, -(2**31), 66, 2**31 - 1, 65, 1, 2])
+    outputs = run(op, golden(f"{op}/max-nodes").inputs | {"max_nodes": limits})
+    assert outputs["num_nodes"].tolist() == [1, 1, 1, 65, 65, 65, 1, 2]
+
+
 def accept(next_token, next_sibling, num_nodes, predicted=7, **more):
     shape = (1, len(next_token))
     inputs = {

@@ -10,7 +10,7 @@ from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD_LATTICE
 
 THREADS = 512
-STAGED_ENTRIES = 16 * 32 * 32  # a larger lattice is read from global memory
+STAGED_ENTRIES = 15 * 32 * 32  # fits any GPU's shared memory; a larger lattice is not staged
 BYTES_PER_NODE = 36
 
 
