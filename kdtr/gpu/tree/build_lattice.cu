@@ -94,8 +94,9 @@ struct SharedStorage {
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
 // Called by one warp. Fills the list from index 1 on, and returns the node count. `min_score` is
-// NaN when there is none.
-template <bool kStaged>
+// NaN when there is none. A pop is one long chain of dependent instructions, so `kOnePass`, for a
+// frontier that fits the warp, saves much of its time by removing a branch.
+template <bool kStaged, bool kOnePass>
 __device__ inline int search(const float* entries, int depth, int width, int limit,
                              double min_score, SharedStorage& shared) {
   const int lane = threadIdx.x;
@@ -121,7 +122,7 @@ __device__ inline int search(const float* entries, int depth, int width, int lim
     Candidate sibling = {0, u32(index << 16 | best.parent()), best.place & ~0xffu};
     const int child_column = children.best(best.score, child.score);
     const int sibling_column = siblings.best(list[best.parent()].score, sibling.score);
-    const bool has_child = child_column >= 0, has_sibling = sibling_column >= 0;
+    const bool has_child = child.score == child.score, has_sibling = sibling.score == sibling.score;
     child.place += child_column, sibling.place += sibling_column;
     const bool child_first = (child.score > sibling.score) |
                              ((child.score == sibling.score) & (best.column() < sibling_column));
@@ -133,7 +134,7 @@ __device__ inline int search(const float* entries, int depth, int width, int lim
     do {
       const int at = last - lane;
       last -= kWarpSize;
-      const Candidate upcoming = list[max(last - lane, index)];
+      const Candidate upcoming = kOnePass ? entry : list[max(last - lane, index)];
       bool behind_child = (at > index) & (child.score > entry.score);
       bool behind_sibling = (at > index) & (sibling.score > entry.score);
       if ((at > index) & ((child.score == entry.score) | (sibling.score == entry.score))) {
@@ -145,7 +146,7 @@ __device__ inline int search(const float* entries, int depth, int width, int lim
       sibling_at -= __popc(__ballot_sync(kAllLanes, behind_sibling));
       if (at > index) list[at + int(behind_child) + int(behind_sibling)] = entry;
       entry = upcoming;
-    } while (last > index);
+    } while (!kOnePass && last > index);
     if (lane == 0 && has_child) list[child_at] = child;
     if (lane == 1 && has_sibling) list[sibling_at] = sibling;
     if (lane == 2) shared.taken[best.parent()] = taken;
@@ -194,8 +195,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const int limit = clamp(most, 1, budget + 1);
     int count = 1;
     if (size > 0 && limit > 1) {
-      count = is_staged ? search<true>(entries, depth, width, limit, min_score, shared)
-                        : search<false>(entries, depth, width, limit, min_score, shared);
+      // A pop adds at most one entry to the frontier, which is also cut to the slots that are left.
+      const bool one_pass = limit <= 2 * kWarpSize + 2;
+      count = !is_staged ? search<false, false>(entries, depth, width, limit, min_score, shared)
+              : one_pass ? search<true, true>(entries, depth, width, limit, min_score, shared)
+                         : search<true, false>(entries, depth, width, limit, min_score, shared);
     }
     if (threadIdx.x == 0) shared.count = count;
   }
