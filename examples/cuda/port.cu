@@ -11,6 +11,7 @@ static void tree_build(kdtr_call* call) {
   in.log_probs = device.input<float>("top_log_probs", "B D K");
   in.token_ids = device.input<int32_t>("top_token_ids", "B D K");
   in.root_token = device.input<int32_t>("root_token", "B");
+  in.max_nodes = device.optional<int32_t>("max_nodes", "B");
   in.depth = kdtr_axis(call, "D");
   in.width = kdtr_axis(call, "K");
   in.budget = kdtr::scalar<int32_t>(call, "budget");
@@ -69,7 +70,7 @@ int main() {
     return kdtr_refuse((std::string("no usable GPU: ") + cudaGetErrorString(status)).c_str());
   }
   const kdtr_op ops[] = {
-      {"tree_build", "min_score pad_token", tree_build},
+      {"tree_build", "min_score pad_token max_nodes", tree_build},
       {"tree_accept", "stop_tokens max_commit", tree_accept},
   };
   return kdtr_serve(ops, sizeof ops / sizeof *ops);

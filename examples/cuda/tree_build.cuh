@@ -18,6 +18,7 @@ struct Drafts {
   const float* log_probs;     // [B, D, K]
   const int32_t* token_ids;   // [B, D, K]
   const int32_t* root_token;  // [B]
+  const int32_t* max_nodes;   // [B], or null
   int depth, width, budget;
   bool has_min_score;
   float min_score;
@@ -114,13 +115,14 @@ __global__ void build_kernel(Drafts in, Trees out) {
   const size_t first = size_t{blockIdx.x} * in.depth * in.width;
   const float* table = in.log_probs + first;
   const bool has_table = in.depth > 0 && in.width > 0;
+  const int limit = in.max_nodes ? in.max_nodes[blockIdx.x] : in.budget + 1;
 
   clear_slots(in, out, root);
   if (threadIdx.x == 0 && has_table) frontier[0] = {table[0], 0, 0, 0, 0, -1};
   __syncwarp();
 
   int node = 1;
-  for (; has_table && node <= in.budget; ++node) {
+  for (; has_table && node <= in.budget && node < limit; ++node) {
     const int index = find_best(frontier, node);
     const Candidate best = frontier[index];
     if (best.place == kVacant || (in.has_min_score && best.score <= in.min_score)) break;

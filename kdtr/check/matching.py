@@ -28,7 +28,10 @@ class Answer:
     def matches(self, mutant: Mutant) -> bool:
         """Whether the mutant gives this answer, apart from padding and left-out outputs."""
         if mutant.name not in self._matches:
-            self._matches[mutant.name] = any(each.matches(mutant) for each in self._comparisons)
+            test = mutant.explains if self.grade.rank > Grade.OPTIMAL.rank else None
+            self._matches[mutant.name] = bool(test and test(self.golden, self.outputs)) or any(
+                each.matches(mutant) for each in self._comparisons
+            )
         return self._matches[mutant.name]
 
     def grade_of(self, mutant: Mutant) -> Grade:

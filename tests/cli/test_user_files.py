@@ -197,6 +197,23 @@ def test_goldens_chain(gen):
     assert walk.outputs["proposed"].tolist() == [[1, 0, 2, -1]]
 
 
+def test_draft_tree_and_the_lattice_chain(gen):
+    np.savez("x.npz", logits=np.float32([[[0, 2, 1], [3, 0, 1]]]), k=2)
+    gen("draft_topk", "x.npz")
+    tree, _ = gen("draft_tree", "out/draft_topk/x.kdtr", "--set=budget=3", "--set=root_token=0")
+    assert (tree.inputs["k"], tree.outputs["tokens"].tolist()) == (2, [[0, 1, 0, 2]])
+    walk, _ = gen("tree_accept", "out/draft_tree/x.kdtr", "--set=target_predict=[[1,0,5,5]]")
+    assert walk.outputs["proposed"].tolist() == [[1, 0, 5, -1]]
+
+    np.savez("x.npz", edge_log_probs=-np.float32([[[[2, 1], [0, 0]], [[9, 9], [9, 0.5]]]]))
+    settings = "--set=budget=3", "--set=root_token=0", "--set=max_nodes=[3]"
+    gen("tree_build_lattice", "out/draft_topk/x.kdtr", "--with", "x.npz", *settings)
+    walk, _ = gen(
+        "tree_accept", "out/tree_build_lattice/x.kdtr", "--set=target_predict=[[2,2,5,5]]"
+    )
+    assert walk.outputs["proposed"].tolist() == [[2, 2, 5, -1]]
+
+
 def test_a_golden_feeds_its_own_op_with_its_inputs(gen):
     path = {"accepted_path": [[0, 2, -1]], "commit_len": [2]}
     np.savez(
