@@ -68,22 +68,21 @@ def search_lattice(edges: Array, budget: int, min_score: float | None):
     """As `search`. Rows are in no order, so all of a node's children take its place at once."""
     if not edges.size:
         return
-    columns, last_child = range(edges.shape[1]), {}
-    frontier = [(0, 0, column) for column in columns]
-    scores = [0.0 + entry for entry in edges[0, 0].tolist()]
+    frontier, last_child = [(0, 0, column) for column in range(edges.shape[1])], {}
+    scores = 0.0 + edges[0, 0].astype(np.float64)
     for node in range(1, budget + 1):
         if not frontier:
             return
-        at = scores.index(max(scores))
-        (parent, row, column), score = frontier.pop(at), scores.pop(at)
+        at = scores.argmax()
+        (parent, row, column), score = frontier[at], scores[at]
         if min_score is not None and score <= min_score:
             return
         yield Candidate(parent, last_child.get(parent, -1), row, column), score
 
         last_child[parent] = node
-        if row + 1 < len(edges):
-            frontier[at:at] = [(node, row + 1, child) for child in columns]
-            scores[at:at] = [score + entry for entry in edges[row + 1, column].tolist()]
+        below = edges[row + 1 : row + 2, column].ravel().astype(np.float64)  # empty at the last row
+        frontier[at : at + 1] = [(node, row + 1, child) for child in range(len(below))]
+        scores = np.concatenate([scores[:at], score + below, scores[at + 1 :]])
 
 
 def tree_build_lattice(
