@@ -28,6 +28,11 @@ def _kernel(budget: int) -> Kernel:
 KERNELS = {budget: _kernel(budget) for budget in (127, MAX_GPU_BUDGET)}
 
 
+def lattice_launches(plan: Plan) -> list[Launch]:
+    kernel = next(kernel for most, kernel in KERNELS.items() if plan["budget"] <= most)
+    return [Launch(kernel, (plan.sizes["B"],), THREADS, build_arguments(plan, "edge_log_probs"))]
+
+
 def tree_build_lattice(
     edge_log_probs: CudaArray,
     top_token_ids: CudaArray,
@@ -62,6 +67,4 @@ def tree_build_lattice(
         visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
     plan = Plan(TREE_BUILD_LATTICE, locals())
-    kernel = next(kernel for most, kernel in KERNELS.items() if plan["budget"] <= most)
-    arguments = build_arguments(plan, "edge_log_probs")
-    return plan.run([Launch(kernel, (plan.sizes["B"],), THREADS, arguments)], Tree)
+    return plan.run(lattice_launches(plan), Tree)
