@@ -52,8 +52,8 @@ __device__ inline int find_nodes(DraftTable& table, int budget, double min_score
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    tree_build(const float* top_log_probs, const int* top_token_ids, const int* root_token,
-               const int* max_nodes, int depth, int width, int budget, double min_score,
+    tree_build(const float* top_log_probs, const Ints top_token_ids, const Ints root_token,
+               const Ints max_nodes, int depth, int width, int budget, double min_score,
                int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
                int* __restrict__ parents, int* __restrict__ depths, double* __restrict__ scores,
                int* __restrict__ next_token, int* __restrict__ next_sibling,

@@ -2,9 +2,9 @@
 // one warp runs the best-first search, and then all write the outputs (tree_writer.cuh).
 //
 // The priority queue is a sorted list in shared memory: first the nodes picked so far, then the
-// frontier, which holds each node's best child that is not yet a node. A pop only advances an index.
-// It has two successors: its own best child, and its parent's next best. Rows are in no order, and a
-// tree visits few of them, so none is sorted: the lanes take a column each and reduce.
+// frontier, which holds each node's best child that is not yet a node. A pop only advances an
+// index. It has two successors: its own best child, and its parent's next best. Rows are in no
+// order and a tree visits few of them, so none is sorted: the lanes take a column each and reduce.
 //
 // Scores need only subtractions, so the compiler has no multiply-add to fuse and change their bits.
 // Defined by the launcher: MAX_NODES; THREADS; STAGED_ENTRIES; SHARED_BYTES, the room for
@@ -62,7 +62,8 @@ struct Row {
     for (int i = 0; i < kPerLane; ++i) {
       const int column = i * kWarpSize + lane_index();
       u32 cost = kNoColumn;
-      if (column < width) cost = kStaged ? staged[start + column] : cost_of(entries[start + column]);
+      if (column < width)
+        cost = kStaged ? staged[start + column] : cost_of(entries[start + column]);
       costs[i] = u32(taken >> i * kWarpSize) >> lane_index() & 1 ? kNoColumn : cost;
     }
   }
@@ -159,8 +160,8 @@ __device__ inline int search(const float* entries, int depth, int width, int lim
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    tree_build_lattice(const float* edge_log_probs, const int* top_token_ids, const int* root_token,
-                       const int* max_nodes, int depth, int width, int budget, double min_score,
+    tree_build_lattice(const float* edge_log_probs, const Ints top_token_ids, const Ints root_token,
+                       const Ints max_nodes, int depth, int width, int budget, double min_score,
                        int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
                        int* __restrict__ parents, int* __restrict__ depths,
                        double* __restrict__ scores, int* __restrict__ next_token,
@@ -204,6 +205,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) shared.count = count;
   }
   __syncthreads();
-  const int* token_ids = top_token_ids + i64(blockIdx.x) * depth * width;
+  const Ints token_ids = top_token_ids + i64(blockIdx.x) * depth * width;
   writer.write(shared.list, shared.count, token_ids, width, root, pad_token);
 }

@@ -4,6 +4,7 @@ from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.build import build_arguments
 from kdtr.results import Tree
 from kdtr.spec.limits import MAX_GPU_BUDGET
@@ -66,5 +67,4 @@ def tree_build_lattice(
         scores: [B, N] float64.
         visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
-    plan = Plan(TREE_BUILD_LATTICE, locals())
-    return plan.run(lattice_launches(plan), Tree)
+    return run_op(TREE_BUILD_LATTICE, locals(), lattice_launches, Tree)

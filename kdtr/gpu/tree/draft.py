@@ -1,18 +1,24 @@
 """The top-k and build kernels back to back."""
 
-from dataclasses import replace
-
-from kdtr.gpu.logits.rows import Rows
+from kdtr.gpu.logits.rows import Rows, logits_workspace_size
 from kdtr.gpu.logits.topk import topk_launches
-from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.arrays import ArrayView, CudaArray, CupyArray
+from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Tree
 from kdtr.spec.draft import DRAFT_TREE
-from kdtr.spec.logits import DRAFT_TOPK
 
-# As an output, the table between the two stages gets a buffer.
-_WITH_TABLE = replace(DRAFT_TREE, outputs=(*DRAFT_TREE.outputs, *DRAFT_TOPK.outputs))
+
+def _launches(plan: Plan) -> list[Launch]:
+    """The table between the two stages lies in scratch memory, after the top-k kernels' own."""
+    rows, width = Rows(plan["logits"]), plan.sizes["k"]
+    start, entries = logits_workspace_size(rows.count, plan.sizes["V"]), rows.count * width
+    table = plan.workspace(start + 8 * entries) + start
+    for name, dtype, offset in ("top_log_probs", "float32", 0), ("top_token_ids", "int32", 4):
+        plan.values[name] = ArrayView(None, table + offset * entries, (entries,), (4,), dtype, 4)
+    return [*topk_launches(plan, rows), *build_launches(plan)]
 
 
 def draft_tree(
@@ -25,7 +31,6 @@ def draft_tree(
     pad_token: int = -1,
     out: object = None,
     stream: object = None,
-    workspace: CudaArray | None = None,
 ) -> Tree[CupyArray]:
     """`kdtr.reference.draft_tree`: the launches of `draft_topk`, then that of `tree_build`.
 
@@ -43,5 +48,4 @@ def draft_tree(
         scores: [B, N] float64.
         visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
-    plan = Plan(_WITH_TABLE, locals())
-    return plan.run([*topk_launches(plan, Rows(plan["logits"])), *build_launches(plan)], Tree)
+    return run_op(DRAFT_TREE, locals(), _launches, Tree)

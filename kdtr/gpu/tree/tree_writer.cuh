@@ -74,7 +74,7 @@ struct TreeWriter {
 
   // Called by the whole CTA. `token_ids` is the request's own [D, width] table.
   template <typename Node>
-  __device__ void write(const Node* nodes, int count, const int* token_ids, int width, int root,
+  __device__ void write(const Node* nodes, int count, const Ints token_ids, int width, int root,
                         int pad_token) {
     const i64 request = blockIdx.x;
     if (threadIdx.x == 0) num_nodes[request] = count;
