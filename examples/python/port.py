@@ -60,7 +60,9 @@ def tree_build(
     max_nodes: Array | None = None,
 ) -> dict[str, Array]:
     # tolist() widens to Python floats, which makes every sum a float64 sum.
-    searches = [search(table, budget, min_score) for table in top_log_probs.tolist()]
+    searches = [
+        search(top_log_probs[b].tolist(), budget, min_score) for b in range(len(root_token))
+    ]
     return lay_out(searches, top_token_ids, root_token, budget, pad_token, max_nodes)
 
 
