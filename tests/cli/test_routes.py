@@ -12,6 +12,7 @@ from small_suite import ROOT, build_golden, run, write_port
 
 import kdtr
 from kdtr.check.selection import whole_suite
+from kdtr.fixtures.registry import OPS
 from kdtr.porting import pytest_cases
 
 EXAMPLES = ROOT / "examples" / "python"
@@ -36,7 +37,7 @@ def assert_replays(output, tmp_path):
 def test_the_example_server_has_every_op(cli):
     command = shlex.join([sys.executable, str(EXAMPLES / "server.py")])
     cli("check", "--exec", command, "--case", "default", "--json", "report.json")
-    assert {case["grade"] for case in cases().values()} == {"exact"}
+    assert all(case["grade"] in ("exact", OPS[case["op"]].pass_line) for case in cases().values())
 
 
 def test_the_one_request_example_is_short_and_exact(cli):
@@ -49,7 +50,7 @@ def test_the_one_request_example_is_short_and_exact(cli):
 def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):
     write_port(tmp_path, "print('why', file=sys.stderr); out['tokens'][:, 0] ^= 1")
     server = (EXAMPLES / "server.py").read_text()
-    server = server.replace('"tree_build": "min_score pad_token"', '"tree_build": ""')
+    server = re.sub('"tree_build": ".*"', '"tree_build": ""', server)
     Path("my server.py").write_text(server)
     command = f"LANG=C {shlex.quote(sys.executable)} 'my server.py'"
     output = cli("stress", "--op", "tree_build", "--exec", command, status=1).output

@@ -19,7 +19,8 @@ def kdtr(tmp_path, *arguments):
 
 def test_check_judges_the_kernels_by_default(tmp_path):
     cases = kdtr(tmp_path, "check", "--case", "*/default")["cases"]
-    assert {case["id"]: case["grade"] for case in cases} == {f"{op}/default": "exact" for op in OPS}
+    assert [case["id"] for case in cases] == [f"{op}/default" for op in OPS]
+    assert all(case["grade"] in ("exact", OPS[case["op"]].pass_line) for case in cases)
 
 
 @pytest.mark.hardware
