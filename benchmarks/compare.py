@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 
 from benchmarks.device import require_gpu
-from benchmarks.peers import attention, gates, torch_attention, torch_step, tree
+from benchmarks.peers import attention, gates, pick_and_accept, torch_attention, torch_step, tree
 from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Benchmark
@@ -29,7 +29,7 @@ Measure = Callable[[Benchmark], float]
 
 
 def contenders(op: str) -> dict[str, Measure]:
-    tables = [tree.PEERS, torch_attention.PEERS, torch_step.PEERS]
+    tables = [tree.PEERS, torch_attention.PEERS, torch_step.PEERS, pick_and_accept.PEERS]
     if find_spec("sgl_kernel"):
         from benchmarks.peers import flash_mla
 
@@ -39,9 +39,9 @@ def contenders(op: str) -> dict[str, Measure]:
 
         tables.append(flash_attention_3.PEERS)
     if find_spec("flashinfer"):
-        from benchmarks.peers import flashinfer_attention, flashinfer_topk
+        from benchmarks.peers import flashinfer_attention, flashinfer_sampling, flashinfer_topk
 
-        tables += [flashinfer_attention.PEERS, flashinfer_topk.PEERS]
+        tables += [flashinfer_attention.PEERS, flashinfer_sampling.PEERS, flashinfer_topk.PEERS]
     if find_spec("sglang"):
         from benchmarks.peers import sglang_recurrent
 

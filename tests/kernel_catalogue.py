@@ -11,6 +11,7 @@ from kdtr.gpu.runtime.arrays import REAL_TYPES
 from kdtr.gpu.runtime.device import DeviceProperties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
+from kdtr.gpu.tree import sample
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
 from kdtr.gpu.tree.build_lattice import KERNELS as TREE_BUILD_LATTICE
@@ -59,6 +60,10 @@ def kernels(card: DeviceProperties) -> list[Kernel]:
         ADVANCE,
         *KV_COMPACT.values(),
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
+        *pick.kernels("bfloat16", masked=True),
+        sample.RESET,
+        sample.kernel("bfloat16", masked=False),
+        sample.kernel("float32", masked=True),
         *attention_kernels(card),
         *RECURRENT,
         *layouts.RAGGED.values(),

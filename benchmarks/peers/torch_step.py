@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.peers.attention import NotApplicableError
 from benchmarks.torch_timing import tensors, torch_microseconds
 from kdtr import gpu
 from kdtr.bench.workload import Benchmark
@@ -38,6 +39,12 @@ def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Bench
         return torch_microseconds([partial(function, **each) for each in argument_sets])
 
     return measure
+
+
+def argmax(benchmark: Benchmark) -> float:
+    if "filters" in benchmark.workload.shape:
+        raise NotApplicableError
+    return logits_peer(lambda logits: logits.argmax(-1), "target_predict")(benchmark)
 
 
 def indexed_copies(benchmark: Benchmark) -> float:
@@ -75,8 +82,6 @@ PEERS = {
         "torch topk + logsumexp": logits_peer(_topk, "top_log_probs"),
         "bfloat16 topk, compiled lse": logits_peer(_narrow_topk, "top_log_probs"),
     },
-    "target_pick": {
-        "torch argmax": logits_peer(lambda logits: logits.argmax(-1), "target_predict")
-    },
+    "target_pick": {"torch argmax": argmax},
     "kv_compact": {"torch indexed copies": indexed_copies},
 }

@@ -315,21 +315,52 @@ def draft_tree(
     return tree_build(*table.values(), root_token, budget, min_score, pad_token)
 
 
+def filtered_weights(
+    row: Array, temperature: float, top_k: int, top_p: float, min_p: float, joint: bool
+) -> Array:
+    """Each token's probability as a share of the best one's, or 0 if a filter cuts it."""
+    weights = np.exp((row - row.max()) / temperature)
+    # Filters compare logits with a cut-off, so that tokens which tie are kept together.
+    kept = weights >= min_p
+    if top_k or top_p < 1:
+        order = np.argsort(-row)
+        in_top_k = row >= row[order[min(top_k or len(row), len(row)) - 1]]
+        sums = (weights if joint else weights * in_top_k)[order].cumsum()
+        last = order[np.searchsorted(sums, top_p * sums[-1])] if top_p < 1 else order[-1]
+        kept &= in_top_k & (row >= row[last])
+    return np.where(kept, weights, 0)
+
+
 def target_pick(
     logits: Array,
     num_nodes: Array | None = None,
     temperature: Array | None = None,
     uniform: Array | None = None,
+    allowed: Array | None = None,
+    top_k: Array | None = None,
+    top_p: Array | None = None,
+    min_p: Array | None = None,
+    joint_filters: bool = False,
 ) -> dict[str, Array]:
-    batch, slots, _ = logits.shape
+    batch, slots, size = logits.shape
+    ids = np.arange(size)
     picks = np.full((batch, slots), -1, np.int32)
     for b in range(batch):
         for node in range(slots if num_nodes is None else num_nodes[b]):
             row = logits[b, node].astype(np.float64)
+            if allowed is not None:
+                row[allowed[b, node, ids // 32] >> ids % 32 & 1 == 0] = -np.inf
             if temperature is None or uniform is None or temperature[b] == 0:
                 picks[b, node] = row.argmax()
                 continue
-            sums = np.exp((row - row.max()) / temperature[b]).cumsum()
+            sums = filtered_weights(
+                row,
+                temperature[b],
+                0 if top_k is None else top_k[b],
+                1 if top_p is None else top_p[b],
+                0 if min_p is None else min_p[b],
+                joint_filters,
+            ).cumsum()
             # The first sum above the draw, and not equal to it, so never a token of weight 0.
             picks[b, node] = np.searchsorted(sums, uniform[b, node] * sums[-1], side="right")
     return {"target_predict": picks}

@@ -20,6 +20,7 @@ from kdtr.gpu.tree.build import tree_build
 from kdtr.gpu.tree.build_lattice import tree_build_lattice
 from kdtr.gpu.tree.draft import draft_tree
 from kdtr.gpu.tree.greedy_step import greedy_step
+from kdtr.gpu.tree.sample import tree_sample
 
 __all__ = [
     "DecodeStep",
@@ -36,6 +37,7 @@ __all__ = [
     "tree_accept",
     "tree_build",
     "tree_build_lattice",
+    "tree_sample",
     "verify_attn_gqa",
     "verify_attn_mla",
     "verify_conv",

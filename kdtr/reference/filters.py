@@ -48,7 +48,7 @@ def filtered(
     ranks, shares = np.arange(rows.shape[-1]), weights(ranked, temperature)
 
     def cutoff(kept: NDArray[np.bool_]) -> Rows:
-        return np.where(kept | (ranks == 0), ranked, np.inf).min(axis=-1, keepdims=True)
+        return np.asarray(np.where(kept | (ranks == 0), ranked, np.inf).min(axis=-1, keepdims=True))
 
     by_k = ranked >= cutoff((ranks < top_k) | (top_k == 0))
     sums = (shares if joint_filters else shares * by_k).cumsum(axis=-1)
@@ -76,7 +76,9 @@ def target_probs(arguments: Mapping[str, Any]) -> Rows:
         kept = filtered(rows, temperature, **request_filters(arguments, each_row))
         shares = weights(kept, temperature)
         argmax = np.arange(rows.shape[-1]) == rows.argmax(axis=-1, keepdims=True)
-        return np.where(temperature > 0, shares / shares.sum(axis=-1, keepdims=True), argmax)
+        return np.asarray(
+            np.where(temperature > 0, shares / shares.sum(axis=-1, keepdims=True), argmax)
+        )
 
 
 def check_sampling(arguments: Mapping[str, Any], real: NDArray[np.bool_]) -> None:

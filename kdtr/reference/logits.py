@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kdtr.errors import InputError
+from kdtr.reference.filters import check_sampling, filtered, masked, request_filters, weights
 from kdtr.results import Pick, TopK
 from kdtr.spec import HostCall
 from kdtr.spec.logits import DRAFT_TOPK, TARGET_PICK
@@ -46,8 +47,8 @@ def draft_topk(logits: ArrayLike, k: int) -> TopK[HostArray]:
 
 def cumulative(row: NDArray[np.float64], temperature: float) -> NDArray[np.float64]:
     """The distribution function of softmax(row / temperature), which ends at exactly 1."""
-    sums = np.exp((row - row.max()) / temperature).cumsum()
-    return np.asarray(sums / sums[-1])
+    sums = weights(row, temperature).cumsum(axis=-1)
+    return np.asarray(sums / sums[..., -1:])
 
 
 def target_pick(
@@ -56,17 +57,29 @@ def target_pick(
     num_nodes: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
     uniform: ArrayLike | None = None,
+    allowed: ArrayLike | None = None,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    joint_filters: bool = False,
 ) -> Pick[NDArray[np.int32]]:
     """The target's token after each node.
 
     It is the argmax, with ties to the lower id. For a request whose `temperature` is above 0, it is
     the first token at which the distribution function passes the row's `uniform`.
 
+    The order is mask, temperature, top-k, top-p, min-p. Ties with the last token kept are kept.
+
     Args:
         logits: [B, N, V] bfloat16, float16 or float32.
         num_nodes: [B] int32; later rows are padding.
         temperature: [B] float32; 0 picks the argmax.
         uniform: [B, N] float32 in [0, 1), the random numbers to draw by.
+        allowed: [B, N, VW] uint32 or int32, a grammar mask: token t is bit t % 32 of word t // 32.
+        top_k: [B] int32: keep this many of the best tokens; 0 is off.
+        top_p: [B] float32: keep the fewest best tokens that hold this share of the rest; 1 is off.
+        min_p: [B] float32: keep the tokens with this share of the best one's probability; 0 is off.
+        joint_filters: measure top-p before top-k cuts.
 
     Returns:
         target_predict: [B, N] int32, -1 in padding rows.
@@ -77,18 +90,17 @@ def target_pick(
     temperatures = np.zeros(batch) if temperature is None else call["temperature"]
     draws = np.zeros((batch, slots)) if uniform is None else call["uniform"]
     real = np.arange(slots) < counts[:, None]
-    legal = (temperatures >= 0) & (temperatures < np.inf)
-    refuse("temperature", temperatures, (counts > 0) & ~legal, "it must be finite and not negative")
+    check_sampling(call.values, real)
     legal = (draws >= 0) & (draws < 1)
     refuse("uniform", draws, real & (temperatures > 0)[:, None] & ~legal, "it must be in [0, 1)")
 
     picks = call.padded_outputs()["target_predict"]
-    for b, node in np.argwhere(real).tolist():
-        row = legal_row(call["logits"], (b, node))
-        if temperatures[b] > 0:
-            picks[b, node] = np.argmax(
-                cumulative(row, float(temperatures[b])) > float(draws[b, node])
-            )
+    for b in np.flatnonzero(counts):
+        nodes, heat = np.s_[b, : counts[b]], float(temperatures[b])
+        rows = masked(call["logits"][nodes], None if allowed is None else call["allowed"][nodes])
+        if heat > 0:
+            kept = filtered(rows, heat, **request_filters(call.values, b))
+            picks[nodes] = (cumulative(kept, heat) > draws[nodes][:, None]).argmax(axis=1)
         else:
-            picks[b, node] = np.argmax(row)
+            picks[nodes] = rows.argmax(axis=1)
     return Pick(picks)

@@ -13,7 +13,7 @@ VOCABULARY = Limit(1, MAX_VOCABULARY, meaning="the vocabulary")
 
 # The options of every op that samples, and the axis that they derive.
 FILTERS = (
-    Field("allowed", np.uint32, "B N VW", Role.MASK, optional=True),
+    Field("allowed", np.uint32, "B N VW", Role.MASK, optional=True, bit_axis="V"),
     Field("top_k", np.int32, "B", optional=True),
     Field("top_p", np.float32, "B", optional=True),
     Field("min_p", np.float32, "B", optional=True),
@@ -25,6 +25,12 @@ FILTER_AXES = {"VW": lambda sizes: mask_words(sizes["V"])}
 def _temperature_has_uniform(call: Call) -> None:
     if call["temperature"] is not None and call["uniform"] is None:
         raise InputError("temperature needs uniform, the random numbers to draw by")
+
+
+def _filters_have_temperature(call: Call) -> None:
+    for name in "top_k", "top_p", "min_p":
+        if call[name] is not None and call["temperature"] is None:
+            raise InputError(f"{name} needs temperature and uniform: without them a pick is greedy")
 
 
 DRAFT_TOPK = OpSpec(
@@ -47,8 +53,10 @@ TARGET_PICK = OpSpec(
         Field("num_nodes", np.int32, "B", optional=True, released=True),
         Field("temperature", np.float32, "B", optional=True, released=True),
         Field("uniform", np.float32, "B N", optional=True, released=True),
+        *FILTERS,
     ),
     outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),
     limits={"V": VOCABULARY, "num_nodes": NODE_COUNT},
-    rules=(_temperature_has_uniform,),
+    derived=FILTER_AXES,
+    rules=(_temperature_has_uniform, _filters_have_temperature),
 )

@@ -28,7 +28,7 @@ class Role(Enum):
 
     EXACT = auto()  # numbers that must be equal
     APPROXIMATE = auto()  # real numbers that are judged by a tolerance
-    MASK = auto()  # a square boolean matrix whose rows are packed into 32-bit words
+    MASK = auto()  # a boolean matrix whose rows are packed into 32-bit words
     BYTES = auto()  # only the bytes count, whatever numbers they spell
     SET = auto()  # a list in no order; in a file, one number stands for a list of one
 
@@ -47,6 +47,7 @@ class Field:
     typed_by: str = ""  # the argument whose type this field has
     quantized_types: tuple[DTypeLike, ...] = ()  # allowed besides the type of `typed_by`
     strided: bool = False  # a kernel takes any strides, as long as the last axis is contiguous
+    bit_axis: str = ""  # of a mask that is not square: the axis that its bits stand for
     layered: bool = False  # may also come as a sequence of arrays that lack the first axis
     length: str = ""  # the per-request count from which an output's slots are padding
     slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis

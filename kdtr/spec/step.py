@@ -148,6 +148,11 @@ class BaseStep(ABC, Generic[Array]):
         edge_log_probs: Array | None = None,
         top_token_ids: Array | None = None,
         request_rows: Array | None = None,
+        allowed: Array | None = None,
+        top_k: Array | None = None,
+        top_p: Array | None = None,
+        min_p: Array | None = None,
+        joint_filters: bool = False,
         cache_groups: Sequence[tuple[Array | Sequence[Array], Array]] | None = None,
         state_slots: Array | None = None,
         conv_state: Array | Sequence[Array] | None = None,
@@ -180,6 +185,9 @@ class BaseStep(ABC, Generic[Array]):
                 `tree_build_lattice`. `draft` then takes no logits, and its `top_log_probs` is None.
             request_rows: [B] int32, each request's row of the page tables, which may then have any
                 number of rows.
+            allowed: [B, N, VW] uint32, as for `target_pick`. Fill it between `draft` and `commit`.
+            top_k, top_p, min_p: [B], as for `target_pick`.
+            joint_filters: as for `target_pick`.
             cache_groups: further (cache, page_table) pairs, such as the window layers'. Each may
                 have its own number of pages and page size.
             state_slots: [B] int32, each request's row of a hybrid model's recurrent states.

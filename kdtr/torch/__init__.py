@@ -5,7 +5,7 @@ The functions have the arguments and results of `kdtr.gpu`, without `out`, `stre
 The operators themselves are in `torch.ops.kdtr`, and return plain tuples.
 """
 
-from kdtr.spec import attention, cache, logits, recurrent, tree
+from kdtr.spec import attention, cache, logits, recurrent, sample, tree
 from kdtr.torch.operators import define
 
 draft_topk = define(logits.DRAFT_TOPK)
@@ -16,6 +16,7 @@ verify_conv = define(recurrent.VERIFY_CONV)
 verify_delta_rule = define(recurrent.VERIFY_DELTA_RULE)
 target_pick = define(logits.TARGET_PICK)
 tree_accept = define(tree.TREE_ACCEPT)
+tree_sample = define(sample.TREE_SAMPLE)
 greedy_step = define(tree.GREEDY_STEP)
 kv_compact = define(cache.KV_COMPACT)
 commit_conv = define(recurrent.COMMIT_CONV)
@@ -30,6 +31,7 @@ __all__ = [
     "target_pick",
     "tree_accept",
     "tree_build",
+    "tree_sample",
     "verify_attn_gqa",
     "verify_attn_mla",
     "verify_conv",

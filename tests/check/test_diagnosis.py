@@ -52,7 +52,7 @@ def golden_of(id):
             [("row.argmax()", "len(row) - 1 - row[::-1].argmax()")],
             "ties to the higher id",
         ),
-        ("target_pick/all-options", [(") / temperature[b]", ")")], "temperature 1"),
+        ("target_pick/all-options", [("max()) / temperature)", "max()))")], "temperature 1"),
         (
             "kv_compact/junk",
             [

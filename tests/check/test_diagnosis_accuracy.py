@@ -117,7 +117,7 @@ PORTS = {
     },
     "target_pick": {
         "last of ties": ("higher id", ("row.argmax()", "len(row) - 1 - row[::-1].argmax()")),
-        "no temperature": ("temperature 1", (") / temperature[b]", ")")),
+        "no temperature": ("temperature 1", ("max()) / temperature)", "max()))")),
         "reversed draw": (None, ("uniform[b, node] * sums", "uniform[b, node] ** 2 * sums")),
         "half a row": (None, ("row.argmax()", "row[: len(row) // 2 + 1].argmax()")),
     },

@@ -116,6 +116,27 @@ def test_the_host_twin_takes_the_same_steps():
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_filters_and_a_mask_that_is_filled_after_the_draft_reach_the_pick(cupy, on_gpu):
+    place, array = (upload, cupy.asarray) if on_gpu else (dict, np.asarray)
+    filters = {
+        "temperature": np.float32([0, 1, 0]),
+        "allowed": np.zeros((BATCH, BUDGET + 1, 2), np.uint32),
+        "top_k": np.int32([0, 3, 0]),
+        "top_p": np.float32([1, 0.75, 1]),
+        "min_p": np.float32([0, 0.1, 0]),
+        "uniform": np.full((BATCH, BUDGET + 1), 0.95, np.float32),
+    }
+    logits = np.full((BATCH, BUDGET + 1, VOCABULARY), 9, np.float32)
+    logits[..., 40:44] = np.log([0.4, 0.3, 0.2, 0.1])
+    for joint, token in (False, 41), (True, 42):
+        state = place(fresh_state() | filters)
+        step = (gpu.DecodeStep if on_gpu else ReferenceStep)(**state, **SIZES, joint_filters=joint)
+        step.draft(array(logits[:, :DEPTH]))
+        state["allowed"][..., 1] = 0b1111 << 8
+        assert host(step.commit(array(logits)).target_predict)[:2, 0].tolist() == [40, token]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
 def test_each_cache_group_is_compacted_through_its_own_table(cupy, on_gpu):
     def group(page_size):
         rng, pages = np.random.default_rng(page_size), 42 // page_size * BATCH

@@ -12,10 +12,15 @@ from standard_goldens import goldens
 from kdtr.errors import InputError
 from kdtr.fixtures.logits.inputs.rows import TYPES
 from kdtr.reference import draft_topk, target_pick
+from kdtr.spec.logits import FILTERS
 
 
 def short(op):
-    return [g for g in goldens(op).values() if g.inputs["logits"].size < 12_000]
+    return [
+        g
+        for g in goldens(op).values()
+        if g.inputs["logits"].size < 12_000 and not g.inputs.keys() & {f.name for f in FILTERS}
+    ]
 
 
 def shifted(row):

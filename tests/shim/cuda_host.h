@@ -226,6 +226,14 @@ inline int __reduce_min_sync(unsigned, int value) {
 }
 
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
+inline unsigned atomicAdd(unsigned* at, unsigned value) { return std::exchange(*at, *at + value); }
+inline int atomicCAS(int* at, int old, int value) {
+  return std::exchange(*at, *at == old ? value : *at);
+}
+inline void __threadfence() {}
+inline unsigned __float2uint_rn(float value) {
+  return value > 0 ? std::min<double>(std::nearbyint(value), ~0u) : 0;
+}
 inline unsigned __float_as_uint(float value) { return host::bit_cast<unsigned>(value); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __fdividef(float a, float b) { return a / b; }

@@ -1,31 +1,59 @@
-"""Launcher of `pick_scan.cu` and `pick_select.cu`."""
+"""Launcher of `pick_scan.cu`, `pick_select.cu` and `pick_filter.cu`."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Pick
 from kdtr.spec.logits import TARGET_PICK
 
+_POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
+SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32})
+MAX_FILTER_WARPS = 32
 
-def kernels(dtype: str) -> tuple[Kernel, Kernel]:
-    defines = (("ELEMENT", dtype),)
-    return Kernel("logits/pick_scan", defines), Kernel("logits/pick_select", defines)
+
+def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
+    return ("ELEMENT", dtype), ("MASKED", int(masked))
+
+
+def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
+    return (
+        Kernel("logits/pick_scan", defines(dtype, masked)),
+        Kernel("logits/pick_select", defines(dtype, masked)),
+        Kernel("logits/pick_filter", defines(dtype, masked), pdl=True),
+    )
+
+
+def sampling(plan: Plan) -> NDArray[np.void]:
+    pointers = (plan.parameters(n)[0] if n in plan.values else 0 for n in _POINTERS.split())
+    return np.array([(*pointers, plan["joint_filters"])], SAMPLING)
+
+
+def filter_threads(rows: Rows) -> int:
+    """Of a CTA that takes a whole row."""
+    return 32 * min(rows.row_spans, MAX_FILTER_WARPS)
+
+
+def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
+    """`summaries` is the address of scratch memory, and `picks` that of the answer."""
+    scan, select, filtered = kernels(rows.logits.dtype, plan["allowed"] is not None)
+    shared = sampling(plan), np.uint64(summaries)
+    arguments = rows.struct, *shared, np.uint64(picks)
+    if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
+        second = Launch(filtered, (rows.count,), filter_threads(rows), arguments)
+    else:
+        second = Launch(select, (rows.count,), 32, arguments)
+    return [rows.scan(scan, *shared), second]
 
 
 def pick_launches(plan: Plan, rows: Rows) -> list[Launch]:
-    num_nodes, temperature, uniform = plan.parameters("num_nodes temperature uniform")
-    summaries = np.uint64(plan.workspace(rows.spans * SUMMARY_BYTES))
-    scan, select = kernels(rows.logits.dtype)
-    arguments = num_nodes, temperature, uniform, summaries, *plan.parameters("target_predict")
-    return [
-        rows.scan(scan, num_nodes, temperature, summaries),
-        Launch(select, (rows.count,), 32, (rows.struct, *arguments)),
-    ]
+    summaries = plan.workspace(rows.spans * SUMMARY_BYTES)
+    return pick_every_row(plan, rows, summaries, plan["target_predict"].pointer)
 
 
 def target_pick(
@@ -34,11 +62,16 @@ def target_pick(
     num_nodes: CudaArray | None = None,
     temperature: CudaArray | None = None,
     uniform: CudaArray | None = None,
+    allowed: CudaArray | None = None,
+    top_k: CudaArray | None = None,
+    top_p: CudaArray | None = None,
+    min_p: CudaArray | None = None,
+    joint_filters: bool = False,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,
 ) -> Pick[CupyArray]:
-    """`kdtr.reference.target_pick`, reading the logits once.
+    """`kdtr.reference.target_pick`. Without top-k, top-p or min-p, it reads the logits once.
 
     A row that the reference refuses still gets an id in range.
 
@@ -47,6 +80,11 @@ def target_pick(
         num_nodes: [B] int32; later rows are padding.
         temperature: [B] float32; 0 picks the argmax.
         uniform: [B, N] float32 in [0, 1), the random numbers to draw by.
+        allowed: [B, N, VW] uint32 or int32, a grammar mask: token t is bit t % 32 of word t // 32.
+        top_k: [B] int32; 0 or less is off.
+        top_p: [B] float32; 1 is off.
+        min_p: [B] float32; 0 is off.
+        joint_filters: measure top-p before top-k cuts.
 
     Returns:
         target_predict: [B, N] int32, -1 in padding rows.

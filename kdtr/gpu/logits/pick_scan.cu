@@ -4,31 +4,13 @@
 
 #include "logits/pick.cuh"
 
-__device__ inline int span_argmax(const Span& span) {
-  int token = kIntMax;
-#pragma unroll
-  for (int i = kLaneRuns * kRunSize - 1; i >= 0; --i) {
-    const int run = i / kRunSize, offset = i % kRunSize;
-    if (ge_no_ftz(span.runs[run][offset], span.max_logit))
-      token = span.first + run * Span::kStep + offset;
-  }
-  return __reduce_min_sync(kAllLanes, token);
-}
-
-extern "C" __global__ void logits_pick_scan(const Logits logits, const Ints num_nodes,
-                                            const float* __restrict__ temperature,
+extern "C" __global__ void logits_pick_scan(const Logits logits, const Sampling sampling,
                                             SoftmaxStats* __restrict__ span_stats) {
   const u32 warp = grid_warp(), row = warp / logits.spans;
   if (row >= logits.total_rows) return;
-  const PickMode mode(logits, row, num_nodes, temperature);
+  const PickMode mode(logits, sampling, row);
   if (!mode.real) return;
 
-  const Span span(LogitRow(logits, row), warp % logits.spans);
-  SoftmaxStats stats{span.max_logit, {}};
-  if (mode.sampled) {
-    stats.exp_sum = span.exp_sum(mode.scale);
-  } else {
-    stats.argmax = span_argmax(span);
-  }
+  const SoftmaxStats stats = scan_span(MaskedRow(logits, sampling, row), mode, warp % logits.spans);
   if (lane_index() == 0) span_stats[warp] = stats;
 }

@@ -86,7 +86,8 @@ struct Span {
   float run_max[kLaneRuns];
   float max_logit;  // of the whole span
 
-  __device__ Span(const LogitRow& row, int index)
+  template <typename Row>
+  __device__ Span(const Row& row, int index)
       : first(index * kSpanSize + lane_index() * kRunSize - row.shift), max_logit(-infinity()) {
     row.load(first, kStep, runs);
 #pragma unroll
@@ -118,7 +119,7 @@ __device__ inline SoftmaxStats combine(const SoftmaxStats* spans, int count, flo
   float max_logit = -infinity(), exp_sum = 0.0f;
 #pragma unroll 8
   for (int i = lane_index(); i < count; i += kWarpSize)
-    max_logit = fmaxf(max_logit, spans[i].max_logit);
+    max_logit = max_no_ftz(max_logit, spans[i].max_logit);
   max_logit = warp_max(max_logit);
 #pragma unroll 8
   for (int i = lane_index(); i < count; i += kWarpSize)

@@ -32,7 +32,7 @@ def _spans(vocabulary: int) -> int:
 
 
 def logits_workspace_size(rows: int, vocabulary: int) -> int:
-    """The bytes of `workspace=` that serve `draft_topk` and `target_pick`.
+    """The bytes of `workspace=` that serve `draft_topk`, `target_pick` and `tree_sample`.
 
     `rows` counts the rows of logits in the whole batch.
     """
@@ -44,6 +44,7 @@ class Rows:
         batch, rows, vocabulary = logits.shape
         spans = _spans(vocabulary)
         self.logits = logits
+        self.row_spans = spans
         self.count = batch * rows
         self.spans = integer("the logits' size in blocks of 1,024", self.count * spans, 0)
         strides = (stride // logits.itemsize for stride in logits.strides[:2])

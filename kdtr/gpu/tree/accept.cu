@@ -6,22 +6,7 @@
 // Defined by the launcher: MAX_NODES.
 
 #include "runtime/ptx/ptx.cuh"
-
-struct alignas(8) Sibling {
-  int token;
-  int next;
-};
-
-// The highest-numbered node with this token in the sibling list that starts at `child`, or -1.
-__device__ inline int find_child(const Sibling* siblings, int count, int child, int token) {
-  int found = -1;
-  for (int visited = 0; visited < count && in_range(child, count); ++visited) {
-    const Sibling sibling = siblings[child];
-    if (sibling.token == token) found = max(found, child);
-    child = sibling.next;
-  }
-  return found;
-}
+#include "tree/siblings.cuh"
 
 extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
                                        const Ints next_sibling, const Ints num_nodes,

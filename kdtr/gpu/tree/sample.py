@@ -1,0 +1,109 @@
+"""Launcher of `tree_sample`: picks from `sample.cu` or from `target_pick`'s kernels, and a walk."""
+
+import numpy as np
+
+from kdtr.gpu.logits import pick
+from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
+from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.device import device_properties
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.plan import Plan
+from kdtr.gpu.runtime.repeat import run_op
+from kdtr.gpu.tree.accept import accept_launches
+from kdtr.results import Acceptance
+from kdtr.spec.limits import MAX_GPU_BUDGET
+from kdtr.spec.sample import TREE_SAMPLE
+
+RESET = Kernel("tree/sample_reset", pdl=True)
+RESET_THREADS = 256
+# Below either of these, one parallel pass over every row is quicker than following the paths.
+MIN_ROWS_PER_SM = 6
+MIN_ROW_SPANS = 16
+CTAS_PER_SM = 2  # those that start late help the requests with long paths
+MAX_CTAS_PER_REQUEST = 8
+PREFETCH = 1
+
+
+def kernel(dtype: str, masked: bool) -> Kernel:
+    defines = (
+        *pick.defines(dtype, masked),
+        ("MAX_NODES", MAX_GPU_BUDGET + 1),
+        ("PREFETCH", PREFETCH),
+    )
+    return Kernel("tree/sample", defines, pdl=True)
+
+
+def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Launch]:
+    batch = plan.sizes["B"]
+    ctas = min(-(-CTAS_PER_SM * sms // batch), MAX_CTAS_PER_REQUEST)
+    tree = plan.parameters("tokens next_token next_sibling max_commit")
+    blocks = -(-rows.count // RESET_THREADS)
+    return [
+        Launch(RESET, (blocks,), RESET_THREADS, (np.int32(rows.count), np.uint64(picks))),
+        Launch(
+            kernel(rows.logits.dtype, plan["allowed"] is not None),
+            (batch, ctas),
+            pick.filter_threads(rows),
+            (rows.struct, pick.sampling(plan), *tree, np.uint64(picks)),
+        ),
+    ]
+
+
+def sample_launches(plan: Plan) -> list[Launch]:
+    rows = Rows(plan["logits"])
+    summary_bytes = rows.spans * SUMMARY_BYTES
+    summaries = plan.workspace(summary_bytes + 4 * rows.count)
+    picks, sms = summaries + summary_bytes, device_properties(plan.device).sm_count
+    if rows.count >= MIN_ROWS_PER_SM * sms and rows.row_spans >= MIN_ROW_SPANS:
+        launches = _pick_along_paths(plan, rows, sms, picks)
+    else:
+        launches = pick.pick_every_row(plan, rows, summaries, picks)
+    return [*launches, *accept_launches(plan, picks)]
+
+
+def tree_sample(
+    tokens: CudaArray,
+    next_token: CudaArray,
+    next_sibling: CudaArray,
+    num_nodes: CudaArray,
+    logits: CudaArray,
+    temperature: CudaArray,
+    seed: CudaArray,
+    *,
+    draft_probs: CudaArray | None = None,
+    allowed: CudaArray | None = None,
+    top_k: CudaArray | None = None,
+    top_p: CudaArray | None = None,
+    min_p: CudaArray | None = None,
+    joint_filters: bool = False,
+    stop_tokens: CudaArray | None = None,
+    max_commit: CudaArray | None = None,
+    out: object = None,
+    stream: object = None,
+    workspace: CudaArray | None = None,
+) -> Acceptance[CupyArray]:
+    """`kdtr.reference.tree_sample`. At a large batch it reads few rows off the accepted paths.
+
+    A request's answer depends on its own inputs and seed alone. Inputs that the reference refuses
+    get an answer in range, as from `target_pick` and `tree_accept`.
+
+    Args:
+        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
+        num_nodes: [B] int32.
+        logits: [B, N, V] bfloat16, float16 or float32, the target's after each node.
+        temperature: [B] float32; 0 picks the argmax.
+        seed: [B] int32, read on the device. Give each request a new one at each step.
+        draft_probs: [B, N, V] float32. It is not read: sampling and walking does not need it.
+        allowed: [B, N, VW] uint32 or int32, as for `target_pick`.
+        top_k: [B] int32, likewise.
+        top_p, min_p: [B] float32, likewise.
+        joint_filters: likewise.
+        stop_tokens: [S] int32, as for `tree_accept`.
+        max_commit: [B] int32, likewise.
+
+    Returns:
+        accepted_path, proposed: [B, N] int32.
+        accept_len, commit_len: [B] int32.
+    """
+    return run_op(TREE_SAMPLE, locals(), sample_launches, Acceptance)
