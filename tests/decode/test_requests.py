@@ -117,6 +117,23 @@ def test_sampling_has_the_models_distribution(device):
     assert sample([1] * 9, seed=1) == sample([1] * 9, seed=1) != sample([1] * 9, seed=2)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_request_samples_from_what_its_filters_leave(device):
+    model, draws = random_model("qwen3", device, vocab_size=8), 50
+    with torch.no_grad():
+        logits = model(torch.tensor([[2]], device=device)).logits[0, 0]
+    chances, order = (each.tolist() for each in (logits / 3).softmax(0).sort(descending=True))
+    filters = {
+        "top_k": [2, 0, 0] * draws,
+        "top_p": [1, sum(chances[:3]) - chances[2] / 2, 1] * draws,
+        "min_p": [0, 0, (chances[3] + chances[4]) / 2 / chances[0]] * draws,
+    }
+    options = {"max_new_tokens": 1, "budget": 0, "temperature": 3, "seed": 0, "graph": False}
+    result = decode.generate(model, [[2]] * 3 * draws, blind(0, 8), **options, **filters)
+    drawn = [{token for (token,) in result.tokens[kind::3]} for kind in range(3)]
+    assert drawn == [set(order[:2]), set(order[:3]), set(order[:4])]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
