@@ -162,6 +162,31 @@ def test_each_cache_group_is_compacted_through_its_own_table(cupy, on_gpu):
     assert (wanted[1]["cache"] != group(3)["cache"]).any()
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_step_drafts_from_what_its_lattice_holds_now(cupy, on_gpu):
+    rng, start = np.random.default_rng(0), fresh_state()
+    ids = rng.permutation(BATCH * DEPTH * 3).astype(np.int32).reshape(BATCH, DEPTH, 3)
+    lattice = {"edge_log_probs": np.zeros((*ids.shape, 3), np.float32), "top_token_ids": ids}
+    place, make = (upload, gpu.DecodeStep) if on_gpu else (dict, ReferenceStep)
+    state = place(start | lattice)
+    step = make(**state, **SIZES)
+    for _ in range(2):
+        edges = -rng.standard_exponential((*ids.shape, 3), np.float32)
+        state["edge_log_probs"][...] = place({"edges": edges})["edges"]
+        draft = step.draft()
+        tree = reference.tree_build_lattice(edges, ids, start["root_token"], BUDGET, pad_token=0)
+        tree.num_nodes[2] = 0
+        for name, value in vars(tree).items():
+            np.testing.assert_array_equal(host(getattr(draft, name)), value, name)
+        assert (host(draft.positions)[1] == 5 + tree.depths[1]).all()
+    with pytest.raises(InputError, match="takes no draft_logits"):
+        step.draft(state["edge_log_probs"][:, :, 0])
+    with pytest.raises(InputError, match="top_token_ids must not be None"):
+        make(**state | {"top_token_ids": None}, **SIZES)
+    with pytest.raises(InputError, match=r"edge_log_probs has shape .* D=5"):
+        make(**state, **SIZES | {"depth": 5})
+
+
 def test_refusals(cupy):
     state = upload(fresh_state())
     step = gpu.DecodeStep(**state, **SIZES)

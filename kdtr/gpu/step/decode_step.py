@@ -20,8 +20,18 @@ from kdtr.gpu.runtime.plan import Plan, Result
 from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.gpu.tree.accept import accept_launches
 from kdtr.gpu.tree.build import build_launches
+from kdtr.gpu.tree.build_lattice import lattice_launches
 from kdtr.results import Commit, Draft
-from kdtr.spec.step import DECODE_STEP, HALVES, LOGITS, BaseStep, further_commits
+from kdtr.spec.step import (
+    HALVES,
+    LATTICE_HALF,
+    LATTICE_STEP,
+    LOGITS,
+    BaseStep,
+    further_commits,
+    refuse_draft_logits,
+    step_spec,
+)
 
 POSITIONS = Kernel("step/positions", pdl=True)
 ADVANCE = Kernel("step/advance", pdl=True)
@@ -42,6 +52,7 @@ def _advance_launches(plan: Plan) -> list[Launch]:
 STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
     "draft_topk": topk_launches,
     "tree_build": build_launches,
+    "tree_build_lattice": lattice_launches,
     "step_positions": _positions_launches,
     "target_pick": pick_launches,
     "tree_accept": accept_launches,
@@ -90,6 +101,22 @@ class _Half:
         launch_all(self._launches, plan.device, stream)
 
 
+class _LatticeHalf:
+    """The first half of a step that was given a lattice, and so takes no logits."""
+
+    def __init__(self, plan: Plan) -> None:
+        launches = (launch for stage in LATTICE_HALF for launch in STAGES[stage.name](plan))
+        self._plan, self._launches = plan, bind(launches, plan.device)
+
+    def bind(self, logits: CudaArray, stream: Any) -> None:
+        refuse_draft_logits(logits)
+
+    def run(self, logits: CudaArray | None, stream: object) -> None:
+        refuse_draft_logits(logits)
+        device = self._plan.device
+        launch_all(self._launches, device, resolve_stream(stream, device, self._plan.uses_torch))
+
+
 class DecodeStep(BaseStep[CudaArray]):
     """A decode step for a fixed batch: `draft`, then the target model's pass, then `commit`.
 
@@ -102,7 +129,8 @@ class DecodeStep(BaseStep[CudaArray]):
     """
 
     def _prepare(self, arguments: dict[str, Any]) -> None:
-        plan = Plan(DECODE_STEP, arguments)
+        step = step_spec(arguments)
+        plan = Plan(step, arguments)
         rows = plan.sizes["B"] * max(plan.sizes["D"], plan.sizes["N"])
         plan.own_workspace(logits_workspace_size(rows, plan.sizes["V"]))
         self._stream = plan.stream
@@ -114,7 +142,12 @@ class DecodeStep(BaseStep[CudaArray]):
             self._further.append(plan_type(spec, own | paths | {"stream": plan.stream}))
             commits += launches(self._further[-1])
         plan.uses_torch |= any(each.uses_torch for each in self._further)
-        self._draft = _Half(plan, "draft_logits")
+        self._draft: _Half | _LatticeHalf
+        if step is LATTICE_STEP:
+            self._draft = _LatticeHalf(plan)
+            plan.outputs |= {"top_log_probs": None, "top_token_ids": arguments["top_token_ids"]}
+        else:
+            self._draft = _Half(plan, "draft_logits")
         self._commit = _Half(plan, "target_logits", commits)
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
