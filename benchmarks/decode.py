@@ -29,7 +29,7 @@ QWEN3_4B = {
 }
 LAYERS, DRAFT_LAYERS, DEPTH, PREFIX = 36, 5, 15, 512
 STEPS, WARM_UP = 24, 4  # the first steps compile and capture
-BUDGETS = 16, 32, 64, 128, 256, 512
+BUDGETS = 16, 32, 64, 128, 256
 
 
 def models():

@@ -50,7 +50,7 @@ class StepGraph(Generic[Result]):
 
 
 def not_captured(what: str) -> None:
-    message = f"kdtr.decode's CUDA graph cannot hold {what}. graph=False stops the attempt."
+    message = f"kdtr.decode's CUDA graph cannot hold {what}. Pass graph=False for no graph."
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

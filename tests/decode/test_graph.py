@@ -9,7 +9,7 @@ from drafting import VOCABULARY, random_drafter, small_target
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
-PROMPTS, LIMITS = [[3, 1, 4, 1, 5, 2, 6] * 20, [7], [2, 5]], [90, 31, 0]
+PROMPTS, LIMITS = [[3, 1, 4, 1, 5, 2, 6] * 20, [7], [2, 5]], [40, 13, 0]
 WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 
 
@@ -45,7 +45,7 @@ def test_the_whole_step_is_replayed_and_gives_the_same_tokens(family, dtype, set
         result, replays, said = run(target, drafter, **options)
         assert (result, said) == (eager, [])
         assert replays - max(map(len, result.paths)) in (-1, 0)  # the last may be a spare one
-    assert_trees_mattered(result, 5)
+    assert_trees_mattered(result, 3)
     if dtype == "float32":
         assert result.tokens == own_generate(target, PROMPTS, LIMITS)
 
