@@ -18,13 +18,15 @@ constexpr int kListSize = kBins * kWarpSize / 2;
 constexpr float kTotalMass = 0x1p31f;
 constexpr float kLowestLogit = -3.40282347e38f;
 
+struct TokenList {
+  int tokens[kListSize];
+  float logits[kListSize];
+};
+
 struct FilterMemory {
   union {
     u32 lane_bins[kBins * kWarpSize];  // a histogram for each lane, so that no banks conflict
-    struct {
-      int tokens[kListSize];
-      float logits[kListSize];
-    } list;
+    TokenList list;
   };
   SoftmaxStats spans[kMaxSpans];  // filled by the caller
   u32 span_mass[kMaxSpans];       // of the tokens that are known to be kept
