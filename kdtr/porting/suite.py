@@ -107,9 +107,8 @@ def pytest_cases(
             if report.fails(result):
                 if report.is_expected(result):
                     pytest.xfail(printable(result.detail))
-                pytest.fail(
-                    printable(describe_result(*self.examiner.diagnosed([result]))), pytrace=False
-                )
+                (result,) = self.examiner.diagnosed([result])
+                pytest.fail(printable(describe_result(result)), pytrace=False)
             if report.is_expected(result):
                 pytest.fail(printable(f"stale expected failure: {result.id} passed"), pytrace=False)
 
