@@ -366,6 +366,81 @@ def target_pick(
     return {"target_predict": picks}
 
 
+def distribution(row: Array, words: Array | None, temperature: float, *filters: Any) -> list[float]:
+    row, ids = row.astype(np.float64), np.arange(len(row))
+    if words is not None:
+        row[words[ids // 32] >> ids % 32 & 1 == 0] = -np.inf
+    weights = filtered_weights(row, temperature, *filters) if temperature else ids == row.argmax()
+    return (weights / weights.sum()).tolist()
+
+
+def rescaled(weights: list[float], otherwise: list[float]) -> list[float]:
+    total = sum(weights)
+    return [each / total for each in weights] if total > 0 else otherwise
+
+
+def settle(p: list[float], q: list[float] | None, drafts: list[int], random) -> int:
+    """One node's token, by recursive rejection. The `drafts` were drawn from `q`, if given."""
+    for token in drafts:
+        if not 0 <= token < len(p):
+            continue
+        # A draft that was not drawn was certain to be there.
+        offered = q or [float(each == token) for each in range(len(p))]
+        if random() * offered[token] < p[token]:
+            return token
+        p = rescaled([max(a - b, 0) for a, b in zip(p, offered, strict=True)], p)
+        q = q and rescaled([*q[:token], 0, *q[token + 1 :]], q)
+    left = random()
+    for token, share in enumerate(p):
+        if (left := left - share) < 0:
+            return token
+    return p.index(max(p))  # the shares' sum was rounded down
+
+
+def tree_sample(
+    tokens: Array,
+    next_token: Array,
+    next_sibling: Array,
+    num_nodes: Array,
+    logits: Array,
+    temperature: Array,
+    seed: Array,
+    draft_probs: Array | None = None,
+    allowed: Array | None = None,
+    top_k: Array | None = None,
+    top_p: Array | None = None,
+    min_p: Array | None = None,
+    joint_filters: bool = False,
+    stop_tokens: Array | None = None,
+    max_commit: Array | None = None,
+) -> dict[str, Array]:
+    """Neither the reference's rule nor its generator: only the distribution has to agree."""
+    settings = [
+        [off] * len(seed) if given is None else given.tolist()
+        for given, off in ((temperature, 0), (top_k, 0), (top_p, 1), (min_p, 0))
+    ]
+    known: dict[object, list[float]] = {}  # a large case repeats a few rows many times
+    random = np.random.default_rng(seed[:8].astype(np.uint32)).random
+    picks = np.full(tokens.shape, -1)
+    live = num_nodes > 0 if max_commit is None else (num_nodes > 0) & (max_commit > 0)
+    for b in np.flatnonzero(live).tolist():
+        own, siblings, node = tokens[b].tolist(), next_sibling[b].tolist(), 0
+        setting = tuple(each[b] for each in settings)
+        while node != -1:
+            row, words = logits[b, node], None if allowed is None else allowed[b, node]
+            if (key := (setting, row.tobytes(), words is None or words.tobytes())) not in known:
+                known[key] = distribution(row, words, *setting, joint_filters)
+            children, child = [], next_token[b, node]
+            while child != -1:
+                children.append(child)
+                child = siblings[child]
+            q = None if draft_probs is None else draft_probs[b, node].tolist()
+            token = settle(known[key], q, [own[each] for each in children], random)
+            picks[b, node] = token
+            node = max((each for each in children if own[each] == token), default=-1)
+    return tree_accept(tokens, next_token, next_sibling, num_nodes, picks, stop_tokens, max_commit)
+
+
 def kv_compact(
     cache: Array, page_table: Array, prefix_len: Array, accepted_path: Array, commit_len: Array
 ) -> dict[str, Array]:

@@ -21,6 +21,7 @@ OPS = {
     "verify_attn_gqa": "window v_dim softcap sinks k_scale v_scale",
     "draft_topk": "",
     "target_pick": "num_nodes temperature uniform allowed top_k top_p min_p joint_filters",
+    "tree_sample": "draft_probs allowed top_k top_p min_p joint_filters stop_tokens max_commit",
     "kv_compact": "",
     "verify_conv": "bias",
     "verify_delta_rule": "channel_g",

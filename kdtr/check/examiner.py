@@ -109,7 +109,9 @@ class Examiner:
             self._history.before_a_call()
         first = reported = attempt(self.target, golden)
         earlier = second = blamed = None
-        if self.fails(first.result):
+        if self.fails(first.result) and first.result.borderline:
+            pass  # a pass on another try could be luck, so there is nothing to look into
+        elif self.fails(first.result):
             blamed = self._history.blame_earlier_case(first) if self._history and again else None
             reported, earlier = blamed or (self._explained(first), None)
         elif first.result.grade is not Grade.SKIPPED:
@@ -122,7 +124,8 @@ class Examiner:
         known = [field.name for field in op.inputs]
         parameters = unknown_names("parameter", self.target.ops.get(op.name, ()), known)
         reported = reported.noting(unknown=parameters + first.result.unknown)
-        return Outcome(first, reported, earlier, not (second or blamed), answer)
+        is_repeatable = not (second or blamed or reported.result.borderline)
+        return Outcome(first, reported, earlier, is_repeatable, answer)
 
     def _witness(self, made: Attempt) -> Answer | None:
         if made.outputs is None:
@@ -162,6 +165,8 @@ class Examiner:
         second = second.noting(
             detail=f"on a second call, with other contents: {second.result.detail}"
         )
+        if second.result.borderline:
+            return second
         return self._history.blame_first_call(second) or self._explained(second)
 
     def _as_a_kernel(self, passed: Attempt) -> Attempt:
@@ -174,6 +179,8 @@ class Examiner:
                 untried.append(f"{demand}, {self._given_up[key]}")
             elif (made := make()).result.grade is Grade.SKIPPED:
                 untried.append(f"{demand}, {made.result.detail}")
+            elif self.fails(made.result) and made.result.borderline:
+                return made.noting(detail=f"on a further call ({demand}): {made.result.detail}")
             elif self.fails(made.result):
                 # Otherwise a port that hangs on this would cost a timeout for every case.
                 if self._history and not self._history.target.is_running:

@@ -19,6 +19,8 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
     findings = {"needs": result.needs, "also": result.also}
     lines += [f"{label}: {text}" for label, text in findings.items() if text]
+    if result.borderline:
+        lines.append("borderline: the fault is real, but other random draws may pass this case")
     if result.mass_lost:
         lines.append(f"mass lost: {percent(result.mass_lost)}")
     lines += [

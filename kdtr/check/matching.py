@@ -28,17 +28,23 @@ class Answer:
     def matches(self, mutant: Mutant) -> bool:
         """Whether the mutant gives this answer, apart from padding and left-out outputs."""
         if mutant.name not in self._matches:
-            test = mutant.explains if self.grade.rank > Grade.OPTIMAL.rank else None
-            self._matches[mutant.name] = bool(test and test(self.golden, self.outputs)) or any(
-                each.matches(mutant) for each in self._comparisons
-            )
+            self._matches[mutant.name] = self._is_like(mutant)
         return self._matches[mutant.name]
 
+    def _is_like(self, mutant: Mutant) -> bool:
+        if (chance := self.golden.op.chance) is None or self.grade is Grade.EXACT:
+            test = mutant.explains if self.grade.rank > Grade.OPTIMAL.rank else None
+            is_explained = bool(test and test(self.golden, self.outputs))
+            return is_explained or any(each.matches(mutant) for each in self._comparisons)
+        whole = answer(mutant, self.golden)
+        return chance.resembles(self.golden, self.outputs, {n: whole[n] for n in self.outputs})
+
     def grade_of(self, mutant: Mutant) -> Grade:
-        """The mutant's grade if it left out what the target does."""
+        """The mutant's grade if it left out what the target does, and had luck with its draws."""
         whole = answer(mutant, self.golden)
         theirs = {name: whole[name] for name in self.outputs}
-        return self.golden.op.judge(self.golden, theirs, False).grade
+        verdict = self.golden.op.judge(self.golden, theirs, False)
+        return Grade.EXACT if verdict.borderline else verdict.grade
 
     @cached_property
     def _comparisons(self) -> list["_Comparison"]:

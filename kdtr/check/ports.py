@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 
 from kdtr.check.ragged import to_batch
-from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.base import TargetError, Unsupported
 from kdtr.check.targets.guarded import call_guarded
 from kdtr.check.targets.memory import Memory, memory_for
 from kdtr.check.targets.python import BUILTIN
@@ -84,6 +84,9 @@ class PortFunction:
     def __call__(self, inputs: Arrays, layout: str = "") -> Arrays:
         """An output that the op lacks comes back empty, so that its name can be reported."""
         op, out = self._op, "out" in self._takes
+        for field in op.inputs:
+            if field.requirable and field.name in self._defaults and field.name not in inputs:
+                raise Unsupported(f"the port requires {field.name}")
         result = call_guarded(op, self._call, inputs, self._memory, out=out, layout=layout)
         given = {name: value for name, value in result.items() if value is not None}
         shapes = op.output_layout(inputs)

@@ -42,6 +42,7 @@ class Result:
     unusual: bool = False  # whether that is something that the realistic profile leaves out
     also: str = ""  # a second finding, apart from the first
     after: tuple[str, ...] = ()  # globs of the cases that must run first for it to fail
+    borderline: bool = False  # whether other random draws might have passed
     show: str = ""  # the command that draws a failed case beside its saved answer
 
     @property
@@ -100,6 +101,7 @@ def attempt(
     if verdict.grade is not Grade.EXACT:
         cause = verdict.cause or without_numbers(verdict.detail)
         result = replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log())
+        result = replace(result, borderline=verdict.borderline)
     return Attempt(golden, result, reply, outputs)
 
 
@@ -130,7 +132,8 @@ def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
         if field.optional and field.name in golden.inputs and field.name not in target.ops[op.name]
     ]
     unknown = _unknown(target.ops[op.name], [field.name for field in op.inputs])
-    return f"the target does not take {', '.join(names)}{unknown}" if names else ""
+    advice = "".join(f"; {f.advice}" for f in op.inputs if f.advice and names == [f.name])
+    return f"the target does not take {', '.join(names)}{unknown}{advice}" if names else ""
 
 
 def _unknown(offered: Iterable[str], known: Container[str]) -> str:

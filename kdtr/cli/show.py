@@ -135,6 +135,15 @@ def _compared(
     if not golden.batch_size:
         raise InputError(f"{golden.id} has nothing to compare: the batch is empty")
     spec, as_trees, verdict = golden.op.spec, answers_with_tree(golden), _verdict(golden, reply)
+    graded = f"graded {verdict.grade}" + f": {verdict.detail}" * bool(verdict.detail)
+    named = [b for b in map(int, _REQUEST.findall(verdict.detail)) if b < golden.batch_size]
+    if golden.op.chance and as_trees:
+        request = next(iter(named), 0) if request is None else request
+        title, walked = _title(golden, request), tree_of(golden, outputs, request)
+        if plot:
+            _plotting().plot_tree(plot, title, walked)
+        alone = "the answer is random, so the port's is drawn alone"
+        return [title, *notes, graded, alone], list(draw_tree(walked, look))
     errors = [
         errors_of(golden, outputs, field)
         for field in spec.outputs
@@ -145,11 +154,10 @@ def _compared(
         differing |= {b for b in range(golden.batch_size) if compare(golden, outputs, b).differs}
     if differing:
         notes.insert(0, f"requests that differ: {listed(np.array(sorted(differing)))}")
-    notes.append(f"graded {verdict.grade}" + f": {verdict.detail}" * bool(verdict.detail))
+    notes.append(graded)
     if request is None:
         # The first request that differs may only break a tie another way.
-        named = [int(each) for each in _REQUEST.findall(verdict.detail)]
-        request = next((b for b in named if b < golden.batch_size), min(differing, default=0))
+        request = next(iter(named), min(differing, default=0))
 
     lines = [line for found in errors for line in found.describe(request)]
     is_equal = not lines

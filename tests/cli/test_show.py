@@ -128,8 +128,9 @@ def test_scores_summed_in_float32_mark_no_node(cli):
     assert "scores differ in their last digits at 3 of the nodes" in output
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_every_op_shows_a_right_answer_and_a_wrong_one(cli, op):
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.chance])
+def test_every_op_shows_a_right_answer_and_a_wrong_one(cli, name):
+    op = OPS[name]
     made = (op.generate(case, 0) for case in op.cases())
     golden = next(each for each in made if all(array.size for array in each.outputs.values()))
     outputs = save(golden)

@@ -8,13 +8,20 @@ from kdtr.fixtures.strategies import all_strategies
 
 pytestmark = pytest.mark.gpu
 
-CASES = [pytest.param(op, c, id=f"{op.name}/{c.name}") for op in OPS.values() for c in op.cases()]
+# Strategies and cases that are too large for the host shim.
+ONLY_ON_A_GPU = dict.fromkeys(
+    ("large", "crossed", "repeated", "fine", "drawn-fine"), pytest.mark.hardware
+)
+CASES = [
+    pytest.param(op, case, id=f"{op.name}/{case.name}", marks=ONLY_ON_A_GPU.get(case.name, ()))
+    for op in OPS.values()
+    for case in op.cases()
+]
 CROSSED = [
     pytest.param(op, case, id=f"{op.name}/{case.name}")
     for op in OPS.values()
     for case in op.crossed_cases()
 ]
-ONLY_ON_A_GPU = dict.fromkeys(("large", "crossed"), pytest.mark.hardware)
 STRATEGIES = [
     pytest.param(op, strategy, id=f"{op.name}/{name}", marks=ONLY_ON_A_GPU.get(name, ()))
     for op in OPS.values()

@@ -1,0 +1,93 @@
+"""A random op by every route, and what the checker must not conclude from luck."""
+
+import json
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small_suite import ROOT
+from standard_goldens import goldens, mutant
+
+from kdtr import formats
+from kdtr.fixtures.bundles import write_goldens
+
+GOLDENS = goldens("tree_sample")
+PORT = """
+import numpy as np
+from kdtr import reference
+
+calls = []
+
+def tree_sample(tokens, next_token, next_sibling, num_nodes, logits, temperature, seed):
+    calls.append(1)
+    if len(calls) == {call}:
+        temperature = temperature * {factor}
+    seed = seed + 10_000 * len(calls)
+    return reference.tree_sample(
+        tokens, next_token, next_sibling, num_nodes, logits, temperature, seed
+    )
+"""
+
+
+def results(cli, *arguments, status=0):
+    cli("check", *arguments, "--json", "report.json", status=status)
+    return {case["case"]: case for case in json.loads(Path("report.json").read_text())["cases"]}
+
+
+def stored(*names):
+    write_goldens(Path("goldens"), [GOLDENS[name] for name in names])
+    return "goldens"
+
+
+def test_the_example_server_and_its_saved_outputs(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    folder = stored("padding", "drawn-top-p", "top-k-top-p-joint", "allowed")
+    server = shlex.join([sys.executable, str(ROOT / "examples" / "python" / "server.py")])
+    served = results(cli, folder, "--exec", server, "--save-outputs", "saved")
+    saved = results(cli, folder, "--outputs", "saved")
+    for name, case in served.items():
+        assert (case["grade"], case["detail"]) == ("exact", saved[name]["detail"])
+        assert case["detail"].startswith("the mean committed length is ")
+
+
+def test_gen_from_a_file_and_show(cli):
+    golden = GOLDENS["drawn-bad"]
+    formats.write("mine.safetensors", golden.inputs)
+    cli("gen", "own", "--op", "tree_sample", "--from", "mine.safetensors")
+    np.savez("port.npz", **mutant("tree_sample", "no-residual").run(golden))
+    shown = cli("show", "own/tree_sample/mine.kdtr", "--actual", "port.npz").output
+    assert "graded wrong: after the root (as in request " in shown
+    assert "\nproposed: [" in shown
+    assert "differ" not in shown
+
+
+def test_a_port_that_requires_draft_probs_skips_fixed_trees(cli):
+    Path("port.py").write_text(
+        "from kdtr import reference\n"
+        "def tree_sample(draft_probs, **rest):\n"
+        "    return reference.tree_sample(draft_probs=draft_probs[:], **rest)\n"
+    )
+    found = results(cli, stored("disjoint", "drawn-disjoint"), "--impl", "port.py")
+    assert found["drawn-disjoint"]["grade"] == "exact"
+    assert found["disjoint"]["detail"] == "unsupported: the port requires draft_probs"
+
+
+@pytest.mark.parametrize(("call", "profile"), [(2, "full"), (3, "full"), (3, "kernel")])
+def test_a_borderline_failure_is_blamed_on_nothing_else(cli, call, profile):
+    """The port is slightly off in one call, as a slightly biased one is when it is unlucky."""
+    Path("port.py").write_text(PORT.format(call=call, factor=2))
+    golden = GOLDENS["default"]
+    write_goldens(Path("goldens"), [golden, replace(golden, name="later")])
+    found = results(cli, "goldens", "--impl", "port.py", "--profile", profile, status=1)
+    (failed,) = (case for case in found.values() if case["grade"] == "wrong")
+    assert failed["borderline"]
+    assert (failed["needs"], failed["after"]) == ("", [])
+
+
+def test_a_decisive_failure_is_still_looked_into(cli):
+    Path("port.py").write_text(PORT.format(call=2, factor=0))
+    found = results(cli, stored("default"), "--impl", "port.py", status=1)
+    assert found["default"]["needs"].startswith("an earlier call")
