@@ -43,9 +43,9 @@ def contenders(op: str) -> dict[str, Measure]:
 
         tables += [flashinfer_attention.PEERS, flashinfer_sampling.PEERS, flashinfer_topk.PEERS]
     if find_spec("sglang"):
-        from benchmarks.peers import sglang_recurrent
+        from benchmarks.peers import sglang_recurrent, sglang_uno
 
-        tables.append(sglang_recurrent.PEERS)
+        tables += [sglang_recurrent.PEERS, sglang_uno.PEERS]
     ours: dict[str, Measure] = {"kdtr": Benchmark.kernel_microseconds}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel

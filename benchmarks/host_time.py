@@ -52,9 +52,9 @@ def time_step() -> None:
         pages = (torch.arange(1 << 14, dtype=torch.int32) % cache_bench.PAGES)[None]
         prefix_len, root_token = torch.zeros(2, 1, dtype=torch.int32)
         draft = tensors(upload({"logits": real_rows(1)}))["logits"]
-    step = gpu.DecodeStep(
-        cache, pages, prefix_len, root_token, depth=DEPTH, budget=NODES - 1, vocabulary=VOCABULARY
-    )
+    sizes = {"depth": DEPTH, "budget": NODES - 1, "vocabulary": VOCABULARY}
+    most = prefix_len + cache_bench.KEPT
+    step = gpu.DecodeStep(cache, pages, prefix_len, root_token, **sizes, max_commit=most)
     depths = step.draft(draft).depths[0]
     target = draft[:, depths.long().clamp(max=DEPTH - 1)]
     for half, logits in ((step.draft, draft), (step.commit, target)):

@@ -57,7 +57,7 @@ def _lattices(batch: int, budget: int) -> list[Arguments]:
     return [upload(selector_lattice(first + np.arange(batch), budget)) for first in firsts]
 
 
-def _logits(batch: int, budget: int) -> list[Arguments]:
+def _logits(batch: int, budget: int, **k: int) -> list[Arguments]:
     """Each real table's 256 log-probs, over a tail of normal logits that holds little mass."""
     real = real_batch(0, min(batch, _table_count()), 256)
     tail = np.random.default_rng(0).standard_normal(VOCABULARY, np.float32) - 24
@@ -65,6 +65,7 @@ def _logits(batch: int, budget: int) -> list[Arguments]:
     np.put_along_axis(rows, real["top_token_ids"], real["top_log_probs"].astype(bfloat16), axis=2)
     logits = rows.take(np.arange(batch), axis=0, mode="wrap")
     others = {"root_token": np.ones(batch, np.int32), "budget": np.array(budget, np.int32)}
+    others |= {name: np.array(value, np.int32) for name, value in k.items()}
     return cold_copies({"logits": logits, **others})
 
 
@@ -96,6 +97,10 @@ WORKLOADS = [
     *_workloads("tree_build", _uniform, BUDGETS, rows="uniform"),
     *_workloads("tree_build_lattice", _lattices, BUDGETS),
     *(replace(each, sample=_last_request) for each in _workloads("draft_tree", _logits, (64,))),
+    *(
+        Workload("draft_tree", {"batch": 1, "budget": n, "k": 32}, partial(_logits, 1, n, k=32))
+        for n in (32, 63)
+    ),
     *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
     *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
 ]

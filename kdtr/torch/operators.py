@@ -51,9 +51,10 @@ class _Operator:
         self.changed = [name for name in self.outputs if name in self.fields]
         outputs = {field.name: field for field in spec.outputs}
         self.new = [
-            (field.name, field.axes.split(), field.typed_by, _dtype(field))
+            (field.name, tuple(field.axes.split()), field.typed_by, _dtype(field))
             for field in (outputs[name] for name in self.outputs if name not in self.changed)
         ]
+        self.shapes = {axes for _, axes, _, _ in self.new}
         self.axes = {  # where to read each size: the first argument that has the axis
             axis: (field.name, index)
             for field in reversed(spec.inputs)
@@ -74,14 +75,12 @@ class _Operator:
         return f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(self.new))})"
 
     def allocate(self, arguments: Arguments) -> dict[str, torch.Tensor]:
-        sizes, first = _Sizes(self, arguments), arguments[self.names[0]]
+        sizes, device = _Sizes(self, arguments), arguments[self.names[0]].device
         try:
+            shapes = {axes: [sizes[axis] for axis in axes] for axes in self.shapes}
             return {
-                name: first.new_empty(
-                    [sizes[axis] for axis in axes],
-                    dtype=arguments[typed_by].dtype if typed_by else dtype,
-                )
-                for name, axes, typed_by, dtype in self.new
+                name: torch.empty(shapes[axes], dtype=dtype or arguments[like].dtype, device=device)
+                for name, axes, like, dtype in self.new
             }
         except (IndexError, RuntimeError):
             Call(engine_spec(self.spec, arguments), arguments)  # names the wrong shape or scalar
@@ -118,8 +117,10 @@ class _Operator:
             torch.autograd.graph.increment_version(arguments[name])
 
 
-def _dtype(field: Field) -> torch.dtype:
-    """torch has few operations on uint32, so a mask holds the same bits as int32."""
+def _dtype(field: Field) -> torch.dtype | None:
+    """None if an argument decides. torch has few operations on uint32, so a mask is int32."""
+    if field.typed_by:
+        return None
     return getattr(torch, "int32" if field.role is Role.MASK else field.type_names[0])
 
 

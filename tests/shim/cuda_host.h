@@ -215,8 +215,9 @@ inline int __reduce_add_sync(unsigned, int value) {
   return std::accumulate(values, values + host::kLanes, 0);
 }
 
-inline int __reduce_max_sync(unsigned, int value) {
-  const int* lanes = host::gather(value);
+template <typename T>
+T __reduce_max_sync(unsigned, T value) {
+  const T* lanes = host::gather(value);
   return *std::max_element(lanes, lanes + 32);
 }
 
@@ -240,6 +241,8 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
+inline void atomicMin(unsigned* at, unsigned value) { *at = min(*at, value); }
+inline void atomicMax(unsigned* at, unsigned value) { *at = max(*at, value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return host::bit_cast<float>(bits); }
 inline double __longlong_as_double(long long bits) { return host::bit_cast<double>(bits); }

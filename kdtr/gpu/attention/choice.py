@@ -20,6 +20,7 @@ TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA
 # Misaligned rows of these sizes are refused. Other sizes take the general kernel for them.
 NEVER_GENERAL = {(64, 64), (128, 128), (256, 256), (576, 512)}
 GENERAL_CHANNELS = 256
+SHORT_WINDOW_KEYS = 256
 LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
 
 
@@ -39,6 +40,7 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
     params = Params(plan)
     heads = params.heads
     portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
+    portable = portable or _is_short_window(plan, params)
     found = tilings(heads, device_properties(plan.device), portable)
     if not found or not _rows_fit_tensor_cores(plan, params):
         rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
@@ -49,6 +51,12 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
         return tiled_launches(plan, params, tiling)
     maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
     return tiled_launches(plan, params, tiling, maps)
+
+
+def _is_short_window(plan: Plan, params: Params) -> bool:
+    """So little work ends sooner in the portable path's small tiles, as gpt-oss's window does."""
+    has_window = plan.values.get("window") is not None
+    return has_window and params.heads.key_size == 64 and params.most_keys <= SHORT_WINDOW_KEYS
 
 
 def _rows_fit_tensor_cores(plan: Plan, params: Params) -> bool:

@@ -17,14 +17,12 @@ REGISTERS = {
     (1, 1): (0, 0, 8),
     (1, 2): (56, 224, 4),
     (1, 3): (32, 160, 2),
-    (2, 1): (96, 232, 4),
     (2, 2): (32, 224, 2),
 }
-FLOAT8_PRODUCERS = {1: 2, 2: 2, 3: 1}
 MOST_STAGES = 8
 MLA_SHARED_QUERY_CHANNELS = 80
 # Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
-# consumer's share of the prologue, the epilogue and the merge.
+# consumer's share of the prologue, the epilogue and the merge, with values of 128.
 TILE_TIMES, CONSUMER_TIME = {1: 1.4, 2: 2.0, 3: 2.75}, 1.3
 
 
@@ -47,8 +45,8 @@ def _pipelines(key_size: int, value_size: int) -> list[_Pipeline]:
 
 
 def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
-    is_float8 = heads.cache_dtype != heads.dtype
-    producers = FLOAT8_PRODUCERS[pipeline.consumers] if is_float8 else 1
+    # One producer keeps up with one consumer, and three consumers leave no registers for a second.
+    producers = 2 if heads.cache_dtype != heads.dtype and pipeline.consumers == 2 else 1
     producer_registers, consumer_registers, widen_batch = REGISTERS[producers, pipeline.consumers]
     rows = pipeline.consumers * WARPGROUP_ROWS
     threads = (producers + pipeline.consumers) * WARPGROUP_THREADS
@@ -68,7 +66,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
     )
-    times = TILE_TIMES[pipeline.consumers], CONSUMER_TIME * pipeline.consumers
+    fixed_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
+    times = TILE_TIMES[pipeline.consumers], fixed_time
     shared_bytes = query_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, rows, pipeline.keys, sm_count, *times)

@@ -1,8 +1,8 @@
-// Finds the highest keys of a row, in one CTA's shared memory. A key is a logit and then its token,
-// so no two are equal, and some threshold passes exactly k of them however many logits tie.
+// Ranks a row's logits in one CTA's shared memory. A key is a logit and then its token, so no two
+// are equal, and some threshold passes exactly k of them however many logits tie.
 //
-// A counting sort by distance from the row max usually does it in two passes over the keys. Where
-// too many share the last bucket, a radix select finds a threshold within it first.
+// A histogram of the distance from the row max usually finds a threshold, or sorts, in one pass.
+// Where too many keys share a bucket, a radix select finds the threshold instead.
 // Defined by the launcher: THREADS.
 #pragma once
 
@@ -12,54 +12,43 @@ constexpr int kTokenBits = 24;
 constexpr u32 kTokenMask = (1u << kTokenBits) - 1;
 constexpr int kKeyBits = 32 + kTokenBits;
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
-constexpr int kCapacity = 2048;  // twice the largest k
-constexpr int kFiniteBuckets = 1024, kBuckets = 2 * kFiniteBuckets;
+constexpr int kBuckets = 1024, kFiniteBuckets = 896;
 constexpr u32 kSignBit = 1u << 31;
 
-// A key that sorts as an unsigned integer, higher being better. NaN ranks as -inf, and -0.0 as 0.0.
-__device__ inline u64 make_key(float logit, int token) {
+// Bits that sort as an unsigned integer, as the logit does. NaN ranks as -inf, and -0.0 as 0.0.
+__device__ inline u32 to_ordered(float logit) {
   const u32 bits = __float_as_uint(logit == logit ? logit : -infinity());
-  return u64(bits & kSignBit ? 0 - bits : bits | kSignBit) << kTokenBits | (kTokenMask - token);
+  return bits & kSignBit ? 0 - bits : bits | kSignBit;
 }
 
-__device__ inline int key_token(u64 key) { return kTokenMask - (key & kTokenMask); }
-
-__device__ inline float key_logit(u64 key) {
-  const u32 order = key >> kTokenBits;
+__device__ inline float from_ordered(u32 order) {
   return __uint_as_float(order & kSignBit ? order ^ kSignBit : 0 - order);
 }
 
-// A better key never has a later bucket. The finite buckets widen with the distance from the row
-// max, 128 to each doubling. Masked tokens follow them in order, 64 to a bucket.
-__device__ inline int bucket_of(float logit, int token, float row_max) {
-  if (!(logit > -infinity())) return min(kFiniteBuckets + token / 64, kBuckets - 1);
+__device__ inline u64 make_key(float logit, int token) {
+  return u64(to_ordered(logit)) << kTokenBits | (kTokenMask - token);
+}
+
+__device__ inline int key_token(u64 key) { return kTokenMask - (key & kTokenMask); }
+__device__ inline float key_logit(u64 key) { return from_ordered(key >> kTokenBits); }
+
+// Buckets widen with the distance from the row max: there are 128 to each doubling.
+__device__ inline int finite_bucket(float logit, float row_max) {
   const u32 distance = __float_as_uint(row_max - logit + 1.0f) - __float_as_uint(1.0f);
   return min(distance >> 16, u32(kFiniteBuckets - 1));
 }
 
-// The keys that are still in question.
-struct Cut {
-  float row_max;
-  int last_bucket = kBuckets - 1;
-  u64 least_key = 0;
-
-  // Calls `visit(key, bucket)` for them. `logits(f)` calls `f(logit, token)` for a thread's share.
-  template <typename Logits, typename Visit>
-  __device__ void for_each(Logits logits, Visit visit) const {
-    logits([&](float logit, int token) {
-      const int bucket = bucket_of(logit, token, row_max);
-      if (bucket > last_bucket) return;
-      const u64 key = make_key(logit, token);
-      if (key >= least_key) visit(key, bucket);
-    });
-  }
-};
+// A better key never has a later bucket. A masked token must be one of the first 1,024.
+__device__ inline int bucket_of(u64 key, float row_max) {
+  const float logit = key_logit(key);
+  return logit > -infinity() ? finite_bucket(logit, row_max) : kFiniteBuckets + key_token(key) / 8;
+}
 
 // Returns a threshold that between `min_count` and `max_count` of the keys reach; there must be at
-// least `min_count` keys. Each pass fixes one digit, from the most significant.
+// least `min_count` keys. Each pass fixes one digit, from the most significant. `logits(visit)`
+// must call `visit(logit, token)` with this thread's share. Called by the whole CTA.
 template <typename Logits>
-__device__ inline u64 radix_select(Logits logits, Cut cut, int min_count, int max_count) {
-  static_assert(THREADS >= kDigits);
+__device__ inline u64 radix_select(Logits logits, int min_count, int max_count) {
   constexpr int kLaneDigits = kDigits / kWarpSize;
   __shared__ int histogram[kDigits];
   __shared__ int chosen_digit, above, reaching;
@@ -68,8 +57,8 @@ __device__ inline u64 radix_select(Logits logits, Cut cut, int min_count, int ma
   for (int shift = kKeyBits - kDigitBits;; shift -= kDigitBits) {
     if (threadIdx.x < kDigits) histogram[threadIdx.x] = 0;
     __syncthreads();
-    cut.for_each(logits, [&](u64 key, int) {
-      const u64 digit = (key ^ threshold) >> shift;
+    logits([&](float logit, int token) {
+      const u64 digit = (make_key(logit, token) ^ threshold) >> shift;
       if (digit < kDigits) atomicAdd(&histogram[kDigits - 1 - digit], 1);
     });
     __syncthreads();
@@ -95,64 +84,30 @@ __device__ inline u64 radix_select(Logits logits, Cut cut, int min_count, int ma
   }
 }
 
-// Every method is called by the whole CTA.
-struct TopKeys {
-  static constexpr int kThreadBuckets = kBuckets / THREADS;
+// Each thread looks after one bucket.
+struct Histogram {
+  static_assert(THREADS == kBuckets);
 
-  u64 keys[kCapacity];  // in order of their buckets
-  int ends[kBuckets];   // of each bucket in `keys`
+  int buckets[kBuckets];
   int warp_counts[THREADS / kWarpSize];
-  int count, last_bucket;
+  int last_bucket, reaching;  // the k-th key's bucket, or the last; the keys up to its end
 
-  // Must precede `select`, with a __syncthreads between.
-  __device__ void clear() {
-#pragma unroll
-    for (int i = 0; i < kThreadBuckets; ++i) ends[threadIdx.x * kThreadBuckets + i] = 0;
-  }
+  __device__ void clear() { buckets[threadIdx.x] = 0; }
 
-  // Lists the best `k` of the keys that `cut` passes, and perhaps more. Narrows `cut` to the list.
-  template <typename Logits>
-  __device__ void select(Logits logits, int k, Cut& cut) {
-    for (const int most = min(2 * k + 128, kCapacity);;) {
-      cut.for_each(logits, [&](u64, int bucket) { atomicAdd(&ends[bucket], 1); });
-      find_starts(k);
-      cut.last_bucket = last_bucket;
-      if (count <= most) break;
-      clear();
-      cut.least_key = max(cut.least_key, radix_select(logits, cut, k, k + k / 2));
-    }
-    cut.for_each(logits, [&](u64 key, int bucket) { keys[atomicAdd(&ends[bucket], 1)] = key; });
-    __syncthreads();
-  }
+  // Counts one more key, or after `accumulate` gives it a place in sorted order.
+  __device__ int add(int bucket) { return atomicAdd(&buckets[bucket], 1); }
 
-  // How many listed keys are better than this one.
-  __device__ int rank(u64 key, float row_max) const {
-    const int bucket = bucket_of(key_logit(key), key_token(key), row_max);
-    const int start = bucket ? ends[bucket - 1] : 0, end = ends[bucket];
-    int better = start;
-#pragma unroll 8
-    for (int i = start; i < end; ++i) better += keys[i] > key;
-    return better;
-  }
-
- private:
-  // Turns the buckets' counts into their starts, and finds the bucket of the k-th key.
-  __device__ void find_starts(int k) {
-    const int warp = threadIdx.x / kWarpSize, first = threadIdx.x * kThreadBuckets;
-    int counts[kThreadBuckets], sum = 0;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kThreadBuckets; ++i) sum += counts[i] = ends[first + i];
-    const int in_warp = warp_inclusive_sum(sum);
+  // Turns the counts into the buckets' starts. Called by the whole CTA, after a __syncthreads.
+  __device__ void accumulate(int k) {
+    const int warp = threadIdx.x / kWarpSize, count = buckets[threadIdx.x];
+    const int in_warp = warp_inclusive_sum(count);
     if (lane_index() == kWarpSize - 1) warp_counts[warp] = in_warp;
     __syncthreads();
     const int earlier = lane_index() < warp ? warp_counts[lane_index()] : 0;
-    int start = __reduce_add_sync(kAllLanes, earlier) + in_warp - sum;
-#pragma unroll
-    for (int i = 0; i < kThreadBuckets; start += counts[i++]) {
-      ends[first + i] = start;
-      if (start < k && start + counts[i] >= k) last_bucket = first + i, count = start + counts[i];
-    }
+    const int end = __reduce_add_sync(kAllLanes, earlier) + in_warp;
+    buckets[threadIdx.x] = end - count;
+    if (end - count < k && (end >= k || threadIdx.x == kBuckets - 1))
+      last_bucket = threadIdx.x, reaching = end;
     __syncthreads();
   }
 };

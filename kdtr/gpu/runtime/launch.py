@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kdtr.gpu.runtime.device import checked, device_properties, driver, load_cupy, using
+from kdtr.gpu.runtime.device import checked, device_properties, driver, load_cupy
 from kdtr.gpu.runtime.kernel import Kernel, loaded
 
 LEAST_PDL_DRIVER = 12030  # older ones cannot capture PDL in a graph
@@ -78,6 +78,12 @@ def bind(launches: Iterable[Launch], device: int) -> list[BoundLaunch]:
 
 def launch_all(launches: Iterable[BoundLaunch], device: int, stream: Any) -> None:
     launch, handle = driver().cuLaunchKernelEx, stream.ptr
-    with using(device):
+    runtime = load_cupy().cuda.runtime  # as `using` does, which takes as long as a launch
+    previous = runtime.getDevice()
+    runtime.setDevice(device)
+    try:
         for each in launches:
             checked(launch(_config(*each.shape, handle), each.function, each.parameters, 0))
+    finally:
+        if previous != device:
+            runtime.setDevice(previous)

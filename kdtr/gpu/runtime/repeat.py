@@ -9,7 +9,6 @@ keeps none of the caller's arrays alive.
 import dataclasses
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,7 +36,7 @@ class _Repeatable(NamedTuple):
 
 class _Cache(threading.local):
     def __init__(self) -> None:
-        self.calls: OrderedDict[object, _Repeatable] = OrderedDict()
+        self.calls: dict[object, _Repeatable] = {}
 
 
 _cache = _Cache()
@@ -84,7 +83,6 @@ def run_op(
     if known := calls.get(key):
         stream = resolve_stream(given_stream, known.device, known.uses_torch)
         if known.scratch is None or (stream.ptr == known.stream and not stream.is_capturing()):
-            calls.move_to_end(key)
             launch_all(known.launches, known.device, stream)
             return result_type(*[values.get(name, buffers.get(name)) for name in known.outputs])  # type: ignore[union-attr]
 
@@ -98,5 +96,5 @@ def run_op(
             bound, plan.device, plan.uses_torch, outputs, plan.scratch, plan.stream.ptr
         )
         if len(calls) > MOST_CALLS:
-            calls.popitem(last=False)
+            del calls[next(iter(calls))]
     return plan.result(result_type)

@@ -63,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                     depths,       scores,     next_token, next_sibling, visibility};
   const i64 table_start = i64(blockIdx.x) * depth * width;
   pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
+  pdl_launch_dependents();
   const int root = root_token[blockIdx.x];
   const int limit = max_nodes ? max_nodes[blockIdx.x] : kIntMax;
 
