@@ -9,6 +9,7 @@ import numpy as np
 from kdtr import reference
 from kdtr.results import Commit, Draft
 from kdtr.spec import HostCall, OpSpec
+from kdtr.spec.cache import KV_COMPACT
 from kdtr.spec.engine import engine_spec, plain_arguments
 from kdtr.spec.step import (
     HALVES,
@@ -16,7 +17,8 @@ from kdtr.spec.step import (
     LATTICE_STEP,
     STEP_ADVANCE,
     BaseStep,
-    further_commits,
+    group_compactions,
+    recurrent_commits,
     refuse_draft_logits,
     step_spec,
 )
@@ -53,7 +55,8 @@ class ReferenceStep(BaseStep[HostArray]):
         self._values: dict[str, Any] = dict(arguments, top_log_probs=None)
         if self._spec is not LATTICE_STEP:
             self._values["k"] = sizes["k"]
-        self._further = further_commits(arguments)
+        self._further = [(KV_COMPACT, own) for own in group_compactions(arguments)]
+        self._further += recurrent_commits(arguments).items()
         nothing = np.zeros((sizes["B"], sizes["N"]), np.int32)
         for spec, own in self._further:
             HostCall(

@@ -111,8 +111,8 @@ def recurrent_commits(arguments: Mapping[str, Any]) -> dict[OpSpec, dict[str, An
     return commits
 
 
-def further_commits(arguments: Mapping[str, Any]) -> list[tuple[OpSpec, dict[str, Any]]]:
-    """A `kv_compact` for each of `cache_groups`, and the recurrent commits, without the paths."""
+def group_compactions(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of `kv_compact` for each of `cache_groups`, apart from the paths."""
     groups = arguments.get("cache_groups")
     groups = () if groups is None else groups
     if not isinstance(groups, Sequence) or any(
@@ -121,10 +121,7 @@ def further_commits(arguments: Mapping[str, Any]) -> list[tuple[OpSpec, dict[str
         raise InputError("cache_groups must be a sequence of (cache, page_table) pairs")
     shared = {f.name: arguments[f.name] for f in KV_COMPACT.inputs if f.name in arguments}
     shared["request_rows"] = arguments["request_rows"]
-    return [
-        *((KV_COMPACT, shared | {"cache": cache, "page_table": table}) for cache, table in groups),
-        *recurrent_commits(arguments).items(),
-    ]
+    return [shared | {"cache": cache, "page_table": table} for cache, table in groups]
 
 
 class BaseStep(ABC, Generic[Array]):

@@ -13,10 +13,17 @@ struct alignas(UNIT) Unit {
   char bytes[UNIT];
 };
 
+// How positions map to a tensor's rows. Each cache group has its own.
+struct Paging {
+  PageTable table;
+  int pages, page_size, max_pages;
+};
+
 // A row is what a tensor holds for one page and slot: contiguous runs of `run` units, repeated
 // along up to ROW_AXES strided axes. Sizes and strides are in units. The launcher fills this and
 // `Tensors`, so their layouts must match its declarations in Python.
 struct Layout {
+  Paging paging;
   i64 page_stride, slot_stride, strides[ROW_AXES];
   int sizes[ROW_AXES], run;
 
@@ -46,9 +53,8 @@ struct Move {
 };
 
 extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
-                                         const PageTable page_table, const Ints prefix_len,
-                                         const Ints accepted_path, const Ints commit_len, int slots,
-                                         int pages, int page_size, int max_pages) {
+                                         const Ints prefix_len, const Ints accepted_path,
+                                         const Ints commit_len, int slots) {
   constexpr int kStaged = 1536;
   static_assert(kStaged >= MAX_NODES);
   __shared__ Move moves[MAX_NODES];
@@ -56,6 +62,8 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
 
   const i64 request = blockIdx.x;
   const Layout& layout = tensors.layouts[tensors.layout_of[blockIdx.y]];
+  const PageTable& page_table = layout.paging.table;
+  const int page_size = layout.paging.page_size;
   Unit* const data = tensors.data[blockIdx.y];
   const Ints path = accepted_path + request * slots;
   pdl_wait();
@@ -69,10 +77,11 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   // range.
   const auto locate = [&](int node, i64& row) {
     const i64 position = i64(prefix) + node;
-    if (node < 0 || prefix < 0 || position >= i64(max_pages) * page_size) return false;
+    if (node < 0 || prefix < 0 || position >= i64(layout.paging.max_pages) * page_size)
+      return false;
     const int page = page_table.page(table_row, u32(position) / page_size);
     row = page * layout.page_stride + u32(position) % page_size * layout.slot_stride;
-    return in_range(page, pages);
+    return in_range(page, layout.paging.pages);
   };
   for (int j = threadIdx.x; j < length; j += blockDim.x) {
     Move move;

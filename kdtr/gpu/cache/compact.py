@@ -21,14 +21,16 @@ from kdtr.spec.values import integer
 # These keep a launch's arguments within 4 KB. More tensors or layouts take a further launch.
 ROW_AXES = 3
 MAX_LAYOUTS = 8
-MAX_TENSORS = 384
+MAX_TENSORS = 352
 THREADS = 256
 BLOCK_COLUMNS = 64
 MAX_PARTS = 1024
 
+PAGING = c_struct("Paging", {"table": PAGE_TABLE, "pages page_size max_pages": np.int32})
 LAYOUT = c_struct(
     "Layout",
     {
+        "paging": PAGING,
         "page_stride slot_stride": np.int64,
         "strides": (np.int64, ROW_AXES),
         "sizes": (np.int32, ROW_AXES),
@@ -58,6 +60,7 @@ KERNELS = {
 class _Layout(NamedTuple):
     """In bytes. A row is `run` contiguous ones, repeated along further axes."""
 
+    paging: tuple[Any, ...]  # the members of `PAGING`
     strides: tuple[int, ...]  # of a page, a slot and those axes
     sizes: tuple[int, ...]
     run: int
@@ -66,7 +69,7 @@ class _Layout(NamedTuple):
 _Tensor = tuple[int, _Layout]  # with its address
 
 
-def _layout(name: str, array: ArrayView) -> _Layout:
+def _layout(name: str, array: ArrayView, paging: tuple[Any, ...]) -> _Layout:
     axes = list(zip(array.shape, array.strides, strict=True))
     page_axis = int(name == "cache")
     if len(axes) > page_axis + 2:
@@ -81,7 +84,7 @@ def _layout(name: str, array: ArrayView) -> _Layout:
         raise InputError(f"{name} has gaps along more than {ROW_AXES} axes besides page and slot")
     sizes, strides = zip(*merged, *[(1, 0)] * (ROW_AXES + 1 - len(merged)), strict=True)
     integer(f"the bytes of one position of {name}", math.prod(sizes), 0)
-    return _Layout((*array.strides[page_axis:][:2], *strides[1:]), sizes[1:], sizes[0])
+    return _Layout(paging, (*array.strides[page_axis:][:2], *strides[1:]), sizes[1:], sizes[0])
 
 
 def _batches(tensors: list[_Tensor]) -> Iterator[list[_Tensor]]:
@@ -103,9 +106,9 @@ def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> L
     steps = (step for layout in layouts for step in (*layout.strides, layout.run))
     unit = math.gcd(VECTOR_BYTES, *addresses, *steps)
     packed = np.zeros(1, TENSORS)
-    for i, (strides, sizes, run) in enumerate(layouts):
+    for i, (paging, strides, sizes, run) in enumerate(layouts):
         page, slot, *others = (stride // unit for stride in strides)
-        packed["layouts"][0, i] = page, slot, others, sizes, run // unit
+        packed["layouts"][0, i] = paging, page, slot, others, sizes, run // unit
     packed["data"][0, : len(tensors)] = addresses
     packed["layout_of"][0, : len(tensors)] = [layouts.index(layout) for layout in layout_of]
     columns = max(math.prod(layout.sizes) * layout.run // unit for layout in layouts)
@@ -113,13 +116,19 @@ def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> L
     return Launch(KERNELS[unit], grid, THREADS, (packed, *arguments))
 
 
-def compact_launches(plan: Plan) -> list[Launch]:
-    arrays = plan.arrays["cache"]
-    tensors = {name: (array.pointer, _layout(name, array)) for name, array in arrays.items()}
+def _tensors(plan: Plan) -> Iterator[_Tensor]:
+    paging = page_table(plan), *plan.parameters("pages page_size max_pages")
+    for name, array in plan.arrays["cache"].items():
+        layout = _layout(name, array, paging)
+        if array.nbytes:
+            yield array.pointer, layout
+
+
+def compact_launches(plan: Plan, *groups: Plan) -> list[Launch]:
+    """`groups` are calls with the same paths, and with caches and tables of their own."""
     # Layers that share a cache list it twice, and it must move only once.
-    distinct = list(dict.fromkeys(tensors[name] for name in arrays if arrays[name].nbytes))
-    names = "prefix_len accepted_path commit_len N pages page_size max_pages"
-    arguments = np.array([page_table(plan)], PAGE_TABLE), *plan.parameters(names)
+    distinct = list(dict.fromkeys(tensor for each in (plan, *groups) for tensor in _tensors(each)))
+    arguments = plan.parameters("prefix_len accepted_path commit_len N")
     return [_launch(some, plan.sizes["B"], arguments) for some in _batches(distinct)]
 
 

@@ -22,13 +22,15 @@ from kdtr.gpu.tree.accept import accept_launches
 from kdtr.gpu.tree.build import build_launches
 from kdtr.gpu.tree.build_lattice import lattice_launches
 from kdtr.results import Commit, Draft
+from kdtr.spec.cache import KV_COMPACT
 from kdtr.spec.step import (
     HALVES,
     LATTICE_HALF,
     LATTICE_STEP,
     LOGITS,
     BaseStep,
-    further_commits,
+    group_compactions,
+    recurrent_commits,
     refuse_draft_logits,
     step_spec,
 )
@@ -59,24 +61,24 @@ STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
     "kv_compact": compact_launches,
     "step_advance": _advance_launches,
 }
-FURTHER_STAGES = {
-    "kv_compact": (Plan, compact_launches),
+RECURRENT_STAGES = {
     "commit_conv": (ConvPlan, commit_conv_launches),
     "commit_delta_rule": (Plan, commit_delta_launches),
 }
 
 
 class _Half:
-    """Stages that are planned once, apart from the first, which follows its logits' layout.
+    """Stages that are planned once, apart from the first, which follows its logits' layout."""
 
-    `further` launches come before the last stage, which changes the prefix.
-    """
-
-    def __init__(self, plan: Plan, name: str, further: Sequence[Launch] = ()) -> None:
+    def __init__(
+        self, plan: Plan, name: str, groups: Sequence[Plan] = (), last: Sequence[Launch] = ()
+    ) -> None:
         self._plan, self._field = plan, LOGITS[name]
-        self._first_stage, *middle, last = (STAGES[stage.name] for stage in HALVES[name])
-        launches = (launch for stage in middle for launch in stage(plan))
-        self._rest = bind((*launches, *further, *last(plan)), plan.device)
+        stages = dict(STAGES)
+        stages["kv_compact"] = lambda plan: compact_launches(plan, *groups)
+        self._first_stage, *rest = (stages[stage.name] for stage in HALVES[name])
+        launches = (launch for stage in rest for launch in stage(plan))
+        self._rest = bind((*launches, *last), plan.device)
         self._rows: Rows | None = None
         self._launches: list[BoundLaunch] = []
 
@@ -135,11 +137,13 @@ class DecodeStep(BaseStep[CudaArray]):
         plan.own_workspace(logits_workspace_size(rows, plan.sizes["V"]))
         self._stream = plan.stream
         paths = {name: plan.outputs[name] for name in ("accepted_path", "commit_len")}
-        self._further: list[Plan] = []  # which keep their arrays alive
+        shared = paths | {"stream": plan.stream}
+        groups = [Plan(KV_COMPACT, own | shared) for own in group_compactions(arguments)]
+        self._further = list(groups)  # plans keep their arrays alive
         commits: list[Launch] = []
-        for spec, own in further_commits(arguments):
-            plan_type, launches = FURTHER_STAGES[spec.name]
-            self._further.append(plan_type(spec, own | paths | {"stream": plan.stream}))
+        for spec, own in recurrent_commits(arguments).items():
+            plan_type, launches = RECURRENT_STAGES[spec.name]
+            self._further.append(plan_type(spec, own | shared))
             commits += launches(self._further[-1])
         plan.uses_torch |= any(each.uses_torch for each in self._further)
         self._draft: _Half | _LatticeHalf
@@ -148,7 +152,7 @@ class DecodeStep(BaseStep[CudaArray]):
             plan.outputs |= {"top_log_probs": None, "top_token_ids": arguments["top_token_ids"]}
         else:
             self._draft = _Half(plan, "draft_logits")
-        self._commit = _Half(plan, "target_logits", commits)
+        self._commit = _Half(plan, "target_logits", groups, commits)
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
     def bind(
