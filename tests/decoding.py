@@ -15,7 +15,7 @@ import transformers  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
 from kdtr import decode  # noqa: E402
-from kdtr.decode import loop, target  # noqa: E402
+from kdtr.decode import backends, loop, target  # noqa: E402
 from kdtr.errors import GpuUnavailableError  # noqa: E402
 from kdtr.gpu.runtime.device import load_cupy  # noqa: E402
 from kdtr.spec.masks import pack_mask  # noqa: E402
@@ -276,7 +276,7 @@ def wrong_nodes_committed(op):
         pool.copy_(before)
         slots = torch.arange(draft.parents.shape[1]).to(draft.parents).repeat(len(draft.parents), 1)
         paths = {"accepted_path": slots, "commit_len": commit.commit_len}
-        self._backend.commit(op, self._recurrent.commits()[op] | paths)
+        backends.run(op, self._recurrent.commits()[op] | paths)
         return draft, commit
 
     with patch.object(loop._Loop, "step", broken):

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import torch
 from torch import Tensor
 
-from kdtr import gpu, reference
+from kdtr import gpu
+from kdtr import torch as operators
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.step import ReferenceStep
@@ -17,8 +17,6 @@ from kdtr.spec.values import HostArray, to_numpy
 
 
 def _to_torch(array: HostArray) -> Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array.view("int32") if array.dtype == "uint32" else array)
 
 
@@ -50,59 +48,29 @@ class HostStep:
         return Commit(**_tensors(self._step.commit(to_numpy("target_logits", target_logits))))
 
 
-def _reference_output(op: str, arguments: Mapping[str, Any]) -> Tensor:
-    return _to_torch(getattr(reference, op)(**_shared(arguments)).output)
+def step_type(device: torch.device) -> Callable[..., gpu.DecodeStep | HostStep]:
+    if device.type == "cpu":
+        return HostStep
+    if device.type != "cuda":
+        raise InputError(f"the model must be on the CPU or a CUDA device, not on {device}")
+    load_cupy()
+    return gpu.DecodeStep
 
 
-def _reference_attention(op: str, arguments: Mapping[str, Any]) -> Attention[Tensor]:
-    return Attention(**_tensors(getattr(reference, op)(**_shared(arguments))))
+def run(op: str, arguments: Mapping[str, Any]) -> Any:
+    return getattr(operators, op)(**arguments)
 
 
 _workspace_size = functools.cache(gpu.attention_workspace_size)
 
 
-def _kernel_attention(op: str, arguments: Mapping[str, Any]) -> Attention[Tensor]:
-    """All buffers are torch's, which frees them with the graph that they were captured in."""
+def attend(op: str, arguments: Mapping[str, Any]) -> Any:
+    """Like `run`, but in a workspace of torch's, which is freed with the graph that holds it."""
     q = arguments["q"]
+    if not q.is_cuda:
+        return run(op, arguments)
     rows, v_dim = q.shape[:3], arguments.get("v_dim", q.shape[3])
     out = Attention(q.new_empty((*rows, v_dim)), q.new_empty(rows, dtype=torch.float32))
     workspace = q.new_empty(_workspace_size(v_dim, q.device.index), dtype=torch.uint8)
     getattr(gpu, op)(**arguments, out=out, workspace=workspace)
     return out
-
-
-def _reference_commit(op: str, arguments: Mapping[str, Any]) -> None:
-    getattr(reference, op)(**_shared(arguments))
-
-
-def _kernel_recurrent(op: str, arguments: Mapping[str, Any]) -> Tensor:
-    like = arguments["x" if op == "verify_conv" else "v"]
-    output = like.new_empty(like.shape)
-    getattr(gpu, op)(**arguments, out={"output": output})
-    return output
-
-
-def _kernel_commit(op: str, arguments: Mapping[str, Any]) -> None:
-    getattr(gpu, op)(**arguments)
-
-
-class Backend(NamedTuple):
-    """The first three take an op's name and its arguments."""
-
-    attention: Callable[[str, Mapping[str, Any]], Attention[Tensor]]
-    recurrent: Callable[[str, Mapping[str, Any]], Tensor]
-    commit: Callable[[str, Mapping[str, Any]], None]  # of recurrent states, outside a step
-    step: Callable[..., gpu.DecodeStep | HostStep]
-
-
-REFERENCES = Backend(_reference_attention, _reference_output, _reference_commit, HostStep)
-KERNELS = Backend(_kernel_attention, _kernel_recurrent, _kernel_commit, gpu.DecodeStep)
-
-
-def backend_for(device: torch.device) -> Backend:
-    if device.type == "cpu":
-        return REFERENCES
-    if device.type != "cuda":
-        raise InputError(f"the model must be on the CPU or a CUDA device, not on {device}")
-    load_cupy()
-    return KERNELS

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers.models.qwen3.modeling_qwen3 import rotate_half
 
-from kdtr.decode.backends import Backend
+from kdtr.decode.backends import attend
 from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
 from kdtr.errors import InputError
@@ -63,8 +63,8 @@ def check_pair(draft: Any, target: Any) -> None:
 class BlockDrafter:
     """A DFlash model at work on one batch. Nothing here waits for the GPU."""
 
-    def __init__(self, model: Any, target: Any, backend: Backend, cache: PagedCache) -> None:
-        self._model, self._target, self._backend, self._cache = model, target, backend, cache
+    def __init__(self, model: Any, target: Any, cache: PagedCache) -> None:
+        self._model, self._target, self._cache = model, target, cache
         self._attentions = [layer.self_attn for layer in model.layers]
         self._offsets = torch.arange(model.block_size, device=model.device)
         shape = len(cache.page_table), model.block_size, model.block_size
@@ -129,7 +129,7 @@ class BlockDrafter:
             "scale": attention.scaling,
             "window": window,
         }
-        seen = self._backend.attention("verify_attn_gqa", arguments)
+        seen = attend("verify_attn_gqa", arguments)
         output = seen.output
         if causal and not attention.is_causal:
             ahead = self._offsets - self._offsets[:, None]

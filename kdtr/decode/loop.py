@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.decode.backends import HostStep, backend_for
+from kdtr.decode.backends import HostStep, step_type
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.dflash import BlockDrafter, DFlashDrafter, check_pair
@@ -114,7 +114,7 @@ class _Loop:
         graph: bool,
     ) -> None:
         self._batch, self._budget, self._rng, self._device = batch, budget, rng, model.device
-        self._backend, self._record = backend_for(self._device), record
+        self._step_type, self._record = step_type(self._device), record
         self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
         self._function, self._dflash = None, None
         if isinstance(drafter, DFlashDrafter):
@@ -122,7 +122,7 @@ class _Loop:
         room = max(budget, self._sizes.get("D", 0))
         self._cache = PagedCache([n + room for n in batch.full_lengths], page_size, self._device)
         if isinstance(drafter, DFlashDrafter):
-            self._dflash = BlockDrafter(drafter.model, model, self._backend, self._cache)
+            self._dflash = BlockDrafter(drafter.model, model, self._cache)
         else:
             self._function = drafter
             if graph and self._device.type == "cuda":
@@ -131,7 +131,7 @@ class _Loop:
                 )
         modules = recurrent_layers(model)
         self._recurrent = RecurrentStates(modules, len(batch.prompts)) if modules else None
-        self._target = TargetModel(model, self._backend, self._cache, self._recurrent, self._dflash)
+        self._target = TargetModel(model, self._cache, self._recurrent, self._dflash)
         self._target.prefill(batch.prompts)
         self._state = batch.state(budget, self._device)
         self._graph = StepGraph[tuple[Draft[Tensor], Commit[Tensor]]](self._device, graph)
@@ -193,7 +193,7 @@ class _Loop:
             self._decode_step = self._new_decode_step()
 
     def _new_decode_step(self) -> DecodeStep | HostStep:
-        return self._backend.step(
+        return self._step_type(
             cache=self._cache.tensors(),
             page_table=self._cache.page_table,
             depth=self._sizes["D"],

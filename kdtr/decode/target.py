@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from kdtr.decode.backends import Backend
+from kdtr.decode.backends import attend, run
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.dflash import BlockDrafter
 from kdtr.decode.recurrent import RecurrentStates
@@ -43,7 +43,6 @@ Observer = Callable[[int, str, Mapping[str, Any]], None]
 class _Pass:
     """Attention for each layer in turn. Tensors come as [B, heads, N, size]."""
 
-    backend: Backend
     cache: PagedCache
     slots: Tensor
     requests: dict[str, Tensor]  # the arguments that all layers share
@@ -75,7 +74,7 @@ class _Pass:
             arguments = {**own, "parents": self.parents, "num_nodes": self.requests["num_nodes"]}
             if self.observer:
                 self.observer(self.layers_done, op, arguments)
-            return self.backend.recurrent(op, arguments)
+            return run(op, arguments).output
 
         output = states.forward(module, hidden_states, verify)
         self.layers_done += 1
@@ -89,7 +88,7 @@ class _Pass:
         if self.observer:
             self.observer(self.layers_done, op, arguments)
         self.layers_done += 1
-        return self.backend.attention(op, arguments).output
+        return attend(op, arguments).output
 
 
 _current: ContextVar[_Pass] = ContextVar("kdtr_pass")
@@ -123,12 +122,11 @@ class TargetModel:
     def __init__(
         self,
         model: Any,
-        backend: Backend,
         cache: PagedCache,
         states: RecurrentStates | None,
         drafter: BlockDrafter | None,
     ) -> None:
-        self._model, self._backend, self._cache, self._states = model, backend, cache, states
+        self._model, self._cache, self._states = model, cache, states
         self._drafter, self._latent_layers = drafter, latent_layers(model)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -160,7 +158,7 @@ class TargetModel:
                 kept = tensors["num_nodes"].new_tensor((lengths - 1 - start).clip(0, width))
                 paths = {"accepted_path": tensors["parents"] + 1, "commit_len": kept}
                 for op, arguments in self._states.commits().items():
-                    self._backend.commit(op, arguments | paths)
+                    run(op, arguments | paths)
 
     def logits(
         self,
@@ -183,7 +181,7 @@ class TargetModel:
         }
         slots = self._cache.slots(prefix_len, num_nodes, tokens.shape[1])
         latent = bool(self._latent_layers)
-        current = _Pass(self._backend, self._cache, slots, requests, parents, observer, latent)
+        current = _Pass(self._cache, slots, requests, parents, observer, latent)
         with self._plugged_in(current):
             output = self._model(
                 input_ids=tokens.long(),

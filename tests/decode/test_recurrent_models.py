@@ -20,7 +20,7 @@ from decoding import (
 
 import kdtr
 from kdtr import reference
-from kdtr.decode.backends import REFERENCES
+from kdtr.decode import backends
 from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.support import HYBRID_FAMILIES, recurrent_layers
 from kdtr.fixtures.op import keywords
@@ -64,13 +64,13 @@ def test_the_references_give_each_node_what_transformers_layer_gives_its_path(fa
     states = RecurrentStates([module], 1)
     states.allocate(9)
     parents, accepted = [-1, 0, 0, 1, 2, 4, 1, 5, 7], [0, 2, 4, 5, 7, 8]
-    trees = {"parents": np.array([parents]), "num_nodes": np.array([9])}
+    trees = {"parents": torch.tensor([parents]), "num_nodes": torch.tensor([9])}
     prefix = torch.zeros(0, 128)
     for seed, kept in enumerate((2, 6, 0, 1, 1)):
         hidden = torch.from_numpy(np.random.default_rng(seed).normal(size=(1, 9, 128))).float()
         with torch.no_grad():
             ours = states.forward(
-                module, hidden, lambda op, own: REFERENCES.recurrent(op, own | trees)
+                module, hidden, lambda op, own: backends.run(op, own | trees).output
             )
             paths = {-1: []}
             for node, parent in enumerate(parents):
@@ -78,11 +78,11 @@ def test_the_references_give_each_node_what_transformers_layer_gives_its_path(fa
                 theirs = module(torch.cat([prefix, hidden[0, paths[node]]])[None])[0, -1]
                 torch.testing.assert_close(ours[0, node], theirs, atol=1e-4, rtol=0)
         path = {
-            "accepted_path": np.array([[*accepted, -1, -1, -1]]),
-            "commit_len": np.array([kept]),
+            "accepted_path": torch.tensor([[*accepted, -1, -1, -1]]),
+            "commit_len": torch.tensor([kept]),
         }
         for op, arguments in states.commits().items():
-            REFERENCES.commit(op, arguments | path)
+            backends.run(op, arguments | path)
         prefix = torch.cat([prefix, hidden[0, accepted[:kept]]])
 
 

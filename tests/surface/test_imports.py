@@ -18,7 +18,7 @@ BUILDS_ON = {
     "show": ["fixtures"],
     "plugin": ["fixtures"],
     "torch": ["reference", "gpu"],
-    "decode": ["reference", "gpu", "layouts", "container"],
+    "decode": ["reference", "gpu", "torch", "layouts", "container"],
     "fixtures": ["reference", "formats", "__init__"],
     "layouts": ["spec"],
     "reference": ["spec"],
