@@ -107,7 +107,7 @@ class Batch:
     def _each(self, name: str, value: Any, check: Callable[[str, Any], Number]) -> list[Number]:
         """One value for all requests, or one for each."""
         value = _plain(value)
-        if not isinstance(value, Sequence):
+        if not isinstance(value, Sequence) or isinstance(value, str):
             return [check(name, value)] * len(self.prompts)
         if len(value) != len(self.prompts):
             raise InputError(f"{name} has {len(value)} values for {len(self.prompts)} prompts")

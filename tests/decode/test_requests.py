@@ -147,7 +147,7 @@ def test_each_request_samples_from_what_its_filters_leave(device):
         ({"temperature": [0, -1, 0]}, r"temperature\[1\] must be finite and not negative"),
         ({"top_k": -1}, "top_k must be from 0"),
         ({"top_p": [1, 1, 1.5]}, r"top_p\[2\] must be from 0 to 1"),
-        ({"min_p": None}, "min_p must be"),
+        ({"min_p": "much"}, "min_p must be"),
         ({"progress": True}, "progress must be callable"),
         ({"graph": "no"}, "graph must be"),
         ({"budget": 1025}, "budget must be from 0 to 1024"),
