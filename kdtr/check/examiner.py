@@ -15,7 +15,7 @@ from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.fixtures.bundles import USERS_OWN, Source
-from kdtr.fixtures.op import Golden
+from kdtr.fixtures.op import Case, Golden
 from kdtr.fixtures.profiles import mended, unusual_in
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
@@ -57,6 +57,7 @@ class Examiner:
         self._keeps_inputs = stored and isinstance(target, SavedOutputs)
         self._history = History(target, fails) if isinstance(target, ProcessTarget) else None
         self._repeated: set[object] = set()
+        self._cases: dict[str, dict[tuple[str, str], Case]] = {}
         self._given_up: dict[tuple[str, str], str] = {}
         self._evidence = "", Evidence()  # of the latest op only, since ops run one after another
         self._undiagnosed: dict[str, Answer] = {}
@@ -153,8 +154,9 @@ class Examiner:
         is_small = golden.suite > 1 and size_of(golden) <= MOST_REPEATED_BYTES
         if self._history is None or (kind in self._repeated and not is_small):
             return None
-        own = (c for c in op.standard_cases() if (c.name, c.about) == (golden.name, golden.about))
-        other = with_other_contents(golden, next(own, None))
+        if op.name not in self._cases:
+            self._cases[op.name] = {(case.name, case.about): case for case in op.standard_cases()}
+        other = with_other_contents(golden, self._cases[op.name].get((golden.name, golden.about)))
         other = other and in_profile(other, self.settings.profile)
         if other is None or shapes(other.inputs) != shapes(golden.inputs):
             return None

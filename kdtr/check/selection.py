@@ -14,9 +14,13 @@ from kdtr.spec.values import integer
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
-def whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
+def whole_suite(
+    folder: Path | None, seed: int | None, op_names: Collection[str] = ()
+) -> list[Source]:
+    """With `op_names`, other ops' standard cases are left out, since listing them takes time."""
     if folder is None:
-        return standard_suite(known_ops().values(), seed or 0)
+        ops = (op for name, op in known_ops().items() if not op_names or name in op_names)
+        return standard_suite(ops, seed or 0)
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
     if folder.suffix == ".py" and not folder.is_dir():

@@ -1,7 +1,7 @@
 """`kdtr check`: judge a target on goldens."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from kdtr.cli.judging import Judging, judging_options, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_ops
 from kdtr.fixtures.bundles import MANIFEST, missing_files
+from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.registry import known_ops
 
 PROTOCOL_HELP = """\b
@@ -87,14 +88,16 @@ def check(
     """
     judging = Judging(**options)
     if listing:
-        suite = whole_suite(folder, seed)
+        suite = whole_suite(folder, seed, judging.op_names)
         for source in select(suite, judging.op_names, globs, folder, suite_number):
             if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
                 say(source.id)
         return
     inputs = _inputs(folder, expected_failures, judging.outputs)
     with judging.reporting("case", inputs) as report:
-        settings, suite = judging.settings, whole_suite(folder, seed)
+        settings = judging.settings
+        # An expected failure is stale if it matches no case at all, of whichever op.
+        suite = whole_suite(folder, seed, () if expected_failures else judging.op_names)
         sources = select(suite, judging.op_names, globs, folder, suite_number)
         if expected_failures:
             report.expected_failures = read_expected_failures(expected_failures)
@@ -107,12 +110,13 @@ def check(
             say("note: only --impl can be given strided arrays and far offsets", "yellow")
         with (
             _showing_failures(report, verbose),
+            nullcontext(sources) if folder else prefetched(sources) as ready,
             settings.route.open(settings.timeout) as target,
             progress("check", len(sources)) as advance,
         ):
             examiner = Examiner(target, settings, report.fails, stored=folder is not None)
             report.unknown_ops = examiner.unknown_ops
-            for _, cases in groupby(sources, lambda source: source.op.name):
+            for _, cases in groupby(ready, lambda source: source.op.name):
                 with _one_op(report, examiner, verbose) as results:
                     for source in cases:
                         if result := checked(examiner, source, folder, seed, save_outputs):

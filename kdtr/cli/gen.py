@@ -1,6 +1,6 @@
 """`kdtr gen`: write goldens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -15,6 +15,7 @@ from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import SUFFIX, Source, sha256, standard_suite, unfinished, write_goldens
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
+from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.user_files import golden_from
 
 
@@ -76,8 +77,12 @@ def gen(
             if value is not None:
                 raise InputError(f"{flag} is for a case of your own, so it needs --from")
         sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
-        with unfinished(folder, sources), progress("gen", len(sources)) as advance:
-            paths = write_goldens(folder, _made(sources, profile, advance))
+        with (
+            unfinished(folder, sources),
+            prefetched(sources) as ready,
+            progress("gen", len(sources)) as advance,
+        ):
+            paths = write_goldens(folder, _made(ready, profile, advance))
         megabytes = sum(path.stat().st_size for path in paths) / 1e6
         say(f"wrote {counted(len(paths), 'case')} ({megabytes:.1f} MB) to {folder}")
         return
@@ -93,7 +98,7 @@ def gen(
     _write_own(folder, *golden_from(ops[0], name, [file, *more], prefix, settings))
 
 
-def _made(sources: list[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
+def _made(sources: Sequence[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
     for source in sources:
         if golden := in_profile(source.golden(), profile):
             yield golden
