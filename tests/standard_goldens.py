@@ -44,7 +44,12 @@ def goldens(op, seed=0):
 
 @cache
 def _crossed_golden(op, name):
-    return OPS[op].generate(next(case for case in OPS[op].crossed_cases() if case.name == name), 0)
+    def make(path):
+        case = next(case for case in OPS[op].crossed_cases() if case.name == name)
+        path.write_bytes(pickle.dumps(replace(OPS[op].generate(case, 0), op=None), protocol=4))
+
+    path = cached(f"{op}-{name}.pickle", _what_goldens_depend_on(), make, keep_older=False)
+    return replace(pickle.loads(path.read_bytes()), op=OPS[op])
 
 
 def crossed_goldens(op, keep=lambda choice: True):

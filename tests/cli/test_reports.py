@@ -123,7 +123,7 @@ def test_a_targets_text_stays_text_in_junit(cli, suite, tmp_path):
 def test_listing_needs_no_target(cli, suite):
     output = cli("check", "golden", "--list", "--op", "tree_build").output
     assert output == "tree_build/one\ntree_build/three\n"
-    assert cli("check", "--list", "--case", "tree_b*/default").output == "tree_build/default\n"
+    assert cli("check", "--list", "--case", "tree_b*d/default").output == "tree_build/default\n"
 
 
 @pytest.mark.parametrize(
