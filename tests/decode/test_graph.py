@@ -45,8 +45,9 @@ def test_the_whole_step_is_replayed_and_gives_the_same_tokens(family, dtype, set
         result, replays, said = run(target, drafter, **options)
         assert (result, said) == (eager, [])
         assert replays - max(map(len, result.paths)) in (-1, 0)  # the last may be a spare one
-    assert_trees_mattered(result, 3)
+    assert sum(map(any, result.ranks[0])) >= 3, "hardly a step took a later sibling"
     if dtype == "float32":
+        assert_trees_mattered(result, 3)
         assert result.tokens == own_generate(target, PROMPTS, LIMITS)
 
 
