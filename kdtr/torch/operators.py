@@ -75,6 +75,8 @@ class _Operator:
         return f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(self.new))})"
 
     def allocate(self, arguments: Arguments) -> dict[str, torch.Tensor]:
+        if not self.new:
+            return {}
         sizes, device = _Sizes(self, arguments), arguments[self.names[0]].device
         try:
             shapes = {axes: [sizes[axis] for axis in axes] for axes in self.shapes}

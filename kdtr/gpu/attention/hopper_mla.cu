@@ -121,17 +121,12 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
 
 __device__ inline void issue_pv(u32 tile, int channel, OutputAcc& acc) {
   const u32 values = tile + channel / kPanelChannels * kPanelBytes;
-  constexpr int kColumns = 128;
   wgmma_fence_operand(acc);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_KEYS / 16; ++k) {
-#pragma unroll
-    for (int c = 0; c < kWarpgroupChannels; c += kColumns) {
-      const int offset = c / kPanelChannels * kPanelBytes + k * 16 * kPanelRowBytes;
-      wgmma<kColumns, true>(acc + c / 8, tile_descriptor(tile, kLastPanel + k * 32),
-                            tile_descriptor(values, offset), true);
-    }
+    wgmma<kWarpgroupChannels, true>(acc, tile_descriptor(tile, kLastPanel + k * 32),
+                                    tile_descriptor(values, k * 16 * kPanelRowBytes), true);
   }
   wgmma_commit();
 }

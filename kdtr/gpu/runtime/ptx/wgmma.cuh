@@ -47,6 +47,13 @@ __device__ inline void wgmma_fence_operand(float (&acc)[kFragments][4]) {
   ACC_0_TO_31                                                                               \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ACC_0_TO_127                                                                        \
+  ACC_0_TO_63                                                                               \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "   \
+  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "      \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "    \
+  "%126, %127"
 #define FRAGMENT(f) "+f"((f)[0][0]), "+f"((f)[0][1]), "+f"((f)[0][2]), "+f"((f)[0][3])
 #define FRAGMENTS_4(f) FRAGMENT(f), FRAGMENT(f + 1), FRAGMENT(f + 2), FRAGMENT(f + 3)
 #define FRAGMENTS_8(f) FRAGMENTS_4(f), FRAGMENTS_4(f + 4)
@@ -76,6 +83,11 @@ __device__ inline void wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
   if constexpr (kColumns == 64) {
     asm volatile(WGMMA("64", "%34") "{" ACC_0_TO_31 "}, %32, %33, add, 1, 1, 0, %35; }"
                  : FRAGMENTS_8(acc)
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransB)));
+  } else if constexpr (kColumns == 256) {
+    asm volatile(WGMMA("256", "%130") "{" ACC_0_TO_127 "}, %128, %129, add, 1, 1, 0, %131; }"
+                 : FRAGMENTS_8(acc), FRAGMENTS_8(acc + 8), FRAGMENTS_8(acc + 16),
+                   FRAGMENTS_8(acc + 24)
                  : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransB)));
   } else {
     static_assert(kColumns == 128);
