@@ -43,9 +43,13 @@ def contenders(op: str) -> dict[str, Measure]:
 
         tables += [flashinfer_attention.PEERS, flashinfer_sampling.PEERS, flashinfer_topk.PEERS]
     if find_spec("sglang"):
-        from benchmarks.peers import sglang_recurrent, sglang_uno
+        from benchmarks.peers import sglang_recurrent
 
-        tables += [sglang_recurrent.PEERS, sglang_uno.PEERS]
+        tables.append(sglang_recurrent.PEERS)
+    if op == "draft_tree" and find_spec("sglang") and find_spec("flashinfer"):
+        from benchmarks.peers import sglang_uno
+
+        tables.append(sglang_uno.PEERS)
     ours: dict[str, Measure] = {"kdtr": Benchmark.kernel_microseconds}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel
