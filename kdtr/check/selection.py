@@ -28,6 +28,12 @@ def whole_suite(
     return find_bundles(folder)
 
 
+def ops_named(op_names: Collection[str], globs: Sequence[str]) -> Collection[str]:
+    """The only ops that this selection can have cases of, or none if that may be any."""
+    prefixes = {glob.partition("/")[0] if "/" in glob else "" for glob in globs}
+    return op_names or (prefixes if prefixes <= known_ops().keys() else ())
+
+
 def matches(case_id: str, pattern: str) -> bool:
     """Whether `pattern` is the case's id or name, or a glob for either."""
     names = case_id, case_id.partition("/")[2]

@@ -13,7 +13,7 @@ from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
 from kdtr.check.runner import Result
 from kdtr.check.saving import checked, refuse_as_destination
-from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.selection import ops_named, read_expected_failures, select, unmatched, whole_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, judging_options, suite_option
 from kdtr.cli.screen import progress, say
@@ -87,8 +87,9 @@ def check(
     or an expected failure is stale; and 2 if nothing could be judged.
     """
     judging = Judging(**options)
+    op_names = ops_named(judging.op_names, globs)
     if listing:
-        suite = whole_suite(folder, seed, judging.op_names)
+        suite = whole_suite(folder, seed, op_names)
         for source in select(suite, judging.op_names, globs, folder, suite_number):
             if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
                 say(source.id)
@@ -97,7 +98,7 @@ def check(
     with judging.reporting("case", inputs) as report:
         settings = judging.settings
         # An expected failure is stale if it matches no case at all, of whichever op.
-        suite = whole_suite(folder, seed, () if expected_failures else judging.op_names)
+        suite = whole_suite(folder, seed, () if expected_failures else op_names)
         sources = select(suite, judging.op_names, globs, folder, suite_number)
         if expected_failures:
             report.expected_failures = read_expected_failures(expected_failures)

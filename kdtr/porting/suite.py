@@ -9,7 +9,7 @@ from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import Report, gaps_of
 from kdtr.check.saving import checked, refuse_as_destination
-from kdtr.check.selection import read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.selection import ops_named, read_expected_failures, select, unmatched, whole_suite
 from kdtr.check.settings import Settings, refuse_unknown
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
@@ -65,7 +65,7 @@ def pytest_cases(
         refuse_as_destination(saved, route)
     refuse_unknown("ops", ops, list(known_ops()))
     home = None if folder is None else Path(folder)
-    every_case = whole_suite(home, seed)
+    every_case = whole_suite(home, seed, () if expected_failures else ops_named(ops, cases))
     sources = select(every_case, ops, cases, home, suite)
     if idle := [op for op in ops if all(source.op.name != op for source in sources)]:
         raise InputError(f"no case of {idle[0]} is selected")

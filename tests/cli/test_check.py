@@ -6,6 +6,7 @@ import pytest
 from small_suite import KDTR, allow_interrupts, build_golden, run, write_port
 
 from kdtr.fixtures.bundles import write_goldens
+from kdtr.fixtures.registry import OPS
 
 WRONG = "out['tokens'][-1, 0] += 1"
 
@@ -122,10 +123,10 @@ def test_stress_saves_a_failure_that_check_replays(cli, tmp_path):
 
 
 def test_a_passing_stress_counts_each_op_and_leaves_no_litter(tmp_path):
-    # A seventh example would come from attention's `large` strategy, and take ten seconds.
-    result = run([*KDTR, "stress", "--impl", "kdtr.reference", "--examples", "6"], tmp_path)
+    # A second example would come from some op's `large` strategy, and take seconds.
+    result = run([*KDTR, "stress", "--impl", "kdtr.reference", "--examples", "1"], tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "tree_accept: 6 exact\n" in result.stdout
+    assert all(f"{op}: 1 " in result.stdout for op in OPS)
     assert not list(tmp_path.iterdir())
 
 

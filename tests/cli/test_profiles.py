@@ -41,10 +41,14 @@ def last_line(result):
 
 def port(op, body, top=""):
     """The reference, after `body` has had its way with the arguments in `a`."""
+    # `**a` gets only the released options.
+    named, passed = (
+        ("max_nodes=None, ", "max_nodes=max_nodes, ") if op == "tree_build" else ("", "")
+    )
     Path("port.py").write_text(
         f"import numpy as np\nfrom kdtr import reference\n{textwrap.dedent(top)}\n"
-        f"def {op}(**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
-        f"    return reference.{op}(**a)\n"
+        f"def {op}({named}**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        f"    return reference.{op}({passed}**a)\n"
     )
     return "--impl", "port.py", "--op", op, "--json", "r.json"
 
