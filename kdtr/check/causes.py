@@ -14,7 +14,7 @@ _MOST_DIAGNOSES = 3
 
 @dataclass(frozen=True)
 class Group:
-    results: list[Result]  # the smallest first
+    results: list[Result]  # the worst grade first, and then the smallest
     diagnoses: dict[str, int]  # with the number of results that each fits
 
 
@@ -49,7 +49,9 @@ def group_by_cause(results: Sequence[Result]) -> list[Group]:
             by_bug.setdefault((diagnosis, members[0].needs), []).extend(explained)
             members = [each for each in members if diagnosis not in each.diagnoses]
     groups = [
-        Group(sorted(members, key=lambda result: result.size), explanations(members, results))
+        Group(
+            sorted(members, key=lambda r: (-r.grade.rank, r.size)), explanations(members, results)
+        )
         for members in by_bug.values()
     ]
     # What an engine would meet comes first.

@@ -4,6 +4,7 @@ On one case many mutants agree with a target by chance. So a mutant is named onl
 accounts for the target's other answers, and no other mutant does so as well.
 """
 
+import re
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,10 @@ SEARCH_SECONDS = 10  # of CPU time for one op, after which only the mutants foun
 TRIAL_SECONDS = 2  # of CPU time, to weigh one mutant against the evidence
 # A second bug may explain why a target fails unlike a mutant, but hardly why it passes.
 PASS_WEIGHT = 4
+# A mutant with a bound, such as 256, also matches a port whose bound is lower, on the larger cases.
+BOUND = re.compile(r"(?<![\w.^-])([4-9]|\d[\d,]*\d)\b")
 HOPELESS = -16  # the support at which a mutant's trial ends early
+RULED_OUT = -(2**30)
 FEW = 4  # among more answers of one grade than this, a single match may be chance
 
 
@@ -55,7 +59,10 @@ class _Suspect:
         if answer.matches(self.mutant):
             return 1
         grade = answer.grade_of(self.mutant)
-        return -PASS_WEIGHT if grade.rank > answer.grade.rank else -(grade is not Grade.EXACT)
+        if grade is not Grade.EXACT:
+            return -PASS_WEIGHT if grade.rank > answer.grade.rank else -1
+        is_missed = answer.grade is self.mutant.grade and answer.grade.rank > Grade.OPTIMAL.rank
+        return RULED_OUT if is_missed and BOUND.search(self.mutant.diagnosis) else 0
 
 
 class Evidence:

@@ -32,3 +32,9 @@ def test_a_group_holds_one_diagnosis_or_else_one_symptom():
         (["unknown"], {}),
         (["odd"], {}),
     ]
+
+
+def test_a_group_leads_with_its_worst_grade():
+    mild = replace(failure("mild", "inexact", "x", size=1), grade=Grade.VALID)
+    (group,) = group_by_cause([mild, failure("plain", "off", "x", size=2)])
+    assert [each.case for each in group.results] == ["plain", "mild"]

@@ -6,7 +6,7 @@ Each port is the example with a line or two changed. It answers its op's smaller
 
 import pytest
 from edited_ports import FLOAT32, PUSH_ORDER, port
-from standard_goldens import goldens
+from standard_goldens import crossed_goldens, goldens, mutant
 
 from kdtr.check.diagnosis import Evidence
 
@@ -156,3 +156,23 @@ def test_a_diagnosis_is_right_or_absent(op, name):
     assert found, "no case shows this change"
     given = {each for case in found.values() for each in case}
     assert [words is not None and words in each for each in given] == [True] * bool(words), found
+
+
+def test_a_bound_is_not_named_if_the_ports_is_lower():
+    loop = (
+        "match, child = -1, first_child\n    while child != -1:",
+        "match, child = -1, first_child\n    for _ in range(50):\n"
+        "        if child == -1:\n            break",
+    )
+    run, evidence = port(loop), Evidence()
+    cases = [
+        *goldens("tree_accept").values(),
+        *crossed_goldens("tree_accept", lambda c: c["B"] == 2),
+    ]
+    answers = []
+    for golden in cases:
+        outputs = run(golden)
+        answers.append(evidence.add(golden, outputs, golden.op.judge(golden, outputs, False).grade))
+    failures = list(filter(None, answers))
+    assert any(each.matches(mutant("tree_accept", "children-cap-256")) for each in failures)
+    assert {evidence.diagnose(each) for each in failures} == {()}

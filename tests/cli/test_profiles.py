@@ -159,6 +159,10 @@ WRAPS = """
 size = a["k_cache"][0].size
 a["page_table"] = (a["page_table"].astype(np.int64) * size).astype(np.uint32) // size
 """
+LAYERS_WRAP = """
+x = a["x"]
+a["x"] = x * (np.arange(len(x)) * x.strides[0] // x.itemsize < 2**31).reshape(-1, 1, 1, 1)
+"""
 NAN_GIVES_V = """
 if np.isnan(a["logits"]).any():
     return {"target_predict": np.full(a["logits"].shape[:2], a["logits"].shape[2] - %d)}
@@ -184,6 +188,8 @@ except ValueError:
         ("verify_attn_gqa/tiny-underfull", BY_SHAPE, "strided views"),
         ("verify_attn_gqa/tiny-underfull", BY_PAGE_SHAPE, "interleaved caches"),
         ("verify_attn_gqa/tiny-underfull", WRAPS, "offsets past"),
+        ("commit_delta_rule/default", "", None),
+        ("commit_conv/default", LAYERS_WRAP, "offsets past 2^31 and 2^32 between the layers of x"),
         ("verify_attn_gqa/tiny-underfull", ZERO_PADDING, "defined padding"),
         ("target_pick/default", NAN_GIVES_V % 0, "NaN rows"),
         ("tree_accept/default", WALKS_FOREVER, "cyclic links"),

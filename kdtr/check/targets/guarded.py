@@ -95,13 +95,14 @@ def call_guarded(
     if out:
         arguments["out"] = {name: views[name] for name in writable if name not in arrays}
     memory.wait()
-    with _no_copies(placed.size) if layout == FAR and not memory.on_device else nullcontext():
+    is_far = layout.startswith(FAR)
+    with _no_copies(placed.size) if is_far and not memory.on_device else nullcontext():
         result = function(**arguments)
     memory.wait()
     for home, away in moves:
         home[...] = away
         away[...] = 0
-    if pool is not None and layout != FAR and pool.any():
+    if pool is not None and not is_far and pool.any():
         raise Fault(f"wrote between the rows of {' or '.join(placed.views)}")
     after = memory.download(block)
 

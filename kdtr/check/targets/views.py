@@ -13,6 +13,7 @@ from kdtr.spec.limits import INT32_MAX
 
 STRIDED, INTERLEAVED, FAR = "strided views", "interleaved caches", "offsets past 2^31 and 2^32"
 
+_FAR_LAYERS = f"{FAR} between the layers of "
 _ROW_ALIGNMENT = 16  # in bytes, which vector loads and TMA need
 _ALIGNMENT = 256
 _FAR_ELEMENTS = 2**32 * 9 // 8  # so that more than the last page lies past 2^32
@@ -41,7 +42,13 @@ class View:
 def layouts_of(spec: OpSpec) -> list[str]:
     if not any(field.strided for field in spec.inputs):
         return []
-    return [STRIDED, INTERLEAVED, FAR] if _pool_axes(spec) else [STRIDED, FAR]
+    if not _pool_axes(spec):
+        return [STRIDED, FAR]
+    # An argument with a layer axis can be as large as a pool.
+    others = (
+        f.name for f in spec.inputs if f.strided and f.layered and f.name not in _pool_axes(spec)
+    )
+    return [STRIDED, INTERLEAVED, FAR, *(f"{_FAR_LAYERS}{name}" for name in others)]
 
 
 class Layout:
@@ -58,6 +65,9 @@ class Layout:
                 self._stride(each)
         elif name == INTERLEAVED:
             self._interleave(pools)
+        elif name.startswith(_FAR_LAYERS):
+            if (layered := name.removeprefix(_FAR_LAYERS)) in arrays:
+                self._spread({layered: 0}, whole=False)
         elif pools:
             factor = self._spread(pools, whole=True)
             for field in spec.inputs:
