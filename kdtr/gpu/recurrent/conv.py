@@ -27,7 +27,7 @@ from kdtr.spec.recurrent import COMMIT_CONV, VERIFY_CONV
 
 WARPS = 4
 THREADS = 32 * WARPS
-CTAS_PER_SM = 8  # beyond that many, a warp takes several nodes
+CTAS_PER_SM = 5  # as many as fit; beyond that, a warp takes several nodes
 
 CONV_LAYER = c_struct("ConvLayer", {"conv_state x": np.uint64})
 CONV_SHAPE = c_struct(

@@ -19,7 +19,7 @@
 
 constexpr int kTile = 8, kNodes = TILES * kTile, kThreads = WARPS * kWarpSize;
 constexpr int kParts = 4;  // of a key, 32 channels each, of which a lane holds 8 neighbouring ones
-constexpr int kAhead = 2;  // the tiles by which loads of v run ahead of their use
+constexpr int kRun = 4;    // tiles with no branch between them, so that their mma can overlap
 
 // A lane's place in an accumulator: rows `lane_row()` and 8 further, columns `lane_column()` and 1
 // further.
@@ -266,15 +266,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
     copy_row(shared.queries[tile], q + offset(shape.q, request, node, key_head));
   }
 
-  const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
-  u32 values[TILES][2];
-  const auto load_values = [&](int tile) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int node = min(tile * kTile + lane_column() + i, last);
-      values[tile][i] = *reinterpret_cast<const u32*>(v + node * shape.v[1]);
-    }
-  };
   const int output_stride = shape.heads * shape.value_dim;
   output += request * shape.nodes * output_stride + head * shape.value_dim + channel;
   const auto output_pair = [&](int node) -> u32& {
@@ -293,8 +284,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
     rows[row][vector] = load_vector(layer.state + offset(shape.state, slot, head, channel + row) +
                                     vector / 2 * 32 + 4 * lane_column() + vector % 2 * 4);
   }
+  // A tile's values are loaded this early at no cost in registers, since its u takes their place.
+  const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
+  u32 values[TILES][2];
 #pragma unroll
-  for (int tile = 0; tile < kAhead; ++tile) load_values(tile);
+  for (int i = 0; i < 2 * TILES; ++i) {
+    const int node = min(i / 2 * kTile + lane_column() + i % 2, last);
+    values[i / 2][i % 2] = *reinterpret_cast<const u32*>(v + node * shape.v[1]);
+  }
   if (threadIdx.x < kNodes) {
     shared.parents[threadIdx.x] = legal_parent(parent, threadIdx.x);
     shared.g[threadIdx.x] = fmaxf(g * kLog2E, -256.0f);  // already a decay to zero
@@ -315,12 +312,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   SplitTile updates[TILES];
 #pragma unroll
   for (int tile = 0, panel = 0; tile < TILES; ++tile) {
-    if (tile >= tiles) return;
+    // A padding tile that does run reads stale shared memory, but stores nothing.
+    if (tile > 1 && (tile - 1) % kRun == 0 && tile >= tiles) return;
     if (blocks_before(tile + 1) - blocks_before(panel) > PANEL_BLOCKS) {
       __syncthreads();
       find_panel(shared, panel = tile, tiles);
     }
-    if (tile + kAhead < TILES) load_values(tile + kAhead);
     const auto* const blocks = shared.blocks + blocks_before(tile) - blocks_before(panel);
     const int first = tile * kTile + lane_column();
 
