@@ -44,8 +44,8 @@ RECURRENT = [
     conv.verify_kernel("bfloat16", 4, 8),
     conv.verify_kernel("float32", 2, 1),
     conv.commit_kernel(2, 4, 8),
-    delta.MMA_VARIANTS[0].kernel("float16"),
-    delta.MMA_VARIANTS[-1].kernel("bfloat16"),
+    delta.MmaVariant(3, 8).kernel("float16"),
+    delta.MmaVariant(17, 4).kernel("bfloat16"),
     delta.Recurrence("float32", 512).verify_kernel(),
     delta.Recurrence("bfloat16", 128).commit_kernel(),
 ]

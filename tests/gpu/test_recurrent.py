@@ -149,6 +149,21 @@ def test_a_ragged_batch_with_shared_key_heads(nodes):
     assert_agrees("verify_delta_rule", delta_inputs(counts, nodes, (2, 6), (128, 256)))
 
 
+@HARDWARE
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+@pytest.mark.parametrize("nodes", [17, 33, 65, 129])
+def test_a_large_batch_gives_the_bits_of_a_small_one(nodes, dtype):
+    """Although only the small one's heads are split between CTAs."""
+    small = delta_inputs((nodes, 0, nodes - 9), nodes, dtype=dtype)
+    large = {
+        name: np.concatenate([value] * 100) if value.ndim and name != "state" else value
+        for name, value in small.items()
+    }
+    few, many = (only_output(gpu.verify_delta_rule(**upload(each))) for each in (small, large))
+    assert_close(few, expected_of("verify_delta_rule", small))
+    assert many.tobytes() == few.tobytes() * 100
+
+
 @pytest.mark.parametrize("factor", [1e-6, 1e6])
 def test_float16_inputs_with_a_state_outside_their_range(factor):
     inputs = delta_inputs((3,), 3, dtype=np.float16)

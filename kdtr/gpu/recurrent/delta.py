@@ -34,7 +34,7 @@ DELTA_SHAPE = c_struct(
     },
 )
 
-MMA_KEY_DIM = 128
+MMA_HEAD_DIM, MMA_THREADS, MMA_TILES = 128, 256, (3, 5, 9, 17)
 MAX_PANEL_BLOCKS = 46  # as many as fit in 99 KB beside the largest variant's keys and queries
 RECURRENCE_THREADS = 128
 GENERAL_CTAS_PER_SM = 16  # beyond that many, a CTA takes several leaves
@@ -44,25 +44,23 @@ class MmaVariant(NamedTuple):
     """`verify_delta_mma.cu` for trees of up to `tiles` times 8 nodes."""
 
     tiles: int
-    ctas_per_sm: int  # which limits the registers
-    warps: int = 8  # each takes 16 value channels
+    channel_warps: int  # each takes 16 value channels
+    late: int = 0
 
     def kernel(self, dtype: str) -> Kernel:
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
-        node_bytes = 4 * MMA_KEY_DIM + 36 + 4 * -(-self.tiles // 4)
+        node_bytes = 4 * MMA_HEAD_DIM + 40 + 4 * -(-self.tiles // 4)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
         defines: dict[str, int | str] = {
             "TYPE": dtype,
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
-            "WARPS": self.warps,
-            "CTAS_PER_SM": self.ctas_per_sm,
+            "CHANNEL_WARPS": self.channel_warps,
+            "LATE_STATE": self.late,
+            "CTAS_PER_SM": 2 if self.channel_warps == 8 and self.tiles < MMA_TILES[-1] else 1,
             "SHARED_BYTES": shared_bytes,
         }
         return Kernel("recurrent/verify_delta_mma", tuple(defines.items()), shared_bytes, pdl=True)
-
-
-MMA_VARIANTS = MmaVariant(3, 2), MmaVariant(5, 2), MmaVariant(9, 2), MmaVariant(17, 1)
 
 
 class Recurrence(NamedTuple):
@@ -115,17 +113,17 @@ def _shape(plan: Plan, layer: Layer) -> NDArray[np.void]:
 
 
 def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
-    if layer["v"].itemsize != 2 or plan.sizes["CK"] != MMA_KEY_DIM or "channel_g" in layer:
+    if layer["v"].itemsize != 2 or plan.sizes["CK"] != MMA_HEAD_DIM or "channel_g" in layer:
         return None
     if not all(has_vector_rows(layer[name]) for name in ("q", "k", "v", "state", "output")):
         return None
-    for variant in MMA_VARIANTS:
-        if (
-            0 < plan.sizes["N"] <= 8 * variant.tiles
-            and plan.sizes["CV"] % (16 * variant.warps) == 0
-        ):
-            return variant
-    return None
+    sizes = plan.sizes
+    if sizes["CV"] % MMA_HEAD_DIM or not 0 < sizes["N"] <= 8 * MMA_TILES[-1]:
+        return None
+    # A head goes to two CTAs if each can then have an SM to itself.
+    ctas = sizes["B"] * sizes["HV"] * sizes["CV"] // MMA_HEAD_DIM
+    is_split = 2 * ctas <= device_properties(plan.device).sm_count
+    return MmaVariant(min(n for n in MMA_TILES if sizes["N"] <= 8 * n), 4 if is_split else 8)
 
 
 def verify_delta_launches(plan: Plan) -> list[Launch]:
@@ -137,8 +135,8 @@ def verify_delta_launches(plan: Plan) -> list[Launch]:
         np.float32(plan["scale"]),
     )
     if variant := _mma_variant(plan, layer):
-        grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.warps)
-        return [Launch(variant.kernel(layer["v"].dtype), grid, 32 * variant.warps, arguments)]
+        grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.channel_warps)
+        return [Launch(variant.kernel(layer["v"].dtype), grid, MMA_THREADS, arguments)]
     recurrence = Recurrence(layer["v"].dtype, sizes["CK"])
     blocks = recurrence.blocks(plan)
     room = GENERAL_CTAS_PER_SM * device_properties(plan.device).sm_count // max(blocks, 1)

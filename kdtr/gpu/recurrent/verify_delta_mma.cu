@@ -13,11 +13,12 @@
 // q and k enter the products as they came, and are normalized afterwards. Every float32 operand is
 // split into a high and a low 16-bit part, so nothing is rounded to 16 bits but the output.
 // Defined by the launcher: TILES, the most tiles of nodes; PANEL_BLOCKS, the blocks of coefficients
-// that shared memory holds at once; WARPS; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
+// that shared memory holds at once; CHANNEL_WARPS, those that take channels, while the rest only help
+// with the coefficients; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
 
 #include "recurrent/delta.cuh"
 
-constexpr int kTile = 8, kNodes = TILES * kTile, kThreads = WARPS * kWarpSize;
+constexpr int kTile = 8, kNodes = TILES * kTile, kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kParts = 4;  // of a key, 32 channels each, of which a lane holds 8 neighbouring ones
 constexpr int kRun = 4;    // tiles with no branch between them, so that their mma can overlap
 
@@ -43,9 +44,9 @@ using Tile = uint4[kParts][kWarpSize];
 struct Shared {
   Tile keys[TILES], queries[TILES];
   Coefficients blocks[PANEL_BLOCKS][kWarpSize];
-  // G, in base 2. In float32, a strong decay near the root would swamp the differences below it.
-  double path_decay[kNodes];
-  float g[kNodes], beta[kNodes];
+  // g and G, in base 2. In float32, a strong decay would swamp the differences of G below it.
+  double g[kNodes], path_decay[kNodes];
+  float beta[kNodes];
   float key_scale[kNodes], query_scale[kNodes];    // normalize, and for queries apply `scale`
   float key_factor[kNodes], query_factor[kNodes];  // those, times exp(G)
   int parents[kNodes];
@@ -231,7 +232,7 @@ __device__ constexpr int blocks_before(int tile) { return tile * (tile + 1) / 2;
 
 __device__ inline void find_panel(Shared& shared, int first_tile, int tiles) {
   int tile = first_tile, earlier = warp_index();
-  for (int block = earlier;; block += WARPS, earlier += WARPS) {
+  for (int block = earlier;; block += kWarps, earlier += kWarps) {
     while (earlier > tile) earlier -= ++tile;
     if (tile >= tiles || blocks_before(tile + 1) - blocks_before(first_tile) > PANEL_BLOCKS) break;
     shared.blocks[block][lane_index()] = find_block(shared, tile, earlier);
@@ -247,7 +248,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const i64 request = blockIdx.x / shape.heads;
   const int head = blockIdx.x % shape.heads, key_head = head / shape.group, last = shape.nodes - 1;
-  const int warp = warp_index(), channel = (blockIdx.y * WARPS + warp) * 16 + 2 * lane_row();
+  // The first warps walk the tree, so the other work is dealt out from the last one down.
+  const int warp = kWarps - 1 - warp_index();
+  const bool has_channels = CHANNEL_WARPS == kWarps || warp < CHANNEL_WARPS;
+  const int channel = (blockIdx.y * CHANNEL_WARPS + warp % CHANNEL_WARPS) * 16 + 2 * lane_row();
   pdl_wait();
   pdl_launch_dependents();
 
@@ -257,10 +261,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   const i64 mine = request * shape.nodes + min(int(threadIdx.x), last);
   const int parent = parents[mine];
   const float g = layer.g[mine * shape.heads + head], beta = layer.beta[mine * shape.heads + head];
-  // The last warps copy keys and queries and find their norms, while the first ones walk the tree.
-  const int first_tile = WARPS - 1 - warp;
 #pragma unroll 1
-  for (int tile = first_tile; tile < TILES; tile += WARPS) {
+  for (int tile = warp; tile < TILES; tile += kWarps) {
     const int node = min(tile * kTile + lane_row(), last);
     copy_row(shared.keys[tile], layer.k + offset(shape.k, request, node, key_head));
     copy_row(shared.queries[tile], q + offset(shape.q, request, node, key_head));
@@ -274,24 +276,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
 
   const int count = live_nodes(given_count, shape.nodes, slot, shape.slots);
 #pragma unroll 1
-  for (int node = count + lane_index() % 4; node <= last; node += 4) output_pair(node) = 0;
+  for (int node = count + lane_index() % 4; has_channels && node <= last; node += 4)
+    output_pair(node) = 0;
   if (count == 0) return cp_async_wait_all();
 
-  Vector<float> rows[2][2 * kParts];
-#pragma unroll
-  for (int i = 0; i < 4 * kParts; ++i) {
-    const int row = i / (2 * kParts), vector = i % (2 * kParts);
-    rows[row][vector] = load_vector(layer.state + offset(shape.state, slot, head, channel + row) +
-                                    vector / 2 * 32 + 4 * lane_column() + vector % 2 * 4);
-  }
-  // A tile's values are loaded this early at no cost in registers, since its u takes their place.
-  const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
-  u32 values[TILES][2];
-#pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) {
-    const int node = min(i / 2 * kTile + lane_column() + i % 2, last);
-    values[i / 2][i % 2] = *reinterpret_cast<const u32*>(v + node * shape.v[1]);
-  }
   if (threadIdx.x < kNodes) {
     shared.parents[threadIdx.x] = legal_parent(parent, threadIdx.x);
     shared.g[threadIdx.x] = fmaxf(g * kLog2E, -256.0f);  // already a decay to zero
@@ -299,16 +287,47 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   }
   __syncthreads();
 
+  const float* const stored = layer.state + offset(shape.state, slot, head, channel);
+  Vector<float> rows[2][2 * kParts];
+  const auto load_state = [&] {
+#pragma unroll
+    for (int i = 0; i < 4 * kParts; ++i) {
+      const int row = i / (2 * kParts), vector = i % (2 * kParts);
+      rows[row][vector] = load_vector(stored + row * shape.state[2] + vector / 2 * 32 +
+                                      4 * lane_column() + vector % 2 * 4);
+    }
+  };
+  u32 values[TILES][2];
+  if (has_channels) {
+    if (LATE_STATE) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        prefetch_l2(stored + row * shape.state[2] + 16 * lane_column());
+    } else {
+      load_state();
+    }
+    // A tile's values are loaded this early at no cost in registers, since its u takes their place.
+    const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      const int node = min(i / 2 * kTile + lane_column() + i % 2, last);
+      values[i / 2][i % 2] = *reinterpret_cast<const u32*>(v + node * shape.v[1]);
+    }
+  }
+
   const int tiles = ceil_div(count, kTile);
   if (threadIdx.x < kNodes) walk_to_root(shared, threadIdx.x, count);
   cp_async_wait_all();  // a lane reads only what it copied, until the next barrier
 #pragma unroll 1
-  for (int tile = first_tile; tile < tiles; tile += WARPS) find_norms(shared, tile, scale);
+  for (int tile = warp; tile < tiles; tile += kWarps) find_norms(shared, tile, scale);
   __syncthreads();
   find_panel(shared, 0, tiles);
 
   StateRows state;
-  state.set(rows);
+  if (has_channels) {
+    if (LATE_STATE) load_state();
+    state.set(rows);
+  }
   SplitTile updates[TILES];
 #pragma unroll
   for (int tile = 0, panel = 0; tile < TILES; ++tile) {
@@ -318,6 +337,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
       __syncthreads();
       find_panel(shared, panel = tile, tiles);
     }
+    if (!has_channels) continue;
     const auto* const blocks = shared.blocks + blocks_before(tile) - blocks_before(panel);
     const int first = tile * kTile + lane_column();
 
