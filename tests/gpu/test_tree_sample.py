@@ -75,8 +75,8 @@ def test_integers_may_be_int64(route):
 def test_children_may_come_before_their_parents(route):
     inputs = step(3, 40, 50)
     new = np.r_[0, 40:0:-1].astype(np.int32)  # each node's new number, and each number's old node
-    inputs |= {name: inputs[name][:, new] for name in ("tokens", "logits")}
-    inputs |= {name: np.append(new, new[0] - 1)[inputs[name][:, new]] for name in TREE[1:3]}
+    inputs |= {name: inputs[name].take(new, 1) for name in ("tokens", "logits")}
+    inputs |= {name: np.append(new, new[0] - 1)[inputs[name].take(new, 1)] for name in TREE[1:3]}
     np.testing.assert_equal(run("tree_sample", inputs), by_pick_and_accept(inputs))
 
 

@@ -48,6 +48,11 @@ inline u32 shared_address(const void* at) {
   return static_cast<const char*>(at) - dynamic_shared();
 }
 
+template <int kStride>
+void shared_add(u32* first, u32 index, u32 amount) {
+  first[index * kStride * 4 / 4] += amount;
+}
+
 // A cp.async fills its destination with NaN at once and completes as late as it may. That exposes
 // both a copy issued while its destination is in use and a missing wait.
 using Copies = std::vector<std::pair<u32, Vector<char>>>;

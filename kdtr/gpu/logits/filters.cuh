@@ -54,6 +54,13 @@ constexpr int kUnusedBits = 23 - T::kMantissaBits;
 template <>
 [[maybe_unused]] constexpr int kUnusedBits<float> = 0;
 
+// Adding 2^23 to a smaller number leaves the nearest integer in the low bits. A conversion would
+// take as long as exp2, since the two share a unit.
+constexpr float kRounder = 0x1p23f;
+__device__ inline u32 rounded(float sum) {
+  return __float_as_uint(sum) - __float_as_uint(kRounder);
+}
+
 // How much a cut-off must keep: an amount, or if that is 0, a share of all that is searched.
 struct Wanted {
   u32 amount;
@@ -121,7 +128,7 @@ struct CutoffSearch {
     u32* bins = kForEachLane ? memory.lane_bins : memory.bins;
     for (int i = threadIdx.x; i < kBins * kCopies; i += blockDim.x) bins[i] = 0;
     __syncthreads();
-    fill([&](int bin, u32 amount) { atomicAdd(bins + bin * kCopies + lane % kCopies, amount); });
+    fill([&](u32 bin, u32 amount) { shared_add<kCopies>(bins + lane % kCopies, bin, amount); });
     __syncthreads();
     if (kForEachLane) {
       for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) {
@@ -186,21 +193,16 @@ struct CutoffSearch {
     // Backwards, since the end of the row is the likeliest to be in the L2 cache still.
     each_span(low, true, [&](int index, int first, const auto& runs) {
       u32 inside = 0;
+      float sums[2] = {};
 #pragma unroll
       for (int i = 0; i < kLaneRuns * kRunSize; ++i) {
-        const float logit = runs[i / kRunSize][i % kRunSize];
-        if (ge_no_ftz(logit, low) && !ge_no_ftz(logit, high)) inside |= 1u << i;
+        const float logit = runs[i / kRunSize][i % kRunSize], term = weight(logit);
+        const bool above = ge_no_ftz(logit, high);
+        if (above) sums[i % 2] += term;
+        if (ge_no_ftz(logit, low) && !above) inside |= 1u << i;
       }
-      if (ge_no_ftz(memory.spans[index].max_logit, high)) {
-        float sums[2] = {};
-#pragma unroll
-        for (int i = 0; i < kLaneRuns * kRunSize; ++i) {
-          const float logit = runs[i / kRunSize][i % kRunSize], term = weight(logit);
-          if (ge_no_ftz(logit, high)) sums[i % 2] += term;
-        }
-        const u32 sum = __float2uint_rn(warp_sum(sums[0] + sums[1]) * best_mass);
-        if (lane_index() == 0) atomicAdd(&memory.mass_above, memory.span_mass[index] = sum);
-      }
+      const u32 sum = __float2uint_rn(warp_sum(sums[0] + sums[1]) * best_mass);
+      if (lane_index() == 0 && sum) atomicAdd(&memory.mass_above, memory.span_mass[index] = sum);
       if (!inside) return;
       for (int at = atomicAdd(&memory.listed, __popc(inside)); inside && at < kListSize; ++at) {
         const int i = __ffs(inside) - 1;
@@ -225,14 +227,32 @@ struct CutoffSearch {
   // Narrows the bracket to one of 254 equal steps down from the best logit, and a margin for
   // rounding. The row's pass has no branches: whatever lies lower falls in the last bins.
   __device__ void narrow(float& low, float& high, Wanted wanted) const {
-    constexpr float kRounder = 0x1p23f, kHalfWidth = 0.52f;  // adding 2^23 rounds to an integer
-    const float step = (max_logit - low) / (kBins - 2), per_step = 1.0f / step;
+    constexpr float kHalfWidth = 0.52f;
+    // Floats from 2^25 up are 4 apart, and their bits can serve as the bin: its offset is 128 times
+    // that in 32 bits, which drops the exponent.
+    constexpr float kBinRounder = 0x1p25f;
+    const float step = (max_logit - low) / (kBins - 2), per_step = -4.0f / step;
     if (!(step > 1e-30f && step < 1e30f)) return;
+#if PREFETCH
+    constexpr int kLineSize = 128 / sizeof(Element);
+    for (int i = threadIdx.x * kLineSize; i < row.vocabulary; i += blockDim.x * kLineSize)
+      if (memory.spans[i / kSpanSize].max_logit >= low) prefetch_l2(row.data + i);
+#endif
     const int bin = choose_bin<true>(wanted, [&](auto add) {
-      whole_row(low)([&](float logit) {
-        const float rounded =
-            fminf((max_logit - logit) * per_step + kRounder, kRounder + kBins - 1);
-        add(__float_as_uint(rounded) % kBins, mass(logit));
+      each_span(low, false, [&](int index, int, const auto& runs) {
+        const auto add_all = [&](auto mass_of) {
+#pragma unroll
+          for (int i = 0; i < kLaneRuns * kRunSize; ++i) {
+            const float logit = runs[i / kRunSize][i % kRunSize];
+            const float steps = (logit - max_logit) * per_step + kBinRounder;
+            add(__float_as_uint(fminf(steps, kBinRounder + 4 * (kBins - 1))), mass_of(logit));
+          }
+        };
+        if (mass(memory.spans[index].max_logit) < u32(kRounder) / 2) {
+          add_all([&](float logit) { return rounded(weight(logit) * best_mass + kRounder); });
+        } else {
+          add_all([&](float logit) { return mass(logit); });
+        }
       });
     });
     const int last = min(bin, kBins - 2);

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import Plan
@@ -14,17 +15,19 @@ from kdtr.spec.logits import TARGET_PICK
 
 _POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
 SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32})
-MAX_FILTER_WARPS = 32
+MAX_ROW_WARPS = 32
+PREFETCH = 0
+SCAN_PDL = SELECT_PDL = True
 
 
 def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
-    return ("ELEMENT", dtype), ("MASKED", int(masked))
+    return ("ELEMENT", dtype), ("MASKED", int(masked)), ("PREFETCH", PREFETCH)
 
 
 def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
     return (
-        Kernel("logits/pick_scan", defines(dtype, masked)),
-        Kernel("logits/pick_select", defines(dtype, masked)),
+        Kernel("logits/pick_scan", defines(dtype, masked), pdl=SCAN_PDL),
+        Kernel("logits/pick_select", defines(dtype, masked), pdl=SELECT_PDL),
         Kernel("logits/pick_filter", defines(dtype, masked), pdl=True),
     )
 
@@ -34,9 +37,9 @@ def sampling(plan: Plan) -> NDArray[np.void]:
     return np.array([(*pointers, plan["joint_filters"])], SAMPLING)
 
 
-def filter_threads(rows: Rows) -> int:
-    """Of a CTA that takes a whole row."""
-    return 32 * min(rows.row_spans, MAX_FILTER_WARPS)
+def row_threads(rows: Rows, shared_sm: bool = False) -> int:
+    """Of a CTA that takes a whole row. With `shared_sm`, two of them fit on an SM."""
+    return 32 * min(rows.row_spans, MAX_ROW_WARPS >> shared_sm)
 
 
 def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
@@ -45,7 +48,11 @@ def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[L
     shared = sampling(plan), np.uint64(summaries)
     arguments = rows.struct, *shared, np.uint64(picks)
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
-        second = Launch(filtered, (rows.count,), filter_threads(rows), arguments)
+        # Top-k waits on latency, which a second CTA on the SM hides. Top-p alone reads a flat row
+        # twice, and with two CTAs the rows in flight would not fit in the L2 cache.
+        waves = rows.count > device_properties(plan.device).sm_count
+        threads = row_threads(rows, shared_sm=waves and plan["top_k"] is not None)
+        second = Launch(filtered, (rows.count,), threads, arguments)
     else:
         second = Launch(select, (rows.count,), 32, arguments)
     return [rows.scan(scan, *shared), second]

@@ -35,6 +35,18 @@ struct alignas(8) SoftmaxStats {
   };
 };
 
+template <typename T>
+__device__ inline float widened(const Vector<T>& vector, int index) {
+  return to_float(vector.at[index]);
+}
+
+// One instruction for either half of a word, where the compiler would spend two on the upper.
+__device__ inline float widened(const Vector<bfloat16>& vector, int index) {
+  u32 pair;
+  memcpy(&pair, vector.at + index / 2 * 2, sizeof pair);
+  return __uint_as_float(index % 2 ? pair & 0xffff0000u : pair << 16);
+}
+
 struct LogitRow {
   static constexpr int kVectorSize = Vector<Element>::kSize;
 
@@ -61,7 +73,7 @@ struct LogitRow {
         const int run = i / kRunSize, offset = i % kRunSize;
         const auto vector = load_vector(data + first + run * step + offset);
 #pragma unroll
-        for (int j = 0; j < kVectorSize; ++j) runs[run][offset + j] = to_float(vector.at[j]);
+        for (int j = 0; j < kVectorSize; ++j) runs[run][offset + j] = widened(vector, j);
       }
     } else {
 #pragma unroll

@@ -94,11 +94,6 @@ extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
                                 picks + start, memory.claim);
     if (node < 0) return;
     const MaskedRow row(logits, sampling, start + node);
-#if PREFETCH
-    constexpr int kLineSize = 128 / sizeof(Element);
-    for (int i = threadIdx.x * kLineSize; i < row.vocabulary; i += blockDim.x * kLineSize)
-      prefetch_l2(row.data + i);
-#endif
     const PickMode mode(logits, sampling, start + node);
     for (int i = warp_index(); i < logits.spans; i += blockDim.x / kWarpSize) {
       const SoftmaxStats stats = scan_span(row, mode, i);

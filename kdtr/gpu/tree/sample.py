@@ -18,19 +18,14 @@ from kdtr.spec.sample import TREE_SAMPLE
 RESET = Kernel("tree/sample_reset", pdl=True)
 RESET_THREADS = 256
 # Below either of these, one parallel pass over every row is quicker than following the paths.
-MIN_ROWS_PER_SM = 6
+MIN_ROWS_PER_SM = 3
 MIN_ROW_SPANS = 16
 CTAS_PER_SM = 2  # those that start late help the requests with long paths
-MAX_CTAS_PER_REQUEST = 8
-PREFETCH = 1
+MAX_CTAS_PER_REQUEST = 16
 
 
 def kernel(dtype: str, masked: bool) -> Kernel:
-    defines = (
-        *pick.defines(dtype, masked),
-        ("MAX_NODES", MAX_GPU_BUDGET + 1),
-        ("PREFETCH", PREFETCH),
-    )
+    defines = *pick.defines(dtype, masked), ("MAX_NODES", MAX_GPU_BUDGET + 1)
     return Kernel("tree/sample", defines, pdl=True)
 
 
@@ -44,7 +39,7 @@ def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Laun
         Launch(
             kernel(rows.logits.dtype, plan["allowed"] is not None),
             (batch, ctas),
-            pick.filter_threads(rows),
+            pick.row_threads(rows),
             (rows.struct, pick.sampling(plan), *tree, np.uint64(picks)),
         ),
     ]

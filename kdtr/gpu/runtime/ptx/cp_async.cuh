@@ -10,6 +10,16 @@ __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// atomicAdd(first + index * kStride, amount) in shared memory, with the offset in bytes taken
+// modulo 2^32. The address takes one instruction here, and three in C++.
+template <int kStride>
+__device__ inline void shared_add(u32* first, u32 index, u32 amount) {
+  asm volatile("{ .reg .u32 at; mad.lo.u32 at, %1, %2, %0; red.shared.add.u32 [at], %3; }" ::"r"(
+                   shared_address(first)),
+               "r"(index), "n"(4 * kStride), "r"(amount)
+               : "memory");
+}
+
 // Starts a 16-byte copy from global to shared memory. If not `valid`, it reads nothing and writes
 // zeros.
 __device__ inline void cp_async(u32 to, const void* from, bool valid) {
