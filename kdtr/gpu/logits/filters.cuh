@@ -67,6 +67,32 @@ struct Wanted {
   float share;
 };
 
+// A lane's part of the warp's next span, which loads while the warp works on the current one. There
+// are only registers for 16-bit logits, and a span at an end of the row is not loaded ahead either.
+struct SpanPrefetch {
+  Vector<Element> vectors[kLaneRuns];
+  bool started;
+
+  __device__ void start(const MaskedRow& row, int index) {
+    const int first = index * kSpanSize - row.shift;
+    started = PREFETCH && sizeof(Element) == 2 && first >= 0 && first + kSpanSize <= row.vocabulary;
+#pragma unroll
+    for (int run = 0; run < kLaneRuns && started; ++run)
+      vectors[run] = load_vector(row.data + first + lane_index() * kRunSize + run * Span::kStep);
+  }
+
+  __device__ void finish(const MaskedRow& row, int first,
+                         float (&runs)[kLaneRuns][kRunSize]) const {
+    row.masked(first, Span::kStep, runs, [&] {
+      if (!started) return row.LogitRow::load(first, Span::kStep, runs);
+#pragma unroll
+      for (int i = 0; i < kLaneRuns * kRunSize; ++i)
+        runs[i / kRunSize][i % kRunSize] =
+            widened(vectors[i / kRunSize], i % Vector<Element>::kSize);
+    });
+  }
+};
+
 // Every method is called by the whole CTA, and ends at a barrier if it writes shared memory.
 struct CutoffSearch {
   const MaskedRow row;
@@ -87,13 +113,24 @@ struct CutoffSearch {
   // up.
   template <typename Visit>
   __device__ void each_span(float low, bool backwards, Visit visit) const {
-    for (int i = warp_index(); i < spans; i += blockDim.x / kWarpSize) {
-      const int index = backwards ? spans - 1 - i : i;
-      if (!ge_no_ftz(memory.spans[index].max_logit, low)) continue;
-      const int first = index * kSpanSize + lane_index() * kRunSize - row.shift;
+    const int warps = blockDim.x / kWarpSize, step = backwards ? -warps : warps;
+    const auto first_of = [&](int index) {
+      return index * kSpanSize + lane_index() * kRunSize - row.shift;
+    };
+    SpanPrefetch prefetch;
+    const auto start_from = [&](int index) {
+      while (in_range(index, spans) && !ge_no_ftz(memory.spans[index].max_logit, low))
+        index += step;
+      prefetch.start(row, index);
+      return index;
+    };
+    for (int index = start_from(backwards ? spans - 1 - warp_index() : warp_index());
+         in_range(index, spans);) {
       float runs[kLaneRuns][kRunSize];
-      row.load(first, Span::kStep, runs);
-      visit(index, first, runs);
+      prefetch.finish(row, first_of(index), runs);
+      const int next = start_from(index + step);
+      visit(index, first_of(index), runs);
+      index = next;
     }
   }
 
@@ -184,6 +221,23 @@ struct CutoffSearch {
     return logit_of(u32(top) << kShift);
   }
 
+  // A lower bound of top-k's cut-off, for a k near or above the number of spans. It comes from the
+  // maxima of eight parts of each thread's logits, which takes a pass over the row.
+  __device__ float bound_by_threads(Wanted wanted) const {
+    float best[kRunSize];
+    for (float& each : best) each = -infinity();
+    each_span(kLowestLogit, false, [&](int, int, const auto& runs) {
+#pragma unroll
+      for (int i = 0; i < kLaneRuns * kRunSize; ++i)
+        best[i % kRunSize] = max_no_ftz(best[i % kRunSize], runs[i / kRunSize][i % kRunSize]);
+    });
+    const auto own = [&](auto visit) {
+#pragma unroll
+      for (float logit : best) visit(logit);
+    };
+    return radix_select<true>(own, kLowestLogit, infinity(), false, wanted);
+  }
+
   // Lists the tokens from `low` up to `high`, exclusive, and sums each span's mass from `high` up.
   __device__ void gather(float low, float high) const {
     __syncthreads();
@@ -233,11 +287,6 @@ struct CutoffSearch {
     constexpr float kBinRounder = 0x1p25f;
     const float step = (max_logit - low) / (kBins - 2), per_step = -4.0f / step;
     if (!(step > 1e-30f && step < 1e30f)) return;
-#if PREFETCH
-    constexpr int kLineSize = 128 / sizeof(Element);
-    for (int i = threadIdx.x * kLineSize; i < row.vocabulary; i += blockDim.x * kLineSize)
-      if (memory.spans[i / kSpanSize].max_logit >= low) prefetch_l2(row.data + i);
-#endif
     const int bin = choose_bin<true>(wanted, [&](auto add) {
       each_span(low, false, [&](int index, int, const auto& runs) {
         const auto add_all = [&](auto mass_of) {
@@ -287,7 +336,9 @@ struct CutoffSearch {
       low = max_no_ftz(low, logit_at(log2f(negligible)));
     }
     if ((has_k || has_p) && row.vocabulary > kListSize) {
-      const float bound = radix_select<false>(maxima(), low, high, !has_k, wanted);
+      const float bound = top_k > spans - spans / 4
+                              ? bound_by_threads(wanted)
+                              : radix_select<false>(maxima(), low, high, !has_k, wanted);
       if (!has_k && bound == low) narrow(low, high, wanted);
       low = max_no_ftz(low, bound);
     }

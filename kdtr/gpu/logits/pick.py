@@ -16,8 +16,8 @@ from kdtr.spec.logits import TARGET_PICK
 _POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
 SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32})
 MAX_ROW_WARPS = 32
-PREFETCH = 0
-SCAN_PDL = SELECT_PDL = True
+PREFETCH = 1
+SHARE = 4
 
 
 def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
@@ -26,8 +26,8 @@ def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
 
 def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
     return (
-        Kernel("logits/pick_scan", defines(dtype, masked), pdl=SCAN_PDL),
-        Kernel("logits/pick_select", defines(dtype, masked), pdl=SELECT_PDL),
+        Kernel("logits/pick_scan", defines(dtype, masked), pdl=True),
+        Kernel("logits/pick_select", defines(dtype, masked), pdl=True),
         Kernel("logits/pick_filter", defines(dtype, masked), pdl=True),
     )
 
@@ -39,7 +39,7 @@ def sampling(plan: Plan) -> NDArray[np.void]:
 
 def row_threads(rows: Rows, shared_sm: bool = False) -> int:
     """Of a CTA that takes a whole row. With `shared_sm`, two of them fit on an SM."""
-    return 32 * min(rows.row_spans, MAX_ROW_WARPS >> shared_sm)
+    return 32 * min(rows.row_spans, MAX_ROW_WARPS // (SHARE if shared_sm else 1))
 
 
 def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
