@@ -30,3 +30,4 @@ def torch():
 def attention_path(request, monkeypatch):
     """Runs a test on the card's own attention kernels, and again on the portable ones."""
     monkeypatch.setenv("KDTR_PORTABLE", str(int(request.param == "portable")))
+    return request.param

@@ -12,6 +12,8 @@ from kdtr.fixtures.attention.inputs.fills import plain
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.gpu.attention import choice
+from kdtr.gpu.attention.params import Heads
+from kdtr.gpu.runtime.device import device_properties
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
 
@@ -53,6 +55,16 @@ def check(expected):
 )
 def test_head_sizes_and_row_tiles(size, v_dim, nodes, cache):
     check(golden(gqa(8, 2, size), (700, 131), nodes, cache=cache, v_dim=v_dim))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (256, 256), (240, 144), (256, 64)])
+def test_every_tiling_whichever_the_rule_would_choose(monkeypatch, attention_path, sizes):
+    expected = golden(gqa(12, 2, sizes[0]), (1500, 0, 131), (33, 0, 9), v_dim=sizes[1])
+    heads = Heads("bfloat16", "bfloat16", *sizes, False)
+    for tiling in choice.tilings(heads, device_properties(0), attention_path == "portable"):
+        monkeypatch.setattr(choice, "tilings", lambda *_, only=tiling: [only])
+        check(expected)
 
 
 @pytest.mark.parametrize(

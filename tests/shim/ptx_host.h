@@ -83,6 +83,13 @@ void cp_async_wait() {
 }
 
 inline void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
+
+inline void named_barrier(int index, int threads) {
+  static host::Barrier barriers[16];
+  barriers[index].expected = threads;
+  barriers[index].wait();
+}
+
 inline void prefetch_l2(const void* at) { *static_cast<const volatile char*>(at); }
 
 inline const Vector<u16>* gather_rows(u32 row) {

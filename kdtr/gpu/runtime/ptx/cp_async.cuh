@@ -42,3 +42,8 @@ template <int kPending>
 __device__ inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// A barrier among `threads` of the CTA's threads, in whole warps. __syncthreads is barrier 0.
+__device__ inline void named_barrier(int index, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(index), "r"(threads) : "memory");
+}
