@@ -20,7 +20,6 @@ REGISTERS = {
     (2, 2): (32, 224, 2),
 }
 MOST_STAGES = 8
-TUNE = {'VARIANT': 2}
 MLA_SHARED_QUERY_CHANNELS = 80
 # Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
 # consumer's share of the prologue, the epilogue and the merge, with values of 128.
@@ -66,7 +65,6 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         WIDEN_BATCH=widen_batch,
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
-        **TUNE,
     )
     fixed_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
     times = TILE_TIMES[pipeline.consumers], fixed_time
@@ -77,7 +75,7 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
 
 def _hopper_mla(heads: Heads, sm_count: int) -> Tiling:
     size, stages, threads = WARPGROUP_ROWS, 3, 3 * WARPGROUP_THREADS
-    defines = tile_defines(heads, threads, size, size, STAGES=stages, LOADER_WARPS=8, WIDEN_BATCH=2, **TUNE)
+    defines = tile_defines(heads, threads, size, size, STAGES=stages, LOADER_WARPS=8, WIDEN_BATCH=2)
     shared_bytes = size * (stages * heads.key_size + MLA_SHARED_QUERY_CHANNELS) * ELEMENT_BYTES
     kernel = Kernel("attention/hopper_mla", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, size, size, sm_count)

@@ -114,7 +114,6 @@ __device__ inline void issue_pv(const Probs& probs, u32 values, OutputAcc& acc) 
 struct Consumer {
   const AttentionParams& p;
   const StreamK& sk;
-  const TensorMaps& maps;
   const Pipeline& pipe;
   u32 index;
   PipeState state;
@@ -161,7 +160,7 @@ struct Consumer {
   __device__ void attend(const Segment& segment, int tile_row, OnlineSoftmax& softmax,
                          OutputAcc& acc) {
     const Queries queries(query_tile(index), tile_row % kWarpgroupRows);
-    QUERIES_IN_REGISTERS ? pipe.queries_empty.arrive({}) : fence_proxy_async();
+    if (QUERIES_IN_REGISTERS) pipe.queries_empty.arrive({});
     const KeyBounds bounds(p, segment);
     Scores scores;
     Probs probs;
@@ -174,7 +173,7 @@ struct Consumer {
     // From the keys in the next stage to probabilities, with no wgmma left in flight.
     const auto score = [&](int key) {
       pipe.full.wait(state);
-      fence_unless_tma(maps, bounds, key);
+      fence_proxy_async();
       if (!OVERLAP) await_turn();
       issue_qk(queries, state.tile(), scores);
       if (!OVERLAP) pass_turn();
@@ -183,9 +182,9 @@ struct Consumer {
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       pack_probs();
     };
-    const auto accumulate = [&](int key) {
+    const auto accumulate = [&] {
       pipe.full.wait(state);
-      fence_unless_tma(maps, bounds, key);
+      fence_proxy_async();
       issue_pv(probs, state.tile(), acc);
       wgmma_wait<0>();
       wgmma_fence_operand(acc);
@@ -198,7 +197,7 @@ struct Consumer {
       if constexpr (OVERLAP) {
         const PipeState values = state.advance(), keys = state.advance();
         pipe.full.wait(keys);
-        fence_unless_tma(maps, bounds, key);
+        fence_proxy_async();
         await_turn();
         issue_qk(queries, keys.tile(), scores);
         issue_pv(probs, values.tile(), acc);
@@ -214,13 +213,13 @@ struct Consumer {
         pipe.empty.arrive(values);
         pack_probs();
       } else {
-        accumulate(key - TILE_KEYS);
+        accumulate();
         score(key);
       }
       rescale_output(acc, rescale);
     }
     if (!QUERIES_IN_REGISTERS) pipe.queries_empty.arrive({});
-    accumulate(bounds.end - TILE_KEYS);
+    accumulate();
   }
 };
 
@@ -241,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     producer(p, sk, maps, pipe);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_inc<CONSUMER_REGISTERS>();
-    Consumer consumer{p, sk, maps, pipe, u32(warp_index() / kWarpgroupWarps - kProducers)};
+    Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - kProducers)};
     for_each_segment(p, sk, [&](const Segment& segment) { consumer.run(segment); });
   }
 }

@@ -49,10 +49,11 @@ __device__ inline void stash_last_queries(u32 tile) {
       shared_at<uint4>(tile + kLastPanel - kPanelBytes + vector);
 }
 
-__device__ inline void issue_qk(const Queries& queries, u32 tile, Scores& scores) {
+__device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& scores) {
   const auto multiply = [&](const auto& left, int step) {
     wgmma<TILE_KEYS, false>(scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
   };
+  fence_proxy_async();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRegisterSteps; ++step) multiply(queries[step], step);
@@ -61,6 +62,7 @@ __device__ inline void issue_qk(const Queries& queries, u32 tile, Scores& scores
   for (int i = 0; i < 4; ++i)
     multiply(tile_descriptor(query_panel(), step_offset(i)), kRegisterSteps + 1 + i);
   wgmma_commit();
+  wgmma_wait<0>();
 }
 
 __device__ inline void write_probs(const Scores& probs, u32 tile, int tile_row) {
@@ -72,6 +74,7 @@ __device__ inline void write_probs(const Scores& probs, u32 tile, int tile_row) 
     shared_at<u32>((first ^ vector * 16) + half * 8 * kPanelRowBytes) =
         pack(Element{}, probs[vector][2 * half], probs[vector][2 * half + 1]);
   }
+  fence_proxy_async();
 }
 
 __device__ inline void write_rows(const float (&values)[2], float* rows) {
@@ -79,7 +82,7 @@ __device__ inline void write_rows(const float (&values)[2], float* rows) {
 }
 
 __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
- const TensorMaps& maps, SharedStorage& shared) {
+                                    SharedStorage& shared) {
   const int tile_row = warp_index() * kWarpRows;
   PipeState state;
   for_each_segment(p, sk, [&](const Segment& segment) {
@@ -95,34 +98,24 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
 
     OnlineSoftmax softmax;
     const KeyBounds bounds(p, segment);
-    float rescale[2];
-    // Hands the previous tile's P over. This warpgroup sets the pace, so it does that while its next
-    // wgmmas run.
-    const auto publish = [&] {
-      shared.rescale_done.wait(state.previous().previous());
-      write_rows(rescale, shared.rescale + tile_row);
-      shared.probs_ready.arrive(state.previous());
-    };
-    const int begin = segment.begin;
-    for (int key = begin; key < bounds.end; key += TILE_KEYS) {
+    for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
       Scores scores;
+      float rescale[2];
       shared.full.wait(state);
-      fence_unless_tma(maps, bounds, key);
-      issue_qk(queries, state.tile(), scores);
-      if (VARIANT == 2) fence_proxy_async();
-      if (VARIANT > 0 && key > begin) publish();
-      wgmma_wait<0>();
+      multiply_qk(queries, state.tile(), scores);
       shared.qk_done.arrive(state);
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       shared.qk_done.wait(state);
-      write_probs(scores, state.advance().tile(), tile_row);
-      if (VARIANT == 0 && key + TILE_KEYS < bounds.end) fence_proxy_async(), publish();
+      write_probs(scores, state.tile(), tile_row);
+      shared.rescale_done.wait(state.previous());
+      write_rows(rescale, shared.rescale + tile_row);
+      if (key + TILE_KEYS >= bounds.end) {
+        float factor[2];
+        softmax.finish(p, sk, segment, tile_row, true, factor);
+        write_rows(factor, inverse_row_sums() + tile_row);
+      }
+      shared.probs_ready.arrive(state.advance());
     }
-    float factor[2];
-    softmax.finish(p, sk, segment, tile_row, true, factor);
-    write_rows(factor, inverse_row_sums() + tile_row);
-    fence_proxy_async();
-    publish();
   });
 }
 
@@ -221,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp_index() < kWarpgroupWarps) {
     setmaxnreg_inc<184>();
-    qk_warpgroup(p, sk, maps, shared);
+    qk_warpgroup(p, sk, shared);
   } else {
     setmaxnreg_dec<160>();
     pv_warpgroups(p, sk, maps, shared);

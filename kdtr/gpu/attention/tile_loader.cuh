@@ -57,12 +57,6 @@ struct TensorMaps {
   }
 };
 
-// A wgmma may read what cp.async or the widening wrote only after a proxy fence. That is slow while
-// other wgmmas run, and a tile that TMA loaded needs none.
-__device__ inline void fence_unless_tma(const TensorMaps& maps, KeyBounds bounds, int key) {
-  if (VARIANT < 2 || kFloat8 || !maps.box_rows || key + TILE_KEYS > bounds.unmasked_end) fence_proxy_async();
-}
-
 // One warp's share of loading each tile, and of signalling its arrival.
 struct TileLoader {
   const AttentionParams& p;
