@@ -22,7 +22,7 @@ REGISTERS = {
 MOST_STAGES = 8
 MLA_SHARED_QUERY_CHANNELS = 80
 # Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
-# consumer's share of the prologue, the epilogue and the merge, with values of 128.
+# consumer's share of the epilogue and the merge, with values of 128.
 TILE_TIMES, CONSUMER_TIME = {1: 1.4, 2: 2.0, 3: 2.75}, 1.3
 
 
@@ -66,8 +66,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
     )
-    fixed_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
-    times = TILE_TIMES[pipeline.consumers], fixed_time
+    split_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
+    times = TILE_TIMES[pipeline.consumers], split_time
     shared_bytes = query_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, rows, pipeline.keys, sm_count, *times)

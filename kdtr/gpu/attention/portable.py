@@ -15,7 +15,7 @@ REGISTER_PANELS = 6  # of queries and output together, that a warp holds of its 
 RESERVED_SHARED_BYTES = 1536  # for each CTA: the driver's share, and the kernel's variables
 # Microseconds on an H100. For a tile of keys: a constant, more for each warp on the SM, and more
 # for each CTA that widens float8. And for each warp's share of the epilogue and the merge.
-TILE_TIME, WARP_TILE_TIME, WIDENING_TIME, WARP_TIME = 0.45, 0.35, 0.7, 0.5
+TILE_TIME, WARP_TILE_TIME, WIDENING_TIME, WARP_TIME = 0.45, 0.35, 1.0, 0.5
 TIMED_TILE_VALUES = 128 * 256
 
 

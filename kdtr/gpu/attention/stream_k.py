@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     ctas: int  # that run on the GPU at once
     # These choose among the tilings of the same heads, so any unit of time serves.
     time: float = 1.0  # of one CTA, for a tile of keys
-    fixed_time: float = 0.0
+    split_time: float = 0.0  # to store and merge partial results
 
 
 def tile_defines(
@@ -97,8 +97,9 @@ def estimated_time(plan: Plan, params: Params, tiling: Tiling) -> float:
     """Lengths are known only on the device, so this supposes that the page table is full."""
     row_tiles = plan.sizes["B"] * plan.sizes["H_kv"] * -(-params.rows // tiling.rows)
     tiles, waves = _unit_tiles(params, tiling), row_tiles / tiling.ctas
-    each = max(waves * tiles, 1) if tiles > MOST_UNSPLIT_TILES else math.ceil(waves) * tiles
-    return tiling.fixed_time + each * tiling.time
+    if tiles <= MOST_UNSPLIT_TILES:
+        return math.ceil(waves) * tiles * tiling.time
+    return tiling.split_time + max(waves * tiles, 1) * tiling.time
 
 
 def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> list[Launch]:

@@ -67,32 +67,6 @@ struct Wanted {
   float share;
 };
 
-// A lane's part of the warp's next span, which loads while the warp works on the current one. There
-// are only registers for 16-bit logits, and a span at an end of the row is not loaded ahead either.
-struct SpanPrefetch {
-  Vector<Element> vectors[kLaneRuns];
-  bool started;
-
-  __device__ void start(const MaskedRow& row, int index) {
-    const int first = index * kSpanSize - row.shift;
-    started = PREFETCH && sizeof(Element) == 2 && first >= 0 && first + kSpanSize <= row.vocabulary;
-#pragma unroll
-    for (int run = 0; run < kLaneRuns && started; ++run)
-      vectors[run] = load_vector(row.data + first + lane_index() * kRunSize + run * Span::kStep);
-  }
-
-  __device__ void finish(const MaskedRow& row, int first,
-                         float (&runs)[kLaneRuns][kRunSize]) const {
-    row.masked(first, Span::kStep, runs, [&] {
-      if (!started) return row.LogitRow::load(first, Span::kStep, runs);
-#pragma unroll
-      for (int i = 0; i < kLaneRuns * kRunSize; ++i)
-        runs[i / kRunSize][i % kRunSize] =
-            widened(vectors[i / kRunSize], i % Vector<Element>::kSize);
-    });
-  }
-};
-
 // Every method is called by the whole CTA, and ends at a barrier if it writes shared memory.
 struct CutoffSearch {
   const MaskedRow row;
@@ -113,24 +87,13 @@ struct CutoffSearch {
   // up.
   template <typename Visit>
   __device__ void each_span(float low, bool backwards, Visit visit) const {
-    const int warps = blockDim.x / kWarpSize, step = backwards ? -warps : warps;
-    const auto first_of = [&](int index) {
-      return index * kSpanSize + lane_index() * kRunSize - row.shift;
-    };
-    SpanPrefetch prefetch;
-    const auto start_from = [&](int index) {
-      while (in_range(index, spans) && !ge_no_ftz(memory.spans[index].max_logit, low))
-        index += step;
-      prefetch.start(row, index);
-      return index;
-    };
-    for (int index = start_from(backwards ? spans - 1 - warp_index() : warp_index());
-         in_range(index, spans);) {
+    for (int i = warp_index(); i < spans; i += blockDim.x / kWarpSize) {
+      const int index = backwards ? spans - 1 - i : i;
+      if (!ge_no_ftz(memory.spans[index].max_logit, low)) continue;
+      const int first = index * kSpanSize + lane_index() * kRunSize - row.shift;
       float runs[kLaneRuns][kRunSize];
-      prefetch.finish(row, first_of(index), runs);
-      const int next = start_from(index + step);
-      visit(index, first_of(index), runs);
-      index = next;
+      row.load(first, Span::kStep, runs);
+      visit(index, first, runs);
     }
   }
 

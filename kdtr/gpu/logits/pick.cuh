@@ -61,10 +61,8 @@ struct MaskedRow : LogitRow {
     return !MASKED || word(token >> 5) >> (token & 31) & 1 ? logit : -infinity();
   }
 
-  // Has `load_logits()` fill `runs`, while the mask's words are on their way too, and masks them.
-  template <int kRuns, typename Load>
-  __device__ void masked(int first, int step, float (&runs)[kRuns][kRunSize],
-                         Load load_logits) const {
+  template <int kRuns>
+  __device__ void load(int first, int step, float (&runs)[kRuns][kRunSize]) const {
     u32 bits[kRuns];
 #pragma unroll
     for (int run = 0; MASKED && run < kRuns; ++run) {
@@ -72,16 +70,11 @@ struct MaskedRow : LogitRow {
       bits[run] = word(token >> 5) >> bit;
       if (bit > 32 - kRunSize) bits[run] |= word((token >> 5) + 1) << (32 - bit);
     }
-    load_logits();
+    LogitRow::load(first, step, runs);
 #pragma unroll
     for (int i = 0; MASKED && i < kRuns * kRunSize; ++i) {
       if (!(bits[i / kRunSize] >> i % kRunSize & 1)) runs[i / kRunSize][i % kRunSize] = -infinity();
     }
-  }
-
-  template <int kRuns>
-  __device__ void load(int first, int step, float (&runs)[kRuns][kRunSize]) const {
-    masked(first, step, runs, [&] { LogitRow::load(first, step, runs); });
   }
 };
 

@@ -16,12 +16,11 @@ from kdtr.spec.logits import TARGET_PICK
 _POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
 SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32})
 MAX_ROW_WARPS = 32
-PREFETCH = 1
-SHARE = 4
+SHARED_SM_WARPS = 8
 
 
 def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
-    return ("ELEMENT", dtype), ("MASKED", int(masked)), ("PREFETCH", PREFETCH)
+    return ("ELEMENT", dtype), ("MASKED", int(masked))
 
 
 def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
@@ -38,8 +37,8 @@ def sampling(plan: Plan) -> NDArray[np.void]:
 
 
 def row_threads(rows: Rows, shared_sm: bool = False) -> int:
-    """Of a CTA that takes a whole row. With `shared_sm`, two of them fit on an SM."""
-    return 32 * min(rows.row_spans, MAX_ROW_WARPS // (SHARE if shared_sm else 1))
+    """Of a CTA that takes a whole row. With `shared_sm`, several fit on an SM."""
+    return 32 * min(rows.row_spans, SHARED_SM_WARPS if shared_sm else MAX_ROW_WARPS)
 
 
 def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
@@ -48,8 +47,8 @@ def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[L
     shared = sampling(plan), np.uint64(summaries)
     arguments = rows.struct, *shared, np.uint64(picks)
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
-        # Top-k waits on latency, which a second CTA on the SM hides. Top-p alone reads a flat row
-        # twice, and with two CTAs the rows in flight would not fit in the L2 cache.
+        # Top-k waits on latency, which other CTAs on the SM hide. Top-p alone reads a flat row
+        # twice, and with more CTAs the rows in flight would not fit in the L2 cache.
         waves = rows.count > device_properties(plan.device).sm_count
         threads = row_threads(rows, shared_sm=waves and plan["top_k"] is not None)
         second = Launch(filtered, (rows.count,), threads, arguments)

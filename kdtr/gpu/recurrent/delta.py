@@ -45,7 +45,6 @@ class MmaVariant(NamedTuple):
 
     tiles: int
     channel_warps: int  # each takes 16 value channels
-    late: int = 0
 
     def kernel(self, dtype: str) -> Kernel:
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
@@ -56,7 +55,6 @@ class MmaVariant(NamedTuple):
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
             "CHANNEL_WARPS": self.channel_warps,
-            "LATE_STATE": self.late,
             "CTAS_PER_SM": 2 if self.channel_warps == 8 and self.tiles < MMA_TILES[-1] else 1,
             "SHARED_BYTES": shared_bytes,
         }

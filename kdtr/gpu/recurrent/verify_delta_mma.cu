@@ -287,24 +287,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   }
   __syncthreads();
 
-  const float* const stored = layer.state + offset(shape.state, slot, head, channel);
   Vector<float> rows[2][2 * kParts];
-  const auto load_state = [&] {
+  u32 values[TILES][2];
+  if (has_channels) {
+    const float* const stored = layer.state + offset(shape.state, slot, head, channel);
 #pragma unroll
     for (int i = 0; i < 4 * kParts; ++i) {
       const int row = i / (2 * kParts), vector = i % (2 * kParts);
       rows[row][vector] = load_vector(stored + row * shape.state[2] + vector / 2 * 32 +
                                       4 * lane_column() + vector % 2 * 4);
-    }
-  };
-  u32 values[TILES][2];
-  if (has_channels) {
-    if (LATE_STATE) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row)
-        prefetch_l2(stored + row * shape.state[2] + 16 * lane_column());
-    } else {
-      load_state();
     }
     // A tile's values are loaded this early at no cost in registers, since its u takes their place.
     const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
@@ -324,10 +315,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   find_panel(shared, 0, tiles);
 
   StateRows state;
-  if (has_channels) {
-    if (LATE_STATE) load_state();
-    state.set(rows);
-  }
+  if (has_channels) state.set(rows);
   SplitTile updates[TILES];
 #pragma unroll
   for (int tile = 0, panel = 0; tile < TILES; ++tile) {

@@ -1,7 +1,7 @@
 """A call's arrays on the device. All are checked first, so a refused call launches nothing."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.arrays import ArrayView, device_of, require_alignment, require_rows, view
 from kdtr.gpu.runtime.device import is_torch, load_cupy
-from kdtr.gpu.runtime.launch import Launch, bind, launch_all
 from kdtr.gpu.runtime.memory import allocate, scratch
 from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.spec import Call, Field, OpSpec, Role
@@ -142,10 +141,6 @@ class Plan(Call):
         """The outputs that the dataclass `result_type` names."""
         fields = dataclasses.fields(result_type)  # type: ignore[arg-type]
         return result_type(*(self.outputs[field.name] for field in fields))
-
-    def run(self, launches: Iterable[Launch], result_type: type[Result]) -> Result:
-        launch_all(bind(launches, self.device), self.device, self.stream)
-        return self.result(result_type)
 
     def _refuse_overlap(self, label: str, array: ArrayView) -> None:
         start, end = array.pointer, array.pointer + array.nbytes
