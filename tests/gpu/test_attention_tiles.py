@@ -68,6 +68,22 @@ def test_every_tiling_whichever_the_rule_would_choose(monkeypatch, attention_pat
 
 
 @pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (96, BF16, {"sinks": np.linspace(-3, 9, 8, dtype=np.float32), "softcap": 2.5}),
+        slow(64, F16, {"window": 300}),
+        slow(128, BF16, {"v_dim": 80}),
+        slow(128, F16, {"page_size": 1}),
+    ],
+)
+def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
+    """Hopper's narrow consumer gets all, some and none of its 8 rows."""
+    every = choice.tilings
+    monkeypatch.setattr(choice, "tilings", lambda *target: every(*target)[-1:])
+    check(golden(gqa(8, 2, size), (700, 0, 131), (35, 33, 9), dtype, **options))
+
+
+@pytest.mark.parametrize(
     ("heads", "dtype", "cache", "page_size"),
     [
         (gqa(10, 1, 96), BF16, E4M3, 64),

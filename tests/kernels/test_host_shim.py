@@ -63,6 +63,12 @@ def test_hoppers_tensor_maps_pass_on_the_shim(environment):
     assert_pass(hopper, "test_attention.py", "-k", "parts_of_a_tile or misaligned or without_pages")
 
 
+@pytest.mark.attention
+def test_hoppers_narrow_consumer_passes_on_the_shim(environment):
+    hopper = environment | {"KDTR_SHIM_HOPPER": "1"}
+    assert_pass(hopper, "test_attention_tiles.py", "-k", "just_past_a_tile")
+
+
 def test_the_goldens_are_among_them():
     assert "test_goldens.py" in FILES
     assert set(OPS) <= set(FAMILY_OF)

@@ -145,11 +145,16 @@ void wgmma(float (*acc)[4], const u32 (&a)[4], u64 b, bool add) {
   issue_wgmma<kColumns, kTransB>(acc, left, b, add);
 }
 
-template <int kColumns, bool kTransB>
+template <int kColumns, bool kTransB, bool kTransA = false>
 void wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   const auto left = [=](int half, float (&to)[16]) {
-    SharedOperand{a}.read<false>(row + 8 * half, to);
+    SharedOperand{a}.read<kTransA>(row + 8 * half, to);
   };
   issue_wgmma<kColumns, kTransB>(acc, left, b, add);
+}
+
+template <bool kTransA>
+void narrow_wgmma(float (&acc)[4], u64 a, u64 b, bool add) {
+  wgmma<8, false, kTransA>(&acc, a, b, add);
 }

@@ -19,11 +19,14 @@ REGISTERS = {
     (1, 3): (32, 160, 2),
     (2, 2): (32, 224, 2),
 }
+# With a narrow consumer: its rows and registers, the same three figures as above, and the shared
+# memory for its P and its reductions.
+NARROW_ROWS, NARROW_REGISTERS, REGISTERS_BESIDE_NARROW, NARROW_BYTES = 8, 56, (56, 200, 4), 2176
 MOST_STAGES = 8
 MLA_SHARED_QUERY_CHANNELS = 80
-# Microseconds on an H100: for a tile of keys, by the number of consumer warpgroups, and for each
+# Microseconds on an H100: for a tile of keys, by the tile's rows, and for each
 # consumer's share of the epilogue and the merge, with values of 128.
-TILE_TIMES, CONSUMER_TIME = {1: 1.4, 2: 2.0, 3: 2.75}, 1.3
+TILE_TIMES, CONSUMER_TIME = {64: 1.4, 128: 2.0, 136: 2.36, 192: 2.75}, 1.3
 
 
 class _Pipeline(NamedTuple):
@@ -31,28 +34,32 @@ class _Pipeline(NamedTuple):
     keys: int
     queries_in_registers: bool
     overlap: bool
+    narrow: bool = False
 
 
 def _padded(size: int) -> int:
     return -(-size // PANEL_CHANNELS) * PANEL_CHANNELS
 
 
-def _pipelines(key_size: int, value_size: int) -> list[_Pipeline]:
+def _pipelines(key_size: int, value_size: int, float8: bool) -> list[_Pipeline]:
     """The registers decide. A consumer has 224, or 160 if there are three."""
     if max(key_size, value_size) > 128:
         return [_Pipeline(n, 64, key_size + value_size <= 320, True) for n in (1, 2)]
-    return [_Pipeline(n, 128, n < 3, n < 3 or value_size == 64) for n in (1, 2, 3)]
+    whole = [_Pipeline(n, 128, n < 3, n < 3 or value_size == 64) for n in (1, 2, 3)]
+    return whole if float8 else [*whole, _Pipeline(2, 128, False, True, narrow=True)]
 
 
 def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
     # One producer keeps up with one consumer, and three consumers leave no registers for a second.
     producers = 2 if heads.cache_dtype != heads.dtype and pipeline.consumers == 2 else 1
-    producer_registers, consumer_registers, widen_batch = REGISTERS[producers, pipeline.consumers]
-    rows = pipeline.consumers * WARPGROUP_ROWS
-    threads = (producers + pipeline.consumers) * WARPGROUP_THREADS
-    query_bytes = rows * _padded(heads.key_size) * ELEMENT_BYTES
+    producer_registers, consumer_registers, widen_batch = (
+        REGISTERS_BESIDE_NARROW if pipeline.narrow else REGISTERS[producers, pipeline.consumers]
+    )
+    rows = pipeline.consumers * WARPGROUP_ROWS + pipeline.narrow * NARROW_ROWS
+    threads = (producers + pipeline.consumers + pipeline.narrow) * WARPGROUP_THREADS
+    own_bytes = rows * _padded(heads.key_size) * ELEMENT_BYTES + pipeline.narrow * NARROW_BYTES
     stage_bytes = pipeline.keys * _padded(max(heads.key_size, heads.value_size)) * ELEMENT_BYTES
-    stages = min((HOPPER_SHARED_BYTES - query_bytes) // stage_bytes, MOST_STAGES)
+    stages = min((HOPPER_SHARED_BYTES - own_bytes) // stage_bytes, MOST_STAGES)
     defines = tile_defines(
         heads,
         threads,
@@ -62,13 +69,14 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         LOADER_WARPS=4 * producers,
         PRODUCER_REGISTERS=producer_registers,
         CONSUMER_REGISTERS=consumer_registers,
+        NARROW_REGISTERS=pipeline.narrow * NARROW_REGISTERS,
         WIDEN_BATCH=widen_batch,
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
     )
     split_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
-    times = TILE_TIMES[pipeline.consumers], split_time
-    shared_bytes = query_bytes + stages * stage_bytes
+    times = TILE_TIMES[rows], split_time
+    shared_bytes = own_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, rows, pipeline.keys, sm_count, *times)
 
@@ -88,5 +96,6 @@ def hopper_tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
         return []
     if heads.values_in_keys:
         return [_hopper_mla(heads, target.sm_count)]
-    pipelines = _pipelines(_padded(heads.key_size), _padded(heads.value_size))
+    sizes = _padded(heads.key_size), _padded(heads.value_size)
+    pipelines = _pipelines(*sizes, float8=heads.cache_dtype != heads.dtype)
     return [_hopper_gqa(heads, pipeline, target.sm_count) for pipeline in pipelines]

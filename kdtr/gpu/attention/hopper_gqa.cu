@@ -4,18 +4,21 @@
 // The first warpgroup is the producer; a float8 cache may have two, to widen it sooner. They load
 // keys and values into one pipeline of tiles, so the next segment's loads overlap the end of this
 // one. The other one to three warpgroups are the consumers, with 64 rows each, and take over most
-// of the producers' registers.
+// of the producers' registers. If TILE_ROWS is 8 more than that, a narrow consumer comes last.
 //
 // Two overlaps keep the tensor cores busy during the softmax. The consumers take turns to issue
 // wgmmas (ping-pong), so that one's softmax runs during another's wgmmas. And with OVERLAP, which
 // takes more registers, a consumer runs one tile's softmax while the previous tile's P V wgmma is
 // in flight.
-// Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS; PRODUCER_REGISTERS; CONSUMER_REGISTERS.
+// Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS; PRODUCER_REGISTERS; CONSUMER_REGISTERS;
+// NARROW_REGISTERS, 0 without that consumer.
 
+#include "attention/narrow_consumer.cuh"
 #include "attention/tile_loader.cuh"
 
 constexpr int kProducers = LOADER_WARPS / kWarpgroupWarps;
 constexpr int kConsumers = TILE_ROWS / kWarpgroupRows;
+constexpr bool kNarrow = NARROW_REGISTERS > 0;
 constexpr int kKeySteps = KEY_SIZE / 16;
 constexpr int kValueColumns = panels(VALUE_SIZE) * kPanelChannels;
 constexpr int kQueryPanelBytes = kWarpgroupRows * kPanelRowBytes;
@@ -55,6 +58,11 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
       constexpr int kRows = kWarpgroupRows / LOADER_WARPS;
       const int row = i * kWarpgroupRows + loader.warp * kRows;
       copy_queries<kRows, KEY_SIZE>(p, p.q, segment, row, query_tile(i));
+    }
+    if (kNarrow && loader.warp < 2) {
+      const int row = kConsumers * kWarpgroupRows + loader.warp * kNarrowRows / 2;
+      copy_queries<kNarrowRows / 2, KEY_SIZE, kNarrowRows>(p, p.q, segment, row,
+                                                           query_tile(kConsumers));
     }
     pipe.queries_full.arrive_after_copies({});
 
@@ -133,7 +141,7 @@ struct Consumer {
       skip(segment);
     }
     float factor[2];
-    softmax.finish(p, sk, segment, tile_row, true, factor);
+    softmax.finish(p, sk, segment, tile_row, factor);
     store_rows(p, sk, segment, tile_row, 0, acc, factor);
   }
 
@@ -229,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __shared__ Pipeline pipe;
   pipe.full.init(kProducers), pipe.float8_full.init(kProducers);
   pipe.queries_full.init(kProducers), pipe.ping_pong.init(1);
-  pipe.empty.init(kConsumers), pipe.queries_empty.init(kConsumers);
+  pipe.empty.init(kConsumers + kNarrow), pipe.queries_empty.init(kConsumers + kNarrow);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();
@@ -238,6 +246,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp_index() < LOADER_WARPS) {
     if constexpr (PRODUCER_REGISTERS > 0) setmaxnreg_dec<PRODUCER_REGISTERS>();
     producer(p, sk, maps, pipe);
+  } else if (kNarrow && warp_index() >= LOADER_WARPS + kConsumers * kWarpgroupWarps) {
+    if constexpr (kNarrow) {
+      setmaxnreg_dec<NARROW_REGISTERS>();
+      NarrowConsumer consumer(p, sk, pipe, query_tile(kConsumers));
+      for_each_segment(p, sk, [&](const Segment& segment) { consumer.run(segment); });
+    }
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_inc<CONSUMER_REGISTERS>();
     Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - kProducers)};

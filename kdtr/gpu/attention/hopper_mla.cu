@@ -111,7 +111,7 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
       write_rows(rescale, shared.rescale + tile_row);
       if (key + TILE_KEYS >= bounds.end) {
         float factor[2];
-        softmax.finish(p, sk, segment, tile_row, true, factor);
+        softmax.finish(p, sk, segment, tile_row, factor);
         write_rows(factor, inverse_row_sums() + tile_row);
       }
       shared.probs_ready.arrive(state.advance());

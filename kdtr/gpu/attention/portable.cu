@@ -348,7 +348,7 @@ __device__ inline void store(const AttentionParams& p, const StreamK& sk, const 
                              Role role, const Softmax& softmax, const OutputAcc& acc) {
   RowFactors factors;
   if (role.runs_softmax()) {
-    softmax.finish(p, sk, segment, role.score_block * kWarpRows, true, factors.of_half);
+    softmax.finish(p, sk, segment, role.score_block * kWarpRows, factors.of_half);
     if (WIDE && fragment_column() == 0)
       exchange(role.score_block).normalise[fragment_row(0)] = factors;
   }

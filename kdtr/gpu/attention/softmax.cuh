@@ -77,6 +77,24 @@ __device__ inline void rescale_output(Fragment (&acc)[kFragments], const float (
   if (__ballot_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f)) scale_rows(acc, rescale);
 }
 
+// Given a row's max and its whole sum, returns the factor that normalises its output, which is 0 in
+// a padding row. It also writes the lse, if `write_lse`.
+__device__ inline float finish_row(const AttentionParams& p, const StreamK& sk,
+                                   const Segment& segment, int tile_row, float row_max,
+                                   float row_sum, bool write_lse) {
+  const int row = segment.first_row + tile_row;
+  const bool real = row < segment.request.nodes * p.group;
+  float rescale = 1.0f;
+  if (p.sinks && segment.starts_unit)
+    rescale = add_sink(p.sinks[p.head(segment.kv_head, row)], row_max, row_sum);
+  const float factor = real ? rescale * p.value_scale * reciprocal_or_zero(row_sum) : 0.0f;
+  if (write_lse && row < p.rows()) {
+    const Segment::Destination to = segment.destination(p, sk, tile_row);
+    *to.lse = real ? (row_max + log2f(row_sum)) * to.lse_factor : -infinity();
+  }
+  return factor;
+}
+
 struct OnlineSoftmax {
   float row_max[2] = {-infinity(), -infinity()};
   float row_sum[2] = {};  // over this lane's columns only, until `finish`
@@ -107,22 +125,13 @@ struct OnlineSoftmax {
     }
   }
 
-  // Sets the `factor` that normalises the output, 0 in a padding row, and writes the lse if
-  // `write_lse`. The warp's rows start at `tile_row`.
+  // `finish_row` for the warp's rows, which start at `tile_row`.
   __device__ void finish(const AttentionParams& p, const StreamK& sk, const Segment& segment,
-                         int tile_row, bool write_lse, float (&factor)[2]) const {
+                         int tile_row, float (&factor)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = row_max[half], total = warp_sum<kRowLanes>(row_sum[half]), rescale = 1.0f;
-      const int row = tile_row + fragment_row(half);
-      const bool real = segment.first_row + row < segment.request.nodes * p.group;
-      if (p.sinks && segment.starts_unit)
-        rescale = add_sink(p.sinks[p.head(segment.kv_head, segment.first_row + row)], top, total);
-      factor[half] = real ? rescale * p.value_scale * reciprocal_or_zero(total) : 0.0f;
-      if (write_lse && fragment_column() == 0 && segment.first_row + row < p.rows()) {
-        const Segment::Destination to = segment.destination(p, sk, row);
-        *to.lse = real ? (top + log2f(total)) * to.lse_factor : -infinity();
-      }
+      factor[half] = finish_row(p, sk, segment, tile_row + fragment_row(half), row_max[half],
+                                warp_sum<kRowLanes>(row_sum[half]), fragment_column() == 0);
     }
   }
 };

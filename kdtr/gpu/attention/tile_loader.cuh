@@ -35,14 +35,14 @@ __device__ inline void copy_rows(u32 tile, int first_row, const T* my_row) {
   }
 }
 
-// Loads kRows of a segment's query rows, from `segment_row` on, to a tile of 64 rows.
-template <int kRows, int kChannels>
+// Loads kRows of a segment's query rows, from `segment_row` on, to a tile of kTileRows.
+template <int kRows, int kChannels, int kTileRows = kWarpgroupRows>
 __device__ inline void copy_queries(const AttentionParams& p, const Rows<Element>& q,
                                     const Segment& segment, int segment_row, u32 tile) {
   const int row = segment.first_row + segment_row + lane_index() % kRows;
   const bool real = row < segment.request.nodes * p.group;
-  copy_rows<kWarpgroupRows, kRows, kChannels>(
-      tile, segment_row % kWarpgroupRows,
+  copy_rows<kTileRows, kRows, kChannels>(
+      tile, segment_row % kTileRows,
       real ? p.query(q, segment.request.index, segment.kv_head, row) : nullptr);
 }
 

@@ -13,8 +13,8 @@
 // q and k enter the products as they came, and are normalized afterwards. Every float32 operand is
 // split into a high and a low 16-bit part, so nothing is rounded to 16 bits but the output.
 // Defined by the launcher: TILES, the most tiles of nodes; PANEL_BLOCKS, the blocks of coefficients
-// that shared memory holds at once; CHANNEL_WARPS, those that take channels, while the rest only help
-// with the coefficients; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
+// that shared memory holds at once; CHANNEL_WARPS, those that take channels, while the rest only
+// help with the coefficients; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
 
 #include "recurrent/delta.cuh"
 

@@ -96,3 +96,11 @@ __device__ inline void wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
                  : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransB)));
   }
 }
+
+// The same for 8 columns, with `b` K-major. With `kTransA`, `a` is stored M-major.
+template <bool kTransA>
+__device__ inline void narrow_wgmma(float (&acc)[4], u64 a, u64 b, bool add) {
+  asm volatile(WGMMA("8", "%6") "{%0, %1, %2, %3}, %4, %5, add, 1, 1, %7, 0; }"
+               : FRAGMENT(&acc)
+               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransA)));
+}
