@@ -5,11 +5,13 @@ The functions have the arguments and results of `kdtr.gpu`, without `out`, `stre
 The operators themselves are in `torch.ops.kdtr`, and return plain tuples.
 """
 
-from kdtr.spec import attention, cache, logits, recurrent, sample, tree
+from kdtr.spec import attention, cache, draft, logits, recurrent, sample, tree
 from kdtr.torch.operators import define
 
 draft_topk = define(logits.DRAFT_TOPK)
 tree_build = define(tree.TREE_BUILD)
+tree_build_lattice = define(tree.TREE_BUILD_LATTICE)
+draft_tree = define(draft.DRAFT_TREE)
 verify_attn_mla = define(attention.VERIFY_ATTN_MLA)
 verify_attn_gqa = define(attention.VERIFY_ATTN_GQA)
 verify_conv = define(recurrent.VERIFY_CONV)
@@ -26,11 +28,13 @@ __all__ = [
     "commit_conv",
     "commit_delta_rule",
     "draft_topk",
+    "draft_tree",
     "greedy_step",
     "kv_compact",
     "target_pick",
     "tree_accept",
     "tree_build",
+    "tree_build_lattice",
     "tree_sample",
     "verify_attn_gqa",
     "verify_attn_mla",

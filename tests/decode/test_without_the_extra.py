@@ -24,5 +24,5 @@ def test_the_import_names_the_extra():
 def test_the_model_tests_skip_visibly_unless_they_are_required(required, summary):
     program = "import pytest; pytest.main(['tests/decode/test_smollm2.py'])"
     output = python(program, KDTR_REQUIRE_MODELS=required).stdout
-    assert "needs torch and transformers" in output
+    assert "transformers: make test TEST_EXTRAS=models" in output
     assert summary in output
