@@ -76,6 +76,7 @@ class StepRecorder:
         tree = _fields(draft, "tokens next_token next_sibling num_nodes")
         sampling = _fields(state, "temperature uniform") | state.filters
         if "draft_logits" in proposal:
+            self._save("draft_tree", logits=proposal["draft_logits"], **build)
             build |= _fields(draft, "top_log_probs top_token_ids")
             width = draft.top_token_ids.shape[2]
             self._save("draft_topk", logits=proposal["draft_logits"], k=width)

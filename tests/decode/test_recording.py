@@ -12,7 +12,15 @@ from kdtr.container import encode
 from kdtr.fixtures.op import keywords
 
 PROMPTS, LIMITS = random_prompts(20, 3, 7), [30, 1, 30]
-STEP_OPS = "draft_topk", "tree_build", "target_pick", "tree_accept", "greedy_step", "kv_compact"
+STEP_OPS = (
+    "draft_topk",
+    "tree_build",
+    "target_pick",
+    "tree_accept",
+    "greedy_step",
+    "kv_compact",
+    "draft_tree",
+)
 
 
 def inputs(path):

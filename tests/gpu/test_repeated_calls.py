@@ -91,6 +91,16 @@ def test_the_cache_is_bounded_and_keeps_no_array_alive(logits, plans, monkeypatc
     assert last() is None
 
 
+def test_a_growing_batch_pins_little_scratch_memory(cupy, monkeypatch):
+    monkeypatch.setattr(repeat._cache, "calls", {})
+    for batch in range(1, 25):
+        logits = cupy.asarray(np.zeros((batch, 1, 40), np.float32))
+        gpu.draft_topk(logits, 3, out=gpu.draft_topk(logits, 3))
+    held = {id(call.scratch) for call in repeat._cache.calls.values()}
+    assert len(repeat._cache.calls) == 24
+    assert len(held) <= 6
+
+
 @pytest.mark.hardware
 def test_threads_on_one_stream_share_no_workspace(cupy):
     def work(seed):

@@ -40,6 +40,8 @@ def scratch(size: int, device: int, stream: Any) -> Any:
             status, _, capture, *_ = driver().cuStreamGetCaptureInfo(stream.ptr)
             checked((status,))
             owner = int(capture)
+        elif size:  # cached calls hold on to outgrown arrays, so they must be few
+            size = 1 << (size - 1).bit_length()
     array = _scratch.get(key := (device, stream.ptr, owner))
     if array is None or array.size < size:
         array = _scratch[key] = allocate((size,), "uint8", device, stream)
