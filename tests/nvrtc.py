@@ -20,6 +20,7 @@ def installed():
 
 @cache
 def oldest():
+    installed()  # once another NVRTC is loaded, the search would find that one
     install = (
         sys.executable,
         "-m",

@@ -365,7 +365,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     attention_portable(const AttentionParams p, const StreamK sk) {
   pdl_wait();
   for_each_segment(p, sk, [&](const Segment& segment) {
-    const Role role;
+    const Role role{};
     Softmax softmax;
     OutputAcc acc = {};
     __syncthreads();  // the previous segment no longer uses shared memory
