@@ -101,7 +101,7 @@ class TwoTokens:
         return judge.bias_evidence(levels, batch)[0]
 
     def power(self, target, runs, rng):
-        risk = evidence.RISK_PER_REQUEST * self.golden.batch_size * (1 - evidence.LENGTH_SHARE)
+        risk = evidence.RISK_PER_REQUEST * self.golden.batch_size * evidence.BIAS_SHARE
         return np.mean([self.evidence(target, rng) >= -np.log(risk) for _ in range(runs)])
 
     def subtlest(self, count, rng, runs=2):
