@@ -58,9 +58,10 @@ class _Suspect:
         """For, if the mutant gives this answer; against, if it shows a fault that differs."""
         if answer.matches(self.mutant):
             return 1
-        grade = answer.grade_of(self.mutant)
-        if grade is not Grade.EXACT:
-            return -PASS_WEIGHT if grade.rank > answer.grade.rank else -1
+        verdict = answer.verdict_on(self.mutant)
+        if verdict.grade is not Grade.EXACT:  # luck may get a target past a borderline case
+            is_worse = verdict.grade.rank > answer.grade.rank and not verdict.borderline
+            return -PASS_WEIGHT if is_worse else -1
         is_missed = answer.grade is self.mutant.grade and answer.grade.rank > Grade.OPTIMAL.rank
         return RULED_OUT if is_missed and BOUND.search(self.mutant.diagnosis) else 0
 

@@ -8,7 +8,7 @@ import numpy as np
 from kdtr.check.mutation import answer
 from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, real_slots
 from kdtr.fixtures.op import Arrays, Golden, Mutant
-from kdtr.fixtures.verdict import Grade
+from kdtr.fixtures.verdict import Grade, Verdict
 from kdtr.spec import Field, Role
 from kdtr.spec.values import is_real
 
@@ -39,12 +39,11 @@ class Answer:
         whole = answer(mutant, self.golden)
         return chance.resembles(self.golden, self.outputs, {n: whole[n] for n in self.outputs})
 
-    def grade_of(self, mutant: Mutant) -> Grade:
-        """The mutant's grade if it left out what the target does, and had luck with its draws."""
+    def verdict_on(self, mutant: Mutant) -> Verdict:
+        """The mutant's verdict if it left out what the target does."""
         whole = answer(mutant, self.golden)
         theirs = {name: whole[name] for name in self.outputs}
-        verdict = self.golden.op.judge(self.golden, theirs, False)
-        return Grade.EXACT if verdict.borderline else verdict.grade
+        return self.golden.op.judge(self.golden, theirs, False)
 
     @cached_property
     def _comparisons(self) -> list["_Comparison"]:
