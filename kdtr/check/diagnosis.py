@@ -63,7 +63,10 @@ class _Suspect:
             is_worse = verdict.grade.rank > answer.grade.rank and not verdict.borderline
             return -PASS_WEIGHT if is_worse else -1
         is_missed = answer.grade is self.mutant.grade and answer.grade.rank > Grade.OPTIMAL.rank
-        return RULED_OUT if is_missed and BOUND.search(self.mutant.diagnosis) else 0
+        if is_missed and BOUND.search(self.mutant.diagnosis):
+            return RULED_OUT
+        # Frequencies that are alike prove less than equal outputs, so a miss counts against them.
+        return -1 if is_missed and answer.golden.op.chance else 0
 
 
 class Evidence:
