@@ -104,6 +104,9 @@ class Evidence:
         alike = sum(each.grade is answer.grade for _, each in self._answers)
         if len(leaders) != 1 or (best == 1 and alike > FEW):
             return ()
+        # The true mutant's own draws may miss a case, which must not go to the runner-up.
+        if answer.golden.op.chance and any(each.support > best for each in self._suspects.values()):
+            return ()
         (mutant,) = leaders.values()
         # An answer that passes is never told of a bug that could fail it.
         is_passing = passed or answer.grade is Grade.OPTIMAL
