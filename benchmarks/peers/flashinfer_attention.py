@@ -27,7 +27,9 @@ def _layout(inputs: PeerInputs, length: int, page_size: int) -> tuple[Tensor, Te
     return requests * inputs.nodes, requests * pages, page_numbers
 
 
-def _planned_mla(inputs: PeerInputs, length: int) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
+def _planned_mla(
+    inputs: PeerInputs, length: int, lse_mode: str
+) -> flashinfer.mla.BatchMLAPagedAttentionWrapper:
     _, page_size, key_size = inputs.arguments["kv_cache"].shape
     v_dim = inputs.arguments["v_dim"]
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
@@ -43,7 +45,7 @@ def _planned_mla(inputs: PeerInputs, length: int) -> flashinfer.mla.BatchMLAPage
         sm_scale=inputs.scale,
         q_data_type=inputs.q.dtype,
         kv_data_type=inputs.q.dtype,
-        lse_mode="basee",  # the merge needs natural logarithms, and FlashInfer's own are base 2
+        lse_mode=lse_mode,
     )
     return wrapper
 
@@ -60,13 +62,13 @@ def _with_tree(prefix: Tensor, prefix_lse: Tensor, q: Tensor, keys: Tensor, bias
 
 def unmasked(inputs: PeerInputs) -> Prepared:
     q, cache = inputs.q.flatten(0, 1), inputs.arguments["kv_cache"]
-    call = functools.partial(_planned_mla(inputs, inputs.end).run, query=q, kv_cache=cache)
+    call = functools.partial(_planned_mla(inputs, inputs.end, "none").run, query=q, kv_cache=cache)
     return Prepared(call, inputs.unfolded)
 
 
 def cascade(inputs: PeerInputs) -> Prepared:
     """FlashInfer's MLA kernel takes no mask, so the tree is left to compiled torch."""
-    wrapper = _planned_mla(inputs, inputs.prefix)
+    wrapper = _planned_mla(inputs, inputs.prefix, "basee")  # the merge needs natural logarithms
     q, cache = inputs.q.flatten(0, 1), inputs.arguments["kv_cache"]
     end = inputs.prefix + -(-inputs.nodes // 8) * 8  # cuBLAS is slow on unaligned rows
     scaled_q = inputs.folded_q()[:, 0] * inputs.scale

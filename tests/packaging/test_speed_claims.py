@@ -30,5 +30,5 @@ def test_each_speed_up_names_peers_that_were_timed(read):
 @pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
 def test_the_kernels_that_were_not_timed_are_named(read, page):
     text = " ".join(read(page).split())
-    assert "FlashMLA and FlashAttention-3 are not among" in text
+    assert "FlashAttention-4 is not among" in text
     assert "best peer" not in text
