@@ -59,7 +59,8 @@ class _Suspect:
         if answer.matches(self.mutant):
             return 1
         verdict = answer.verdict_on(self.mutant)
-        if verdict.grade is not Grade.EXACT:  # luck may get a target past a borderline case
+        if verdict.grade.rank > answer.golden.op.pass_line.rank:
+            # Luck may get a target past a borderline case.
             is_worse = verdict.grade.rank > answer.grade.rank and not verdict.borderline
             return -PASS_WEIGHT if is_worse else -1
         is_missed = answer.grade is self.mutant.grade and answer.grade.rank > Grade.OPTIMAL.rank

@@ -1,5 +1,6 @@
 """Whether a mutant gives the same answer as a target, on one case."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import ml_dtypes
@@ -50,6 +51,8 @@ class Answer:
         """A port may break ties its own way, so mutants are also tried on its own choices."""
         if self.grade is Grade.EXACT:
             return []
+        if self.grade is Grade.VALID and (untied := self.golden.op.untied):
+            return [_Comparison(self.golden, self.outputs, untied)]
         goldens = [self.golden]
         if self.grade is Grade.WRONG:
             own = self.golden.op.rebase(self.golden, self.outputs)
@@ -59,7 +62,15 @@ class Answer:
 
 
 class _Comparison:
-    def __init__(self, golden: Golden, outputs: Arrays) -> None:
+    """`view` gives what is compared of an answer, the target's or a mutant's."""
+
+    def __init__(
+        self,
+        golden: Golden,
+        outputs: Arrays,
+        view: Callable[[Golden, Arrays], Arrays] = lambda golden, outputs: outputs,
+    ) -> None:
+        self.view, outputs = view, view(golden, outputs)
         # Where the main output shows a bug, a by-product such as `lse` may show it in many ways.
         extras = {f.name for f in golden.op.outputs if f.optional and f.role is Role.APPROXIMATE}
         main = {name: array for name, array in outputs.items() if name not in extras}
@@ -75,9 +86,10 @@ class _Comparison:
             return False
         if self.probe and not mutant.whole_batch:
             request, answered = self.probe
-            if differing(request, answered, answer(mutant, request), near=True).any():
+            theirs = self.view(request, answer(mutant, request))
+            if differing(request, answered, theirs, near=True).any():
                 return False
-        golden, whole = self.golden, answer(mutant, self.golden)
+        golden, whole = self.golden, self.view(self.golden, answer(mutant, self.golden))
         theirs = {name: whole[name] for name in self.outputs}
         if differing(golden, self.outputs, theirs, near=True).any():
             return False
