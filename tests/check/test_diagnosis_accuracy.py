@@ -6,9 +6,15 @@ Each port is the example with a line or two changed. It answers its op's smaller
 
 import pytest
 from edited_ports import FLOAT32, PUSH_ORDER, port
+from small_suite import ROOT
 from standard_goldens import crossed_goldens, goldens, mutant
 
+from kdtr.check.conform import judge_reply
 from kdtr.check.diagnosis import Evidence
+from kdtr.check.ports import PortFunction
+from kdtr.check.targets.memory import memory_for
+from kdtr.fixtures.profiles import unusual_in
+from kdtr.fixtures.registry import OPS
 
 MOST_ELEMENTS = 17_000
 MOST_ASKED = 6
@@ -176,3 +182,28 @@ def test_a_bound_is_not_named_if_the_ports_is_lower():
     failures = list(filter(None, answers))
     assert any(each.matches(mutant("tree_accept", "children-cap-256")) for each in failures)
     assert {evidence.diagnose(each) for each in failures} == {()}
+
+
+AUTHORS = (ROOT / "examples" / "python" / "from_logits.py").read_text()
+DRAFTS = {
+    "top k only": ("logsumexp(logits", "logsumexp(best.values"),
+    "last row": ("depth < len(ids)", "depth < len(ids) - 1"),
+    "bfloat16": ("True)).tolist", "True)).bfloat16().float().tolist"),
+    None: ("depth < len(ids)", "depth < min(6, len(ids))"),
+}
+
+
+@pytest.mark.parametrize("words", DRAFTS)
+def test_a_builder_on_torchs_order_of_ties_is_diagnosed(words):
+    pytest.importorskip("torch")
+    names, evidence, answers = {}, Evidence(), []
+    exec(AUTHORS.replace(*DRAFTS[words]), names)
+    run = PortFunction(OPS["draft_tree"], names["draft_tree"], memory_for("torch-cpu"))
+    for golden in sorted(goldens("draft_tree").values(), key=size):
+        is_plain = not ({"k", "min_score"} & golden.inputs.keys() or unusual_in(golden))
+        if is_plain and size(golden) <= 6 * MOST_ELEMENTS:
+            verdict, outputs = judge_reply(golden, run(golden.inputs), False)
+            answers.append(evidence.add(golden, outputs, verdict.grade))
+    asked = list(filter(None, answers))[: None if words else 2]
+    (found,) = {evidence.diagnose(each) for each in asked}
+    assert [words in each for each in found] == [True] * bool(words)
