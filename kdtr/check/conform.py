@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import TargetError
-from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits
+from kdtr.fixtures.coerce import cast, describe_output_misfit, packed, refuse_bits
 from kdtr.fixtures.op import Arrays, Golden, check_shape
 from kdtr.fixtures.verdict import Verdict
 from kdtr.spec import Field, Role
@@ -46,10 +46,7 @@ class _Output:
     def describe(self, misfit: int) -> str:
         marks = np.zeros(self.given.shape, np.bool_)
         marks.flat[self.misfits[misfit]] = True
-        if np.isnan(self.given[marks]).all():
-            where = np.argwhere(marks)[0].tolist()
-            return f"{self.field.name}{where} is missing or NaN, but is not padding"
-        return describe_misfit(self.field, self.given, marks)
+        return describe_output_misfit(self.field, self.given, marks)
 
 
 def judge_reply(

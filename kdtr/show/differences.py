@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.errors import InputError
-from kdtr.fixtures.coerce import cast, describe_misfit
+from kdtr.fixtures.coerce import cast, describe_output_misfit
 from kdtr.fixtures.compare import differing_bits, excess, only_in, real_slots
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import listed, number
 from kdtr.show.tree import LINKS, NO_PARENT, Forest, tree_of
-from kdtr.spec import Role
+from kdtr.spec import Field, Role
 from kdtr.spec.masks import pack_mask, unpack_mask
 
 Array = NDArray[Any]
@@ -76,23 +76,36 @@ def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
         dtype = np.float64 if field.role is Role.APPROXIMATE else golden.outputs[field.name].dtype
         field = replace(field, dtype=dtype)
         usable[field.name], misfits = cast(field, array)
+        if not misfits.any():
+            continue
+        # A conversion that wraps or truncates could land on the expected value.
+        kind = np.dtype(field.dtype).kind
+        stand_in = np.iinfo(usable[field.name].dtype).max if kind in "iu" else np.nan
         lengths = (golden.inputs | golden.outputs).get(field.length)
+        counted = misfits
         if lengths is not None:  # padding may hold anything, or be left out
-            own = outputs.get(field.length, lengths)
-            lengths = np.maximum(lengths, own) if own.shape == lengths.shape else lengths
-            view = golden.op.spec.by_request(field, misfits)
-            view[...] = only_in(real_slots(golden, field, {field.length: lengths}), view)
-        if misfits.any():
-            # A conversion that wraps or truncates could land on the expected value.
-            kind = np.dtype(field.dtype).kind
-            stand_in = np.iinfo(usable[field.name].dtype).max if kind in "iu" else np.nan
-            usable[field.name] = np.where(misfits, stand_in, usable[field.name]).astype(field.dtype)
-            notes.append(f"{describe_misfit(field, array, misfits)}; it is shown as {stand_in}")
+            uncut = outputs.get("accept_len", lengths) if field.name in LISTS else lengths
+            own = outputs.get(field.length, uncut)
+            own = own if own.shape == lengths.shape else lengths
+            counted = _within(golden, field, own, misfits)
+            misfits = counted | _within(golden, field, lengths, misfits)
+        usable[field.name] = np.where(misfits, stand_in, usable[field.name]).astype(field.dtype)
+        if counted.any():
+            said = describe_output_misfit(field, array, counted)
+            notes.append(f"{said}; it is shown as {stand_in}")
     if not usable:
         raise InputError("; ".join(notes))
     if absent := [name for name in golden.outputs if name not in usable]:
         notes.append(f"not compared: {', '.join(absent)}")
     return usable, notes
+
+
+def _within(golden: Golden, field: Field, lengths: Array, marks: Array) -> Array:
+    """`marks`, cleared from each request's length on."""
+    marks = marks.copy()
+    view = golden.op.spec.by_request(field, marks)
+    view[...] = only_in(real_slots(golden, field, {field.length: lengths}), view)
+    return marks
 
 
 def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
