@@ -14,6 +14,7 @@ from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, Verdict
 
 MISSING_OP = "the target lacks the op"  # the cause of such a skip
+NOT_TAKEN = "the target does not take "  # then the options, and any remarks, each after "; "
 
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
@@ -133,7 +134,7 @@ def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
     ]
     unknown = _unknown(target.ops[op.name], [field.name for field in op.inputs])
     advice = "".join(f"; {f.advice}" for f in op.inputs if f.advice and names == [f.name])
-    return f"the target does not take {', '.join(names)}{unknown}{advice}" if names else ""
+    return f"{NOT_TAKEN}{', '.join(names)}{unknown}{advice}" if names else ""
 
 
 def _unknown(offered: Iterable[str], known: Container[str]) -> str:

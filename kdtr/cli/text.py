@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from kdtr.check.causes import CONVINCING_SHARE, Group, explanations
 from kdtr.check.formatting import describe_result
 from kdtr.check.report import FAILED, PASSED, SKIP, Report
-from kdtr.check.runner import MISSING_OP, Result
+from kdtr.check.runner import MISSING_OP, NOT_TAKEN, Result
 from kdtr.fixtures.verdict import Grade, percent
 
 _MOST_LISTED = 4
@@ -86,12 +86,22 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
     if worst.mass_lost:
         most = percent(worst.mass_lost).removeprefix("under ")
         lines.append(f"mass lost: up to {most}, in {worst.case}")
-    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in skips.items()]
+    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in _merged(skips).items()]
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
     lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)
     lines += dict.fromkeys(f"not tried: {each}" for result in results for each in result.untried)
     return "\n".join(lines)
+
+
+def _merged(skips: Counter[str]) -> Counter[str]:
+    """One reason for all the cases that set options which the target does not take."""
+    lacking = {why: count for why, count in skips.items() if why.startswith(NOT_TAKEN)}
+    parts = [why.removeprefix(NOT_TAKEN).split("; ") for why in lacking]
+    options = dict.fromkeys(name for names, *_ in parts for name in names.split(", "))
+    remarks = dict.fromkeys(remark for _, *rest in parts for remark in rest)
+    why = NOT_TAKEN + "; ".join([", ".join(options), *remarks])
+    return Counter({why: sum(lacking.values())}) + (skips - Counter(lacking))
 
 
 def verdict(report: Report, noun: str) -> str:

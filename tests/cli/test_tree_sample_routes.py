@@ -91,3 +91,54 @@ def test_a_decisive_failure_is_still_looked_into(cli):
     Path("port.py").write_text(PORT.format(call=2, factor=0))
     found = results(cli, stored("default"), "--impl", "port.py", status=1)
     assert found["default"]["needs"].startswith("an earlier call")
+
+
+RAGGED = """
+from kdtr import reference
+
+def tree_sample(tokens, next_token, next_sibling, num_nodes, logits, temperature, seed):
+    out = reference.tree_sample(
+        tokens, next_token, next_sibling, num_nodes, logits, temperature, seed + 10_000
+    )
+    lists = [row[: count - {short}].tolist() for row, count in zip(out.proposed, out.accept_len)]
+    return dict(accept_len=out.accept_len.tolist(), proposed=lists)
+"""
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_show_blames_only_the_slots_that_a_saved_list_should_have_had(cli, short):
+    Path("port.py").write_text(RAGGED.format(short=short))
+    folder = stored("temperatures")
+    ran = results(cli, folder, "--impl", "port.py", "--save-outputs", "saved", status=short)
+    saved = results(cli, folder, "--outputs", "saved", status=short)
+    assert ran["temperatures"]["detail"] == saved["temperatures"]["detail"]
+    case = "tree_sample/temperatures.kdtr"
+    shown = cli("show", f"{folder}/{case}", "--actual", f"saved/{case}").output
+    assert "float64" not in shown
+    assert ("is missing or NaN, but is not padding; it is shown as" in shown) == bool(short)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "said"),
+    [
+        ([1, 2], "too small to find a bias, "),
+        ([7] * 1600, "number 1 of 1,600"),
+        (range(400), "a bias under about 0.20"),
+        (range(1600), ""),
+    ],
+)
+def test_gen_notes_a_case_that_is_too_small_to_find_a_bias(cli, seeds, said):
+    inputs = {name: array[: len(seeds)] for name, array in GOLDENS["fine"].inputs.items()}
+    np.savez("mine.npz", **inputs | {"seed": np.array(seeds)})
+    notes = cli("gen", "own", "--op", "tree_sample", "--from", "mine.npz").stderr
+    assert said in notes if said else not notes
+
+
+def test_the_options_that_a_port_lacks_share_one_line(cli):
+    Path("port.py").write_text(RAGGED.format(short=0))
+    folder = stored("temperatures", "drawn-bad", "drawn-top-p", "allowed")
+    output = cli("check", folder, "--impl", "port.py", "--json", "report.json").output
+    (line,) = (each for each in output.splitlines() if "does not take" in each)
+    assert line.startswith("  skipped 3 cases: ")
+    assert [line.count(each) for each in ("draft_probs", "top_p", "allowed")] == [1, 1, 1]
+    assert len(json.loads(Path("report.json").read_text())["gaps"]["skip"]) == 3
