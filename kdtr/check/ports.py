@@ -14,7 +14,7 @@ import numpy as np
 from kdtr.check.ragged import to_batch
 from kdtr.check.targets.base import TargetError, Unsupported
 from kdtr.check.targets.guarded import call_guarded
-from kdtr.check.targets.memory import Memory, memory_for
+from kdtr.check.targets.memory import NUMPY, Memory, memory_for
 from kdtr.check.targets.python import BUILTIN
 from kdtr.errors import GpuUnavailableError
 from kdtr.fixtures.op import Arrays, Op
@@ -66,20 +66,29 @@ class PortFunction:
             if parameters[name].default is inspect.Parameter.empty
         ]
 
-    @property
-    def hint(self) -> str:
-        """What the signature suggests, for when the function raises."""
+    def hint(self, error: Exception) -> str:
+        """What the signature, or else the error, suggests when the function raises."""
         required = [field.name for field in self._op.inputs if not field.optional]
         if self._unknown:
             mismatch = f"kdtr has no {', '.join(self._unknown)}"
         elif unused := [name for name in required if name not in self._takes]:
             mismatch = f"it has no parameter named {', '.join(unused)}"
         else:
-            return ""
+            return self._arrays_hint(error)
+        if (own := getattr(self._function, "__name__", "")) in known_ops().keys() - {self._op.name}:
+            return f"; note that this function is the op {own}: name it {own}, not {self._op.name}"
         return (
             f"; note that {mismatch}: whole batches are passed by keyword, as "
             f"{', '.join(required)} (kdtr.porting wraps functions of one request)"
         )
+
+    def _arrays_hint(self, error: Exception) -> str:
+        """For a tensor's method that is called on a numpy array, or torch refusing one."""
+        text = str(error)
+        wants_tensor = isinstance(error, AttributeError) or "Tensor" in text
+        if self._memory is NUMPY and wants_tensor and "numpy.ndarray" in text:
+            return "; note that arrays are numpy's: for torch's, set KDTR_ARRAYS = \"torch-cpu\""
+        return ""
 
     def __call__(self, inputs: Arrays, layout: str = "") -> Arrays:
         """An output that the op lacks comes back empty, so that its name can be reported."""

@@ -71,7 +71,7 @@ def _answer(function: PortFunction, request: Bundle) -> bytes:
     except Exception as error:
         at_risk = function.on_device or _has_gpu_driver()
         return encode(
-            {"error": _describe(error) + function.hint} | ({} if at_risk else {"intact": ""})
+            {"error": _describe(error) + function.hint(error)} | ({} if at_risk else {"intact": ""})
         )
 
 

@@ -24,6 +24,8 @@ _WITH_ROOT = "scores", "next_token", "next_sibling"
 _TREE = "num_nodes", "tokens", "parents"
 _OPTIONS = {"k", "min_score"}
 _WALK = "accepted_path", "accept_len", "proposed"
+_FOR_LOGITS = "for one that takes logits, write draft_tree = wrap_draft(...)"
+_FOR_TABLES = "for one that takes tables, write tree_build = wrap_build(...)"
 
 
 def wrap_draft(build: Function) -> Function:
@@ -129,6 +131,7 @@ class _Builder:
             parameters = list(inspect.signature(build).parameters.values())
         except ValueError:  # compiled functions may have no signature
             parameters = []
+        self._parameters = parameters
         self._keywords = {each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY}
 
     def advertise(self, op: Any) -> Function:
@@ -153,12 +156,25 @@ class _Builder:
         if self._keywords.issuperset(arguments):
             result = self._build(**arguments, **options)
         else:
+            self._check_arity(arguments, options)
             result = self._build(*arguments.values(), **options)
         parts = _parts(result)
         tree = _rooted(parts, int(root))
         if "child_maps" in parts:
             _check_child_maps(parts["child_maps"], tree["tokens"], tree["parents"])
         return tree, parts.get("child_maps")
+
+    def _check_arity(self, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+        """A builder that cannot take the arguments most likely needs the other wrapper."""
+        try:
+            if self._parameters:
+                inspect.Signature(self._parameters).bind(*arguments, **options)
+        except TypeError:
+            takes = ", ".join(each.name for each in self._parameters)
+            other = _FOR_TABLES if "logits" in arguments else _FOR_LOGITS
+            raise TargetError(
+                f"the builder takes ({takes}), but is given ({', '.join(arguments)}); {other}"
+            ) from None
 
 
 def _parts(result: Any) -> Outputs:

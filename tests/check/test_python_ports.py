@@ -177,3 +177,23 @@ def test_an_exception_comes_with_what_the_signature_suggests(tmp_path, parameter
         "root_token, budget (kdtr.porting wraps functions of one request)"
     )
     assert result.detail.partition("; note that ")[2] == (hint if mismatch else "")
+
+
+GLUE = "from kdtr.porting import wrap_build, wrap_draft\n"
+TABLES = "def tree_build(top_log_probs, top_token_ids, root_token, budget):\n    return "
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        (GLUE + "tree_build = wrap_build(lambda logits, budget: 0)", "draft_tree = wrap_draft("),
+        (GLUE + "tree_build = wrap_draft(lambda logits, budget: 0)", "name it draft_tree, not"),
+        (TABLES + "top_log_probs.float()", 'set KDTR_ARRAYS = "torch-cpu"'),
+        (TABLES + "top_token_ids", 'such as {"num_nodes": ..., "tokens": ...'),
+    ],
+)
+def test_a_mistake_in_the_glue_gets_its_remedy(tmp_path, source, said):
+    (port := tmp_path / "glue.py").write_text(source)
+    (result,) = grades(str(port), build_golden())
+    assert (result.grade, said in result.detail) == ("error", True), result.detail
+    assert ("KDTR_ARRAYS" in result.detail) == ("KDTR_ARRAYS" in said)

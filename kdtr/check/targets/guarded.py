@@ -117,7 +117,7 @@ def call_guarded(
         name: arena.view(after, name)
         if name in views and value is views[name]
         else placed.gathered(name, value)
-        for name, value in _by_name(result).items()
+        for name, value in _by_name(op, result).items()
     }
 
 
@@ -144,13 +144,15 @@ def _no_copies(size: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def _by_name(result: Any) -> Mapping[str, object]:
+def _by_name(op: Op, result: Any) -> Mapping[str, object]:
     if isinstance(result, Mapping):
         return result
     if dataclasses.is_dataclass(result):
         return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     if isinstance(result, tuple) and hasattr(result, "_fields"):
         return dict(zip(result._fields, result, strict=True))
+    entries = ", ".join(f'"{field.name}": ...' for field in op.outputs if not field.optional)
     raise TargetError(
-        f"returned {type(result).__name__}, but should return a mapping, dataclass or named tuple"
+        f"returned {type(result).__name__}, but should return a mapping, dataclass or named tuple, "
+        f"such as {{{entries}}}"
     )

@@ -42,6 +42,9 @@ class Memory:
     zeros: Callable[[int], Any] = _host_zeros
 
 
+NUMPY = Memory(np.copy, np.asarray)
+
+
 def memory_for(kind: object) -> Memory:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise TargetError(f"KDTR_ARRAYS is {kind!r}, but should be one of {', '.join(_KINDS)}")
@@ -85,7 +88,7 @@ def _torch(device: str) -> Memory:
 
 
 _KINDS: dict[str, Callable[[], Memory]] = {
-    "numpy": lambda: Memory(np.copy, np.asarray),
+    "numpy": lambda: NUMPY,
     "cupy": _cupy,
     "torch": partial(_torch, "cuda"),
     "torch-cpu": partial(_torch, "cpu"),
