@@ -128,10 +128,10 @@ class _Builder:
             raise InputError(f"the builder must be a function, not {type(build).__name__}")
         self._build = build
         try:
-            parameters = list(inspect.signature(build).parameters.values())
+            self._signature = inspect.signature(build)
         except ValueError:  # compiled functions may have no signature
-            parameters = []
-        self._parameters = parameters
+            self._signature = inspect.Signature()
+        parameters = self._signature.parameters.values()
         self._keywords = {each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY}
 
     def advertise(self, op: Any) -> Function:
@@ -167,10 +167,10 @@ class _Builder:
     def _check_arity(self, arguments: dict[str, Any], options: dict[str, Any]) -> None:
         """A builder that cannot take the arguments most likely needs the other wrapper."""
         try:
-            if self._parameters:
-                inspect.Signature(self._parameters).bind(*arguments, **options)
+            if self._signature.parameters:
+                self._signature.bind(*arguments, **options)
         except TypeError:
-            takes = ", ".join(each.name for each in self._parameters)
+            takes = ", ".join(self._signature.parameters)
             other = _FOR_TABLES if "logits" in arguments else _FOR_LOGITS
             raise TargetError(
                 f"the builder takes ({takes}), but is given ({', '.join(arguments)}); {other}"
