@@ -17,7 +17,7 @@ from kdtr import gpu
 from kdtr.bench import cache as cache_bench
 from kdtr.bench.logits import DEPTH, NODES, VOCABULARY, real_rows
 from kdtr.bench.registry import WORKLOADS
-from kdtr.bench.workload import upload
+from kdtr.bench.workload import Arguments, upload
 
 CALLS, REPEATS = 20, 30
 ROTATED = 10  # sets of logits, which together are several times the L2 cache
@@ -35,13 +35,20 @@ def host_microseconds(call: Callable[[], object]) -> float:
     return 1e6 * statistics.median(times)
 
 
+def time_op(op: str, arguments: Arguments, note: str = "") -> None:
+    operator = partial(getattr(kdtr.torch, op), **arguments)
+    direct = host_microseconds(partial(getattr(gpu, op), **arguments, out=operator()))
+    print(f"{op}{note}: {direct:.1f} us with out=, {host_microseconds(operator):.1f} us in torch")
+
+
 def time_ops() -> None:
     """Each at its first workload, with torch tensors."""
     for op, workload in {each.op: each for each in reversed(WORKLOADS)}.items():
         arguments = tensors(workload.make()[0])
-        operator = partial(getattr(kdtr.torch, op), **arguments)
-        direct = host_microseconds(partial(getattr(gpu, op), **arguments, out=operator()))
-        print(f"{op}: {direct:.1f} us with out=, {host_microseconds(operator):.1f} us in torch")
+        if layers := arguments.get("cache"):
+            time_op(op, arguments, f", a list of {len(layers)} tensors")
+            arguments["cache"] = torch.stack(layers)
+        time_op(op, arguments)
 
 
 def time_step() -> None:

@@ -10,7 +10,6 @@ from kdtr.gpu.recurrent import conv, delta
 from kdtr.gpu.runtime.arrays import REAL_TYPES
 from kdtr.gpu.runtime.device import DeviceProperties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.step.decode_step import ADVANCE, POSITIONS
 from kdtr.gpu.tree import sample
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
@@ -56,8 +55,6 @@ def kernels(card: DeviceProperties) -> list[Kernel]:
         *(variant.kernel for variant in TREE_BUILD),
         *TREE_BUILD_LATTICE.values(),
         TREE_ACCEPT,
-        POSITIONS,
-        ADVANCE,
         *KV_COMPACT.values(),
         *(kernel for op in (topk, pick) for dtype in REAL_TYPES for kernel in op.kernels(dtype)),
         *pick.kernels("bfloat16", masked=True),

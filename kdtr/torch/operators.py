@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from kdtr import gpu, reference
+from kdtr.gpu.runtime.repeat import KeyedOutputs, describe, launch_again, recall, remember
 from kdtr.spec import Call, Field, OpSpec, Role
 from kdtr.spec.engine import ENGINE_ARRAYS, engine_spec, plain_arguments
 from kdtr.spec.values import to_numpy
@@ -92,9 +93,22 @@ class _Operator:
         return _returned(self.allocate(dict(zip(self.names, values, strict=False))))
 
     def cuda(self, *values: Any) -> Any:
-        arguments = dict(zip(self.names, values, strict=False))
-        out = self.allocate(arguments)
-        self.launcher(**arguments, out=out)
+        """A repeated call works out no sizes, and knows its new outputs by their addresses."""
+        arguments, call = dict(zip(self.names, values, strict=False)), (self, describe(values))
+        if (layouts := recall(call)) is None:
+            out = KeyedOutputs(self.allocate(arguments))
+            remember(call, {n: (tuple(t.shape), t.stride(), t.dtype) for n, t in out.items()})
+        else:
+            device = values[0].device if layouts else None
+            out = KeyedOutputs(
+                {
+                    name: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                    for name, (shape, strides, dtype) in layouts.items()
+                }
+            )
+        out.key = call, *map(torch.Tensor.data_ptr, out.values())
+        if not launch_again(out.key):
+            self.launcher(**arguments, out=out)
         self._count_changes(arguments)
         return _returned(out)
 

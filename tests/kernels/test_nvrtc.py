@@ -50,6 +50,13 @@ def test_the_oldest_compiler_refuses_a_second_architecture():
         nvrtc.compile_source(nvrtc.oldest(), "", ("-arch=sm_90a", "-arch=sm_90"))
 
 
+def test_no_load_can_move_above_the_wait_for_the_previous_kernel():
+    for kernel in kernels(HOPPER):
+        body = kernel.source().partition('extern "C"')[2]
+        assert kernel.pdl == ("pdl_wait()" in body), kernel.name
+        assert not (kernel.pdl and re.search(r"const \w+\* __restrict__", body)), kernel.name
+
+
 def test_no_source_is_left_out():
     folder = Path(gpu.__file__).parent
     sources = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.cu")}

@@ -25,9 +25,7 @@ static long polls_without_progress;
 
 inline void mbarrier_init(u32 address, int count) { mbarriers[address] = {count, count}; }
 
-inline void mbarrier_arrive_warp(u32 address) {
-  __syncwarp();
-  if (threadIdx.x % 32) return;
+inline void mbarrier_arrive(u32 address) {
   Mbarrier& barrier = mbarriers.at(address);
   polls_without_progress = 0;
   if (--barrier.pending) return;

@@ -7,7 +7,7 @@
 #include "runtime/ptx/hopper_ptx.cuh"
 
 constexpr int kWarpgroupWarps = 4;  // the warps that issue a wgmma together
-[[maybe_unused]] constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
 // A tile is cut into panels of 64 channels, so a panel's row is 128 bytes. The 128-byte swizzle
@@ -63,18 +63,19 @@ struct PipeState {
   }
 };
 
-// One mbarrier for each stage. A whole warp arrives at a time, through one lane.
+// One mbarrier for each stage. Every thread arrives, since racecheck does not see that one lane
+// can arrive for its warp.
 template <int kCount>
 struct Mbarriers {
   u64 storage[kCount];
 
   __device__ u32 at(int index) const { return shared_address(storage) + index * sizeof(u64); }
   __device__ void init(int warpgroups) const {
-    if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), warpgroups * kWarpgroupWarps);
+    if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), warpgroups * kWarpgroupThreads);
   }
   __device__ void wait(PipeState state) const { mbarrier_wait(at(state.stage), state.phase); }
 
-  __device__ void arrive(PipeState state) const { mbarrier_arrive_warp(at(state.stage)); }
+  __device__ void arrive(PipeState state) const { mbarrier_arrive(at(state.stage)); }
 
   __device__ void arrive_after_copies(PipeState state) const {
     cp_async_mbarrier_arrive(at(state.stage));

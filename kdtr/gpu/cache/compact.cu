@@ -54,7 +54,7 @@ struct Move {
 
 extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
                                          const Ints prefix_len, const Ints accepted_path,
-                                         const Ints commit_len, int slots) {
+                                         const Ints commit_len, int slots, int advanced) {
   constexpr int kStaged = 1536;
   static_assert(kStaged >= MAX_NODES);
   __shared__ Move moves[MAX_NODES];
@@ -71,7 +71,8 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   // Loaded before the length is known, so that the two loads' latencies overlap.
   const int first_node = path[min(int(threadIdx.x), slots - 1)];
   const int table_row = page_table.row(request);
-  const int prefix = prefix_len[request], length = clamp(commit_len[request], 0, slots);
+  const int length = clamp(commit_len[request], 0, slots);
+  const int prefix = u32(prefix_len[request]) - (advanced ? length : 0);
 
   // Sets `row` to a node's offset in the tensor. Returns false if its position or page is out of
   // range.

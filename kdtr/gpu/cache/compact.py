@@ -124,11 +124,14 @@ def _tensors(plan: Plan) -> Iterator[_Tensor]:
             yield array.pointer, layout
 
 
-def compact_launches(plan: Plan, *groups: Plan) -> list[Launch]:
-    """`groups` are calls with the same paths, and with caches and tables of their own."""
+def compact_launches(plan: Plan, *groups: Plan, advanced: bool = False) -> list[Launch]:
+    """`groups` are calls with the same paths, and with caches and tables of their own.
+
+    `advanced` says that `prefix_len` already includes the committed tokens.
+    """
     # Layers that share a cache list it twice, and it must move only once.
     distinct = list(dict.fromkeys(tensor for each in (plan, *groups) for tensor in _tensors(each)))
-    arguments = plan.parameters("prefix_len accepted_path commit_len N")
+    arguments = *plan.parameters("prefix_len accepted_path commit_len N"), np.int32(advanced)
     return [_launch(some, plan.sizes["B"], arguments) for some in _batches(distinct)]
 
 

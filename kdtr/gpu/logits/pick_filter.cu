@@ -4,8 +4,7 @@
 #include "logits/filters.cuh"
 
 extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
-    logits_pick_filter(const Logits logits, const Sampling sampling,
-                       const SoftmaxStats* __restrict__ span_stats,
+    logits_pick_filter(const Logits logits, const Sampling sampling, const SoftmaxStats* span_stats,
                        int* __restrict__ target_predict) {
   __shared__ FilterMemory memory;
   pdl_wait();

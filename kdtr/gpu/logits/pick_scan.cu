@@ -7,6 +7,7 @@
 extern "C" __global__ void logits_pick_scan(const Logits logits, const Sampling sampling,
                                             SoftmaxStats* __restrict__ span_stats) {
   pdl_wait();
+  pdl_launch_dependents();
   const u32 warp = grid_warp(), row = warp / logits.spans;
   if (row >= logits.total_rows) return;
   const PickMode mode(logits, sampling, row);

@@ -4,9 +4,10 @@
 #include "logits/pick.cuh"
 
 extern "C" __global__ void logits_pick_select(const Logits logits, const Sampling sampling,
-                                              const SoftmaxStats* __restrict__ span_stats,
+                                              const SoftmaxStats* span_stats,
                                               int* __restrict__ target_predict) {
   pdl_wait();
+  pdl_launch_dependents();
   const u32 row = grid_warp();
   if (row >= logits.total_rows) return;
   const PickMode mode(logits, sampling, row);

@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     shared.row_max = 0, shared.least_logit = ~0u;
   }
   __syncthreads();
-  pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
+  pdl_wait();
   pdl_launch_dependents();
 
   // A group's key uses its last token, so that the key of its best logit is at least as high.

@@ -12,9 +12,8 @@ __device__ inline float silu(float value) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
-    recurrent_verify_conv(const ConvLayer layer, const ConvShape shape,
-                          const T* __restrict__ weight, const T* __restrict__ bias,
-                          const Ints state_slots, Ints parents, const Ints num_nodes,
+    recurrent_verify_conv(const ConvLayer layer, const ConvShape shape, const T* weight,
+                          const T* bias, const Ints state_slots, Ints parents, const Ints num_nodes,
                           T* __restrict__ output) {
   pdl_wait();
   pdl_launch_dependents();

@@ -241,9 +241,9 @@ __device__ inline void find_panel(Shared& shared, int first_tile, int tiles) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
-    recurrent_verify_delta_mma(const DeltaLayer layer, const DeltaShape shape,
-                               const T* __restrict__ q, const Ints state_slots, const Ints parents,
-                               const Ints num_nodes, T* __restrict__ output, float scale) {
+    recurrent_verify_delta_mma(const DeltaLayer layer, const DeltaShape shape, const T* q,
+                               const Ints state_slots, const Ints parents, const Ints num_nodes,
+                               T* __restrict__ output, float scale) {
   static_assert(kNodes <= kThreads);
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const i64 request = blockIdx.x / shape.heads;

@@ -36,7 +36,7 @@ class _Repeatable(NamedTuple):
 
 class _Cache(threading.local):
     def __init__(self) -> None:
-        self.calls: dict[object, _Repeatable] = {}
+        self.calls: dict[object, Any] = {}
 
 
 _cache = _Cache()
@@ -46,7 +46,8 @@ def _no_key(value: Any) -> object:
     raise TypeError(f"a {type(value).__name__} has no cheap description")
 
 
-def _keys(values: Iterable[Any]) -> object:
+def describe(values: Iterable[Any]) -> object:
+    """All that a plan depends on, of these arguments."""
     return tuple([None if each is None else _key_of(each.__class__)(each) for each in values])
 
 
@@ -59,8 +60,37 @@ def _key_of(kind: Any) -> Callable[[Any], object]:
     if issubclass(kind, load_cupy().ndarray):
         return lambda a: (a.data.ptr, a.shape, a.strides, a.dtype, a.data.device_id)
     if issubclass(kind, list | tuple):
-        return _keys
+        return describe
     return _no_key
+
+
+def recall(key: object) -> Any:
+    return _cache.calls.get(key)
+
+
+def remember(key: object, value: object) -> None:
+    calls = _cache.calls
+    calls[key] = value
+    if len(calls) > MOST_CALLS:
+        del calls[next(iter(calls))]
+
+
+class KeyedOutputs(dict[str, Any]):
+    """An `out` that brings the key under which to cache its call, for `launch_again`."""
+
+    key: object
+
+
+def launch_again(key: object, given_stream: object = None) -> _Repeatable | None:
+    """Repeat the call that is cached under `key`, if there is one that serves this stream."""
+    known: _Repeatable | None = _cache.calls.get(key)
+    if known is None:
+        return None
+    stream = resolve_stream(given_stream, known.device, known.uses_torch)
+    if known.scratch is not None and (stream.ptr != known.stream or stream.is_capturing()):
+        return None
+    launch_all(known.launches, known.device, stream)
+    return known
 
 
 def run_op(
@@ -71,20 +101,17 @@ def run_op(
     plan_type: type[AnyPlan] = Plan,  # type: ignore[assignment]
 ) -> Result:
     """Check a launcher's `arguments`, and launch. The call is cached if `out` has every output."""
-    values, calls = dict(arguments), _cache.calls
-    key: object = None
+    values = dict(arguments)
     out, given_stream = values.pop("out"), values.pop("stream")
+    key = out.key if type(out) is KeyedOutputs else None
     buffers = out if type(out) is dict else vars(out) if dataclasses.is_dataclass(out) else None
     if buffers is not None:
         try:
-            key = spec, type(out), *buffers, _keys(values.values()), _keys(buffers.values())
+            key = spec, type(out), *buffers, describe(values.values()), describe(buffers.values())
         except (TypeError, RuntimeError):  # planning will say what is wrong, if anything is
             key = None
-    if known := calls.get(key):
-        stream = resolve_stream(given_stream, known.device, known.uses_torch)
-        if known.scratch is None or (stream.ptr == known.stream and not stream.is_capturing()):
-            launch_all(known.launches, known.device, stream)
-            return result_type(*[values.get(name, buffers.get(name)) for name in known.outputs])  # type: ignore[union-attr]
+        if known := launch_again(key, given_stream):
+            return result_type(*[values.get(name, buffers.get(name)) for name in known.outputs])
 
     plan = plan_type(spec, arguments)
     bound = bind(launches(plan), plan.device)
@@ -92,9 +119,6 @@ def run_op(
     # A graph's scratch memory is the graph's alone.
     if key and not plan.allocated and (plan.scratch is None or not plan.stream.is_capturing()):
         outputs = tuple(field.name for field in dataclasses.fields(result_type))  # type: ignore[arg-type]
-        calls[key] = _Repeatable(
-            bound, plan.device, plan.uses_torch, outputs, plan.scratch, plan.stream.ptr
-        )
-        if len(calls) > MOST_CALLS:
-            del calls[next(iter(calls))]
+        facts = plan.device, plan.uses_torch, outputs, plan.scratch, plan.stream.ptr
+        remember(key, _Repeatable(bound, *facts))
     return plan.result(result_type)

@@ -1,1 +1,1 @@
-"""`DecodeStep`, and the two small kernels that only it launches."""
+"""`DecodeStep`, which plans the kernels of several ops together."""

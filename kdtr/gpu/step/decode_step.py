@@ -14,7 +14,6 @@ from kdtr.gpu.recurrent.conv import ConvPlan, commit_conv_launches
 from kdtr.gpu.recurrent.delta import commit_delta_launches
 from kdtr.gpu.runtime.arrays import ArrayView, CudaArray
 from kdtr.gpu.runtime.device import is_torch, load_cupy
-from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import BoundLaunch, Launch, bind, launch_all
 from kdtr.gpu.runtime.plan import Plan, Result
 from kdtr.gpu.runtime.streams import resolve_stream
@@ -24,8 +23,6 @@ from kdtr.gpu.tree.build_lattice import lattice_launches
 from kdtr.results import Commit, Draft
 from kdtr.spec.cache import KV_COMPACT
 from kdtr.spec.step import (
-    HALVES,
-    LATTICE_HALF,
     LATTICE_STEP,
     LOGITS,
     BaseStep,
@@ -35,32 +32,8 @@ from kdtr.spec.step import (
     step_spec,
 )
 
-POSITIONS = Kernel("step/positions", pdl=True)
-ADVANCE = Kernel("step/advance", pdl=True)
-THREADS = 128
+FirstStage = Callable[[Plan, Rows], Sequence[Launch]]
 
-
-def _positions_launches(plan: Plan) -> list[Launch]:
-    arguments = plan.parameters("prefix_len depths max_commit N positions num_nodes")
-    return [Launch(POSITIONS, (plan.sizes["B"],), THREADS, arguments)]
-
-
-def _advance_launches(plan: Plan) -> list[Launch]:
-    arguments = plan.parameters("proposed commit_len B N prefix_len root_token")
-    return [Launch(ADVANCE, (-(-plan.sizes["B"] // THREADS),), THREADS, arguments)]
-
-
-# The launches of each stage that `kdtr.spec.step.HALVES` names.
-STAGES: dict[str, Callable[..., Sequence[Launch]]] = {
-    "draft_topk": topk_launches,
-    "tree_build": build_launches,
-    "tree_build_lattice": lattice_launches,
-    "step_positions": _positions_launches,
-    "target_pick": pick_launches,
-    "tree_accept": accept_launches,
-    "kv_compact": compact_launches,
-    "step_advance": _advance_launches,
-}
 RECURRENT_STAGES = {
     "commit_conv": (ConvPlan, commit_conv_launches),
     "commit_delta_rule": (Plan, commit_delta_launches),
@@ -70,15 +43,9 @@ RECURRENT_STAGES = {
 class _Half:
     """Stages that are planned once, apart from the first, which follows its logits' layout."""
 
-    def __init__(
-        self, plan: Plan, name: str, groups: Sequence[Plan] = (), last: Sequence[Launch] = ()
-    ) -> None:
-        self._plan, self._field = plan, LOGITS[name]
-        stages = dict(STAGES)
-        stages["kv_compact"] = lambda plan: compact_launches(plan, *groups)
-        self._first_stage, *rest = (stages[stage.name] for stage in HALVES[name])
-        launches = (launch for stage in rest for launch in stage(plan))
-        self._rest = bind((*launches, *last), plan.device)
+    def __init__(self, plan: Plan, logits: str, first: FirstStage, rest: Sequence[Launch]) -> None:
+        self._plan, self._field = plan, LOGITS[logits]
+        self._first_stage, self._rest = first, bind(rest, plan.device)
         self._rows: Rows | None = None
         self._launches: list[BoundLaunch] = []
 
@@ -107,8 +74,7 @@ class _LatticeHalf:
     """The first half of a step that was given a lattice, and so takes no logits."""
 
     def __init__(self, plan: Plan) -> None:
-        launches = (launch for stage in LATTICE_HALF for launch in STAGES[stage.name](plan))
-        self._plan, self._launches = plan, bind(launches, plan.device)
+        self._plan, self._launches = plan, bind(lattice_launches(plan), plan.device)
 
     def bind(self, logits: CudaArray, stream: Any) -> None:
         refuse_draft_logits(logits)
@@ -140,7 +106,8 @@ class DecodeStep(BaseStep[CudaArray]):
         shared = paths | {"stream": plan.stream}
         groups = [Plan(KV_COMPACT, own | shared) for own in group_compactions(arguments)]
         self._further = list(groups)  # plans keep their arrays alive
-        commits: list[Launch] = []
+        commits = accept_launches(plan, advance=True)
+        commits += compact_launches(plan, *groups, advanced=True)
         for spec, own in recurrent_commits(arguments).items():
             plan_type, launches = RECURRENT_STAGES[spec.name]
             self._further.append(plan_type(spec, own | shared))
@@ -151,8 +118,8 @@ class DecodeStep(BaseStep[CudaArray]):
             self._draft = _LatticeHalf(plan)
             plan.outputs |= {"top_log_probs": None, "top_token_ids": arguments["top_token_ids"]}
         else:
-            self._draft = _Half(plan, "draft_logits")
-        self._commit = _Half(plan, "target_logits", groups, commits)
+            self._draft = _Half(plan, "draft_logits", topk_launches, build_launches(plan))
+        self._commit = _Half(plan, "target_logits", pick_launches, commits)
         self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
     def bind(

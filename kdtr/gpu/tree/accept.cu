@@ -3,6 +3,9 @@
 // the path, with a single shared-memory load for each step.
 //
 // Links are not trusted: every index is range-checked and every loop is bounded by the node count.
+//
+// `DecodeStep` also gives `prefix_len` and `root_token`, which are otherwise null. The prefix then
+// grows by the committed length, and the last committed token becomes the root.
 // Defined by the launcher: MAX_NODES.
 
 #include "runtime/ptx/ptx.cuh"
@@ -14,7 +17,8 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
                                        const Ints max_commit, int slots, int num_stop_tokens,
                                        int* __restrict__ accepted_path,
                                        int* __restrict__ accept_len, int* __restrict__ proposed,
-                                       int* __restrict__ commit_len) {
+                                       int* __restrict__ commit_len, const Ints prefix_len,
+                                       const Ints root_token) {
   __shared__ Sibling siblings[MAX_NODES];
   __shared__ int predicted[MAX_NODES];
   __shared__ int step[MAX_NODES];  // each node's first child, and then the one that the walk takes
@@ -27,6 +31,7 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
   const i64 start = request * slots;
   const int limit = max_commit ? max_commit[request] : slots;
   const int given_count = num_nodes[request];
+  const u32 prefix = prefix_len ? prefix_len[request] : 0;
 
   // Padding is staged too, so that these loads need not wait for the count.
   for (int i = threadIdx.x; i < slots; i += blockDim.x) {
@@ -67,5 +72,9 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
   if (threadIdx.x == 0) {
     accept_len[request] = length;
     commit_len[request] = committed;
+    if (prefix_len && committed > 0) {
+      prefix_len.store(request, prefix + committed);
+      root_token.store(request, predicted[path[committed - 1]]);
+    }
   }
 }

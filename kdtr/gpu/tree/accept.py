@@ -15,14 +15,18 @@ KERNEL = Kernel("tree/accept", (("MAX_NODES", MAX_GPU_BUDGET + 1),), pdl=True)
 MAX_THREADS = 1024
 
 
-def accept_launches(plan: Plan, picks: int | None = None) -> list[Launch]:
-    """`picks` is the address of predictions that are not the plan's `target_predict`."""
+def accept_launches(plan: Plan, picks: int | None = None, advance: bool = False) -> list[Launch]:
+    """`picks` is the address of predictions that are not the plan's `target_predict`.
+
+    With `advance`, the kernel also updates the plan's `prefix_len` and `root_token`.
+    """
     arguments = (
         *plan.parameters("tokens next_token next_sibling num_nodes"),
         plan.parameters("target_predict")[0] if picks is None else np.uint64(picks),
         *plan.parameters("stop_tokens max_commit N"),
         np.int32(plan.sizes.get("S", 0)),
         *plan.parameters("accepted_path accept_len proposed commit_len"),
+        *(plan.parameters("prefix_len root_token") if advance else [np.uint64(0)] * 2),
     )
     return [Launch(KERNEL, (plan.sizes["B"],), min(plan.sizes["N"], MAX_THREADS), arguments)]
 

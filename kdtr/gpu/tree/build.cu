@@ -57,12 +57,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
                int* __restrict__ parents, int* __restrict__ depths, double* __restrict__ scores,
                int* __restrict__ next_token, int* __restrict__ next_sibling,
-               u32* __restrict__ visibility) {
+               u32* __restrict__ visibility, const StepArrays step) {
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(dynamic_shared());
-  TreeWriter writer{shared.links, budget + 1, num_nodes,  tokens,       parents,
-                    depths,       scores,     next_token, next_sibling, visibility};
+  TreeWriter writer{shared.links, step,   budget + 1, num_nodes,    tokens,    parents,
+                    depths,       scores, next_token, next_sibling, visibility};
   const i64 table_start = i64(blockIdx.x) * depth * width;
-  pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
+  pdl_wait();
   pdl_launch_dependents();
   const int root = root_token[blockIdx.x];
   const int limit = max_nodes ? max_nodes[blockIdx.x] : kIntMax;
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #else
   table.stage();
 #endif
-  writer.clear();
+  writer.begin();
   __syncthreads();
 
   // Under a lower limit, the search would end sooner with the same nodes.

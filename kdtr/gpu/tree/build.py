@@ -1,17 +1,20 @@
 """Launcher of `build.cu`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch
+from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Tree
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD
+
+_STEP_NAMES = "prefix_len max_commit positions"
+STEP_ARRAYS = c_struct("StepArrays", {_STEP_NAMES: np.uint64})
 
 
 class _Variant(NamedTuple):
@@ -42,8 +45,9 @@ VARIANTS = (
 )
 
 
-def build_arguments(plan: Plan, log_probs: str) -> tuple[np.generic, ...]:
+def build_arguments(plan: Plan, log_probs: str) -> tuple[Any, ...]:
     """The parameters that `build.cu` and `build_lattice.cu` share."""
+    step = plan.parameters(_STEP_NAMES) if "positions" in plan.outputs else (0, 0, 0)
     return (
         *plan.parameters(f"{log_probs} top_token_ids root_token"),
         *(plan.parameters("max_nodes") if "max_nodes" in plan.values else [np.uint64(0)]),
@@ -51,6 +55,7 @@ def build_arguments(plan: Plan, log_probs: str) -> tuple[np.generic, ...]:
         np.float64(np.nan if plan["min_score"] is None else plan["min_score"]),
         *plan.parameters("pad_token num_nodes tokens parents depths scores"),
         *plan.parameters("next_token next_sibling visibility"),
+        np.array([step], STEP_ARRAYS),
     )
 
 

@@ -165,15 +165,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                        int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
                        int* __restrict__ parents, int* __restrict__ depths,
                        double* __restrict__ scores, int* __restrict__ next_token,
-                       int* __restrict__ next_sibling, u32* __restrict__ visibility) {
+                       int* __restrict__ next_sibling, u32* __restrict__ visibility,
+                       const StepArrays step) {
   constexpr int kLoadsAtOnce = 8;
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(dynamic_shared());
-  TreeWriter writer{shared.links, budget + 1, num_nodes,  tokens,       parents,
-                    depths,       scores,     next_token, next_sibling, visibility};
+  TreeWriter writer{shared.links, step,   budget + 1, num_nodes,    tokens,    parents,
+                    depths,       scores, next_token, next_sibling, visibility};
   const int size = depth * width * width;
   const float* entries = edge_log_probs + i64(blockIdx.x) * size;
   const bool is_staged = width <= kWarpSize && size <= STAGED_ENTRIES;
-  pdl_wait();  // inputs are not __restrict__, because that would let their loads move above this
+  pdl_wait();
+  pdl_launch_dependents();
   const int root = root_token[blockIdx.x];
   const int most = max_nodes ? max_nodes[blockIdx.x] : kIntMax;
 
@@ -189,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i <= budget; i += THREADS) shared.taken[i] = 0;
-  writer.clear();
+  writer.begin();
   __syncthreads();
 
   if (threadIdx.x < kWarpSize) {

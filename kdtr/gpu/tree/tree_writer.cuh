@@ -49,8 +49,17 @@ struct Links {
   }
 };
 
+// The arrays with which `DecodeStep` has the builder write each node's position, and empty the tree
+// of a padding request. Otherwise all are null. Filled by the launcher, so the layout must match
+// its declaration in Python.
+struct StepArrays {
+  Ints prefix_len, max_commit;
+  int* positions;
+};
+
 struct TreeWriter {
   Links& links;
+  const StepArrays& step;
   int slots;
   int* __restrict__ num_nodes;
   int* __restrict__ tokens;
@@ -60,11 +69,14 @@ struct TreeWriter {
   int* __restrict__ next_token;
   int* __restrict__ next_sibling;
   u32* __restrict__ visibility;
+  int prefix = 0, max_commit = 1;
 
   __device__ int words() const { return (slots + 31) / 32; }
 
   // Called by the whole CTA, which must synchronise before `write`.
-  __device__ void clear() {
+  __device__ void begin() {
+    if (step.positions) prefix = step.prefix_len[blockIdx.x];
+    if (step.max_commit) max_commit = step.max_commit[blockIdx.x];
 #pragma unroll 1
     for (int i = threadIdx.x; i < slots; i += THREADS) links.clear(i);
     // Most of a large mask is 0, so it is cleared here with coalesced stores.
@@ -77,7 +89,7 @@ struct TreeWriter {
   __device__ void write(const Node* nodes, int count, const Ints token_ids, int width, int root,
                         int pad_token) {
     const i64 request = blockIdx.x;
-    if (threadIdx.x == 0) num_nodes[request] = count;
+    if (threadIdx.x == 0) num_nodes[request] = max_commit > 0 ? count : 0;
 #pragma unroll 1
     for (int i = threadIdx.x; i < words() * 32; i += THREADS) links.add(i, count, slots, nodes);
     __syncthreads();
@@ -93,6 +105,7 @@ struct TreeWriter {
       const i64 at = request * slots + i;
       parents[at] = 0 < i && i < count ? node.parent() : -1;
       depths[at] = node.depth();
+      if (step.positions) step.positions[at] = max_commit > 0 ? prefix + node.depth() : 0;
       scores[at] = node.score;
       next_token[at] = links.first_child[i];
       next_sibling[at] = links.next_sibling[i];

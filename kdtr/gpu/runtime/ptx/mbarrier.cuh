@@ -7,14 +7,8 @@ __device__ inline void mbarrier_init(u32 mbarrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier), "r"(count) : "memory");
 }
 
-// One arrival for a whole warp. Electing the lane here, with no branch, lets the compiler keep the
-// caller's state in uniform registers.
-__device__ inline void mbarrier_arrive_warp(u32 mbarrier) {
-  __syncwarp();
-  asm volatile(
-      "{ .reg .pred elected; elect.sync _|elected, 0xffffffff;"
-      "@elected mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(mbarrier)
-      : "memory");
+__device__ inline void mbarrier_arrive(u32 mbarrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(mbarrier) : "memory");
 }
 
 // Keeps the current phase open until all of this thread's earlier cp.async copies have completed.

@@ -1,5 +1,6 @@
 // Programmatic dependent launch (PDL). A kernel launched with PDL may start before the stream's
-// previous kernel has ended, so it must call this before it touches global memory. Without PDL,
+// previous kernel has ended, so it must call this before it touches global memory. Its inputs
+// must not be `const __restrict__`, which would let their loads move above the call. Without PDL,
 // this does nothing.
 // Included through ptx.cuh.
 
