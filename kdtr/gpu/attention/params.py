@@ -15,6 +15,7 @@ from kdtr.spec.values import integer
 
 LOG2_E = math.log2(math.e)
 
+DIVIDER = np.dtype((np.uint32, 2))  # a multiplier and a shift
 _POINTERS = "prefix_len visibility num_nodes sinks output lse"
 PARAMS = c_struct(
     "AttentionParams",
@@ -24,7 +25,7 @@ PARAMS = c_struct(
         _POINTERS: np.uint64,
         "batch slots kv_heads group q_size key_size value_size": np.int32,
         "pages page_size max_pages": np.int32,
-        "page_index node": (np.uint32, 2),  # a multiplier and a shift
+        "page_index node": DIVIDER,
         "window": np.int32,
         "scale cap_scale value_scale": np.float32,
     },
@@ -81,7 +82,7 @@ class Params:
             *plan.parameters(_POINTERS),
             *(batch, slots, kv_heads, group, self.q.shape[-1], sizes["C"], sizes["v_dim"]),
             *(min(sizes["pages"], INT32_MAX), page_size, sizes["max_pages"]),
-            *(_divider(page_size), _divider(group), window),
+            *(divider(page_size), divider(group), window),
             *(self.base_2_scale, cap_scale, plan["v_scale"] or 1),
         )
         self.struct: Any = np.array([members], PARAMS)
@@ -97,7 +98,7 @@ def _query_parts(plan: Plan, split: int) -> tuple[ArrayView, ArrayView]:
     return q._replace(shape=(*rows, split)), rest
 
 
-def _divider(divisor: int) -> tuple[int, int]:
+def divider(divisor: int) -> tuple[int, int]:
     shift = INT32_MAX.bit_length() + (divisor - 1).bit_length()
     return -(-(1 << shift) // divisor), shift
 

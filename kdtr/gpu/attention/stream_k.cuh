@@ -32,10 +32,14 @@ struct StreamK {
   int passes;                   // work units for each request and KV head
   int overhead_tiles;  // the cost of a unit's prologue and epilogue, counted after its tiles
   int may_split;       // 0 if no merge kernel follows
+  // Every CTA waits for its schedule, so the launcher works out all that the shapes decide. If all
+  // units were cut alike, each would have `parts`, and a group would take up to `turns` of those.
+  int parts, turns;
+  Divider by_parts, by_groups, by_passes;
 
-  __device__ int kv_head(int unit) const { return unit / passes; }
+  __device__ int kv_head(int unit) const { return by_passes(unit); }
   __device__ int first_row(int unit, int cta_rank) const {
-    return (unit % passes * group_size + cta_rank) * TILE_ROWS;
+    return ((unit - kv_head(unit) * passes) * group_size + cta_rank) * TILE_ROWS;
   }
 
   // A group has two workspace slots: the first for a unit that an earlier group began, and the
@@ -61,54 +65,53 @@ struct WorkUnit {
   }
 };
 
+// The requests from `first` on, one for each lane. Lanes past the batch repeat its last.
+__device__ inline Request lane_request(const AttentionParams& p, int first) {
+  return Request::read(p, min(first + lane_index(), p.batch - 1));
+}
+
 // How the sequence of tiles is divided among the groups. Every warp computes this itself, which is
 // faster than waiting for another warp's result.
 struct Partition {
   int total_tiles, group_tiles;  // in the whole sequence, and in each group's range
   int unit_tiles;  // if not 0, every unit is padded to this length, a multiple of group_tiles
 
-  __device__ static Partition of(const AttentionParams& p, const StreamK& sk) {
+  // `mine` is `lane_request(p, 0)`, here and below.
+  __device__ static Partition of(const AttentionParams& p, const StreamK& sk, Request mine) {
     int sum = 0, longest = 0;
 #pragma unroll 1
-    for (int index = lane_index(); index < p.batch; index += kWarpSize) {
-      const int tiles = WorkUnit::count_tiles(p, Request::read(p, index)) + sk.overhead_tiles;
-      sum += tiles, longest = max(longest, tiles);
+    for (int first = 0;; mine = lane_request(p, first)) {
+      const int tiles = WorkUnit::count_tiles(p, mine) + sk.overhead_tiles;
+      if (first + lane_index() < p.batch) sum += tiles, longest = max(longest, tiles);
+      if ((first += kWarpSize) >= p.batch) break;
     }
-    const int units_each = p.kv_heads * sk.passes, units = p.batch * units_each;
+    const int units_each = p.kv_heads * sk.passes, units = p.batch * units_each, parts = sk.parts;
     const int total = __reduce_add_sync(kAllLanes, sum) * units_each - sk.overhead_tiles;
-    const int share = max(ceil_div(total, sk.group_count), sk.overhead_tiles);
-    longest = __reduce_max_sync(kAllLanes, longest);
-    const int parts = sk.may_split ? max(sk.group_count / units, 1) : 1;
-    const int part_tiles = ceil_div(longest, parts), turns = ceil_div(units, sk.group_count);
+    const int share = max(sk.by_groups(total + sk.group_count - 1), sk.overhead_tiles);
+    const int part_tiles = sk.by_parts(__reduce_max_sync(kAllLanes, longest) + parts - 1);
     const int slack = parts == 1 ? share / 10 : sk.overhead_tiles;
-    if (sk.may_split && turns * part_tiles > share + slack) return {total, share, 0};
+    if (sk.may_split && sk.turns * part_tiles > share + slack) return {total, share, 0};
     return {units * parts * part_tiles, part_tiles, parts * part_tiles};
   }
 };
 
-// How much of the sequence a unit with this many tiles takes, given the partition's `unit_tiles`.
-__device__ inline int unit_extent(const StreamK& sk, int unit_tiles, int tiles) {
-  return max(tiles + sk.overhead_tiles, unit_tiles);
-}
-
 // The work unit whose tiles or overhead hold `position`, which must be less than the total. Called
 // by a whole warp, which scans 32 requests at a time.
-__device__ inline WorkUnit unit_at(const AttentionParams& p, const StreamK& sk, int unit_tiles,
-                                   int position) {
-  int start = 0;
-  for (int first = 0;; first += kWarpSize) {
-    const int index = first + lane_index();
-    const Request mine = Request::read(p, min(index, p.batch - 1));
-    const int extent = unit_extent(sk, unit_tiles, WorkUnit::count_tiles(p, mine));
-    const int cost = index < p.batch ? p.kv_heads * sk.passes * extent : 0;
+__device__ inline WorkUnit unit_at(const AttentionParams& p, const StreamK& sk, Request mine,
+                                   int unit_tiles, int position) {
+  const auto extent = [&](int tiles) { return max(tiles + sk.overhead_tiles, unit_tiles); };
+#pragma unroll 1
+  for (int first = 0, start = 0;; mine = lane_request(p, first += kWarpSize)) {
+    const int tiles = WorkUnit::count_tiles(p, mine);
+    const int cost = first + lane_index() < p.batch ? p.kv_heads * sk.passes * extent(tiles) : 0;
     const int end = start + warp_inclusive_sum(cost);
     const int passed = __popc(__ballot_sync(kAllLanes, end <= position));
     if (passed < kWarpSize) {
-      start = __shfl_sync(kAllLanes, end - cost, passed);
-      const Request request = Request::read(p, first + passed);
-      const int tiles = WorkUnit::count_tiles(p, request);
-      const int unit = (position - start) / unit_extent(sk, unit_tiles, tiles);
-      return {request, unit, start + unit * unit_extent(sk, unit_tiles, tiles), tiles};
+      const auto its = [&](int value) { return __shfl_sync(kAllLanes, value, passed); };
+      const Request request{first + passed, its(mine.nodes), its(mine.prefix), its(mine.table_row)};
+      const int request_start = its(end - cost), its_tiles = its(tiles);
+      const int unit = u32(position - request_start) / extent(its_tiles);
+      return {request, unit, request_start + unit * extent(its_tiles), its_tiles};
     }
     start = __shfl_sync(kAllLanes, end, kWarpSize - 1);
   }
@@ -146,12 +149,17 @@ struct TileScheduler {
   int unit_tiles, position, stop;
   Segment segment;
 
-  // Moves on to the next segment, if there is one. All lanes call this together.
-  __device__ bool next(const AttentionParams& p, const StreamK& sk) {
+  // Moves on to the next segment, if there is one. All lanes call this together. One lane of each
+  // group gives its first call the partition's `group_tiles`, and so records the group's boundary.
+  __device__ bool next(const AttentionParams& p, const StreamK& sk, Request mine, u32 group_tiles) {
     const int cta_rank = blockIdx.x, cta_group = blockIdx.y;
-    for (int at = position; at < stop;) {
-      const WorkUnit unit = unit_at(p, sk, unit_tiles, at);
+    for (int at = position; at < stop; group_tiles = 0) {
+      const WorkUnit unit = unit_at(p, sk, mine, unit_tiles, at);
       const int first = at - unit.start, last = min(stop - unit.start, unit.tiles);
+      if (group_tiles && 0 < first && first < unit.tiles) {
+        sk.boundaries[cta_group] = {unit.request.index, unit.index, int(unit.start / group_tiles),
+                                    int((unit.start + unit.tiles - 1) / group_tiles)};
+      }
       const int first_row = sk.first_row(unit.index, cta_rank);
       at = unit_tiles ? min(unit.start + i64(sk.group_count) * unit_tiles, i64(stop))
                       : unit.start + unit.tiles + sk.overhead_tiles;
@@ -180,26 +188,12 @@ __device__ inline TileScheduler& this_warps_scheduler() {
   return schedulers[warp_index()];
 }
 
-__device__ inline void write_split_boundary(const AttentionParams& p, const StreamK& sk) {
-  const Partition partition = Partition::of(p, sk);
-  const int position = blockIdx.y * partition.group_tiles;
-  SplitBoundary boundary = {};
-  if (position < partition.total_tiles) {
-    const WorkUnit unit = unit_at(p, sk, partition.unit_tiles, position);
-    const int last = unit.start + unit.tiles - 1;
-    if (unit.start < position && position <= last) {
-      boundary = {unit.request.index, unit.index, unit.start / partition.group_tiles,
-                  last / partition.group_tiles};
-    }
-  }
-  if (lane_index() == 0) sk.boundaries[blockIdx.y] = boundary;
-}
-
 // Calls `work` with each of this CTA's segments. All lanes of a warp must call it together.
 template <typename Work>
 __device__ inline void for_each_segment(const AttentionParams& p, const StreamK& sk, Work work) {
   TileScheduler& scheduler = this_warps_scheduler();
-  const Partition partition = Partition::of(p, sk);
+  Request mine = lane_request(p, 0);
+  const Partition partition = Partition::of(p, sk, mine);
   if (lane_index() == 0) {
     scheduler.unit_tiles = partition.unit_tiles;
     scheduler.position = blockIdx.y * partition.group_tiles;
@@ -208,6 +202,12 @@ __device__ inline void for_each_segment(const AttentionParams& p, const StreamK&
     scheduler.stop = min(stop, partition.total_tiles);
   }
   __syncwarp();
-  while (scheduler.next(p, sk)) work(scheduler.segment);
-  if (blockIdx.x == 0 && warp_index() == 0) write_split_boundary(p, sk);
+  const bool records_boundary = blockIdx.x == 0 && threadIdx.x == THREADS - 1;
+  if (records_boundary) sk.boundaries[blockIdx.y] = {};
+  for (u32 tiles = records_boundary * partition.group_tiles; scheduler.next(p, sk, mine, tiles);
+       tiles = 0) {
+    work(scheduler.segment);
+    if (scheduler.position >= scheduler.stop) break;
+    mine = lane_request(p, 0);
+  }
 }

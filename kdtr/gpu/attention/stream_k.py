@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdtr.gpu.attention.params import Heads, Params, type_defines
+from kdtr.gpu.attention.params import DIVIDER, Heads, Params, divider, type_defines
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
@@ -18,7 +18,8 @@ STREAM_K = c_struct(
     "StreamK",
     {
         "partial_output partial_lse boundaries": np.uint64,
-        "group_size group_count passes overhead_tiles may_split": np.int32,
+        "group_size group_count passes overhead_tiles may_split parts turns": np.int32,
+        "by_parts by_groups by_passes": DIVIDER,
     },
 )
 
@@ -124,8 +125,10 @@ def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> li
     partial_output = plan.workspace(output_bytes + lse_bytes + boundary_bytes)
     partial_lse = partial_output + output_bytes
     pointers = partial_output, partial_lse, partial_lse + lse_bytes
-    members = *pointers, size, count, passes, overhead, may_split
-    arguments = params.struct, np.array([members], STREAM_K)
+    parts = max(count // max(units, 1) * may_split, 1)
+    members = *pointers, size, count, passes, overhead, may_split, parts, -(-units // count)
+    dividers = map(divider, (parts, count, passes))
+    arguments = params.struct, np.array([(*members, *dividers)], STREAM_K)
     threads = MERGE_THREADS_PER_SM * device_properties(plan.device).sm_count
     slices = max(1, threads // MERGE_THREADS // tiling.ctas)
     if not units:
