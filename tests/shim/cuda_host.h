@@ -76,16 +76,21 @@ static unsigned ready[kMaxThreads], first_ready, end_ready;
 }
 
 struct Barrier {
-  unsigned expected, arrived, waiting[kMaxThreads];
+  unsigned expected, arrived, passed, waiting[kMaxThreads];
 
   [[UNSANITIZED]] void wait() {
     waiting[arrived++] = threadIdx.x;
-    if (arrived >= expected) release();
+    if (arrived + passed >= expected) release();
     yield();
+  }
+
+  [[UNSANITIZED]] void pass() {
+    if (arrived + ++passed >= expected) release();
   }
 
   // The order is reversed each time, so that no thread can count on running first.
   [[UNSANITIZED]] void release() {
+    passed = 0;
     while (arrived) ready[end_ready++ % kMaxThreads] = waiting[--arrived];
   }
 };

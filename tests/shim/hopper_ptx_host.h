@@ -61,11 +61,21 @@ inline void tma_load(u32 to, const TensorMap& map, int channel, int head, int sl
   cp_async_mbarrier_arrive(barrier);
 }
 
+inline bool mbarrier_test(u32 address, u32 parity) {
+  return mbarriers.at(address).parity != parity;
+}
+
 inline void mbarrier_wait(u32 address, u32 parity) {
   for (const Mbarrier& barrier = mbarriers.at(address); barrier.parity == parity;) {
     if (++polls_without_progress > 10'000'000) host::fail("deadlock at an mbarrier");
     host::let_others_run();
   }
+}
+
+inline void stmatrix(u32 row, const u32 (&from)[4]) {
+  const u32 *rows = host::gather(row), lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i)
+    std::memcpy(dynamic_shared() + rows[8 * i + lane / 4] + lane % 4 * 4, &from[i], 4);
 }
 
 // Each thread's pending wgmma groups. The last one is not yet committed.

@@ -84,11 +84,14 @@ void cp_async_wait() {
 
 inline void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
 
-inline void named_barrier(int index, int threads) {
+inline host::Barrier& numbered(int index, int threads) {
   static host::Barrier barriers[16];
   barriers[index].expected = threads;
-  barriers[index].wait();
+  return barriers[index];
 }
+
+inline void named_barrier(int index, int threads) { numbered(index, threads).wait(); }
+inline void named_barrier_arrive(int index, int threads) { numbered(index, threads).pass(); }
 
 inline void prefetch_l2(const void* at) { *static_cast<const volatile char*>(at); }
 

@@ -28,10 +28,13 @@ __device__ inline u64 wgmma_descriptor(u32 start, u32 leading_bytes, u32 stride_
   return u64(stride_bytes / 16) << 32 | (leading_bytes / 16 << 16) + start / 16;
 }
 
-// The descriptor of the operand that starts `offset` bytes into a swizzled tile.
+// The descriptor of the operand that starts `offset` bytes into a swizzled tile. The offset is
+// added to the low word alone, because a carry would put three more instructions between two
+// wgmmas.
 __device__ inline u64 tile_descriptor(u32 tile, int offset) {
   constexpr u64 kSwizzle128B = 1ull << 62;
-  return kSwizzle128B | wgmma_descriptor(tile, kPanelBytes, 8 * kPanelRowBytes) + offset / 16;
+  const u64 start = kSwizzle128B | wgmma_descriptor(tile, kPanelBytes, 8 * kPanelRowBytes);
+  return start >> 32 << 32 | (u32(start) + offset / 16);
 }
 
 __device__ inline u32 tile_memory() { return shared_address(aligned_shared()); }
@@ -46,10 +49,6 @@ struct PipeState {
   u32 stage = 0, phase = 0;
 
   __device__ u32 tile() const { return tile_memory() + stage * kTileBytes; }
-
-  __device__ PipeState previous() const {
-    return stage ? PipeState{stage - 1, phase} : PipeState{STAGES - 1, phase ^ 1};
-  }
 
   __device__ PipeState next() const {
     return stage + 1 < STAGES ? PipeState{stage + 1, phase} : PipeState{0, phase ^ 1};
@@ -73,7 +72,15 @@ struct Mbarriers {
   __device__ void init(int warpgroups) const {
     if (threadIdx.x < kCount) mbarrier_init(at(threadIdx.x), warpgroups * kWarpgroupThreads);
   }
-  __device__ void wait(PipeState state) const { mbarrier_wait(at(state.stage), state.phase); }
+
+  // Shared memory answers slowly while wgmmas run. So a main loop tests a stage early, does other
+  // work, and then gives the answer to `wait`.
+  __device__ bool test(PipeState state) const {
+    return mbarrier_test(at(state.stage), state.phase);
+  }
+  __device__ void wait(PipeState state, bool tested = false) const {
+    if (!tested) mbarrier_wait(at(state.stage), state.phase);
+  }
 
   __device__ void arrive(PipeState state) const { mbarrier_arrive(at(state.stage)); }
 
@@ -81,6 +88,15 @@ struct Mbarriers {
     cp_async_mbarrier_arrive(at(state.stage));
     arrive(state);
   }
+};
+
+// Among warpgroups, a named barrier is quicker than an mbarrier, and its waiters do not poll.
+template <int kWarpgroups>
+struct NamedBarrier {
+  int index;
+
+  __device__ void sync() const { named_barrier(index, kWarpgroups * kWarpgroupThreads); }
+  __device__ void arrive() const { named_barrier_arrive(index, kWarpgroups * kWarpgroupThreads); }
 };
 
 using Scores = Fragment[TILE_KEYS / 8];
@@ -123,5 +139,6 @@ __device__ inline void mask_and_softmax(const AttentionParams& p, const Segment&
   if (key + TILE_KEYS > bounds.unmasked_end && !segment.request.unmasked(p, key, key + TILE_KEYS)) {
     apply_mask(p, segment.request, segment.first_row + tile_row, key, scores);
   }
-  softmax.update(scores, p.scale, rescale);
+  softmax.raise_max(scores, p.scale, rescale);
+  softmax.exponentiate(scores, p.scale);
 }

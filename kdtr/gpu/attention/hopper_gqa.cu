@@ -30,7 +30,6 @@ struct Pipeline {
   Mbarriers<STAGES> full, empty;
   Mbarriers<STAGES> float8_full;
   Mbarriers<1> queries_full, queries_empty;
-  Mbarriers<kConsumers> ping_pong;  // one for each consumer: lets it issue its next wgmmas
 };
 
 // Each consumer's queries lie after the pipeline's stages.
@@ -125,12 +124,21 @@ struct Consumer {
   const Pipeline& pipe;
   u32 index;
   PipeState state;
-  u32 query_phase = 0, turn_phase = index == 0;  // consumer 0 has the first turn
+  u32 query_phase = 0;
 
+  // Consumer 0 has the first turn, and takes up the one that is left at the end.
+  __device__ void run_all() {
+    if (index == kConsumers - 1) pass_turn();
+    for_each_segment(p, sk, [&](const Segment& segment) { run(segment); });
+    if (index == 0) await_turn();
+  }
+
+ private:
   __device__ void run(const Segment& segment) {
     const int tile_row = (warp_index() - LOADER_WARPS) * kWarpRows;
     const int real_rows = segment.request.nodes * p.group - segment.first_row;
     OnlineSoftmax softmax;
+    softmax.silence_padding(p, segment, tile_row);
     OutputAcc acc = {};
     prefetch_mask(p, segment, tile_row);
     pipe.queries_full.wait({0, query_phase});
@@ -145,15 +153,14 @@ struct Consumer {
     store_rows(p, sk, segment, tile_row, 0, acc, factor);
   }
 
- private:
-  __device__ void await_turn() {
-    if (kConsumers == 1) return;
-    pipe.ping_pong.wait({index, turn_phase});
-    turn_phase ^= 1;
+  __device__ static NamedBarrier<2> turn(int consumer) { return {2 + consumer}; }
+
+  __device__ void await_turn() const {
+    if (kConsumers > 1) turn(index).sync();
   }
 
   __device__ void pass_turn() const {
-    if (kConsumers > 1) pipe.ping_pong.arrive({(index + 1) % kConsumers, 0});
+    if (kConsumers > 1) turn(index + 1 < kConsumers ? index + 1 : 0).arrive();
   }
 
   // A consumer whose rows are all padding only keeps step with the others.
@@ -201,10 +208,11 @@ struct Consumer {
 
     score(segment.begin);
     if (OVERLAP) pipe.full.wait(state);
+    bool keys_ready = false;
     for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
       if constexpr (OVERLAP) {
         const PipeState values = state.advance(), keys = state.advance();
-        pipe.full.wait(keys);
+        pipe.full.wait(keys, keys_ready);
         fence_proxy_async();
         await_turn();
         issue_qk(queries, keys.tile(), scores);
@@ -212,10 +220,12 @@ struct Consumer {
         pass_turn();
         wgmma_wait<1>();
         pipe.empty.arrive(keys);
+        const bool values_ready = pipe.full.test(state);
         mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
-        // Waiting for this tile's values here also keeps the compiler from moving the softmax below
-        // the wgmma wait, where it would overlap nothing.
-        pipe.full.wait(state);
+        // A branch on the row sums keeps the compiler from moving the softmax below the wgmma wait,
+        // where it would overlap nothing.
+        pipe.full.wait(state, values_ready && softmax.row_sum[0] + softmax.row_sum[1] >= 0.0f);
+        keys_ready = pipe.full.test(state.next());
         wgmma_wait<0>();
         wgmma_fence_operand(acc);
         pipe.empty.arrive(values);
@@ -236,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                          const __grid_constant__ TensorMaps maps) {
   __shared__ Pipeline pipe;
   pipe.full.init(kProducers), pipe.float8_full.init(kProducers);
-  pipe.queries_full.init(kProducers), pipe.ping_pong.init(1);
+  pipe.queries_full.init(kProducers);
   pipe.empty.init(kConsumers + kNarrow), pipe.queries_empty.init(kConsumers + kNarrow);
   fence_proxy_async();
   __syncthreads();
@@ -255,6 +265,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) setmaxnreg_inc<CONSUMER_REGISTERS>();
     Consumer consumer{p, sk, pipe, u32(warp_index() / kWarpgroupWarps - kProducers)};
-    for_each_segment(p, sk, [&](const Segment& segment) { consumer.run(segment); });
+    consumer.run_all();
   }
 }

@@ -7,7 +7,8 @@
 // tile's softmax.
 //
 // There is no separate producer: the P V warpgroups are a tile's last consumers, so they load the
-// next tile into its stage.
+// next tile into its stage. Warpgroup 0 loads a segment's queries, while the others still store the
+// previous segment's output.
 
 #include "attention/tile_loader.cuh"
 
@@ -19,13 +20,18 @@ using OutputAcc = Fragment[kWarpgroupChannels / 8];
 // A tile's last panel holds key channels that are not values. After Q K^T, it is reused for P.
 constexpr int kLastPanel = kTileBytes - kPanelBytes;
 
-// Every stage, the query tile's too, passes these mbarriers in order: the tile is loaded; Q K^T has
-// read it; P and `rescale` are written; `rescale` has been read; P V has read the tile.
 struct SharedStorage {
-  Mbarriers<STAGES> full, qk_done, probs_ready, rescale_done, pv_done;
-  Mbarriers<STAGES> float8_full;
+  Mbarriers<STAGES> full, float8_full;
   float rescale[TILE_ROWS];
 };
+
+// All warps meet here after each Q K^T. The P V warps then take the tile before it: issued any
+// earlier, P V would compete with Q K^T, and leave the tensor cores idle during the softmax.
+constexpr NamedBarrier<3> kHandOver{1};
+// The P V warps have read the row factors, so the next ones may be written.
+constexpr NamedBarrier<3> kFactorsRead{2};
+constexpr NamedBarrier<1> kQkWarps{3};
+constexpr NamedBarrier<2> kPvWarps{4};
 
 // Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. Q's
 // last panel stays in shared memory, and so does the step before it, unswizzled, as two columns of
@@ -53,7 +59,6 @@ __device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& sco
   const auto multiply = [&](const auto& left, int step) {
     wgmma<TILE_KEYS, false>(scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
   };
-  fence_proxy_async();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRegisterSteps; ++step) multiply(queries[step], step);
@@ -66,15 +71,13 @@ __device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& sco
 }
 
 __device__ inline void write_probs(const Scores& probs, u32 tile, int tile_row) {
-  const u32 first = tile + kLastPanel + swizzled(tile_row + fragment_row(0), 0) +
-                    fragment_column() * sizeof(Element);
+  const u32 first = tile + kLastPanel + swizzled(tile_row + lane_index() % 16, lane_index() / 16);
 #pragma unroll
-  for (int i = 0; i < 2 * TILE_KEYS / 8; ++i) {
-    const int half = i % 2, vector = i / 2;
-    shared_at<u32>((first ^ vector * 16) + half * 8 * kPanelRowBytes) =
-        pack(Element{}, probs[vector][2 * half], probs[vector][2 * half + 1]);
+  for (int k = 0; k < TILE_KEYS / 16; ++k) {
+    u32 operand[4];
+    pack_operand(probs[2 * k], probs[2 * k + 1], operand);
+    stmatrix(first ^ k * 32, operand);
   }
-  fence_proxy_async();
 }
 
 __device__ inline void write_rows(const float (&values)[2], float* rows) {
@@ -87,35 +90,41 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
   PipeState state;
   for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
+    copy_queries<kWarpRows, VALUE_SIZE>(p, p.q, segment, tile_row, state.tile());
+    copy_queries<kWarpRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, tile_row,
+                                                   state.tile() + kLastPanel);
     prefetch_mask(p, segment, tile_row);
-    shared.full.wait(state);
-    stash_last_queries(state.tile());
-    load_queries(state.tile(), tile_row, queries);
-    fence_proxy_async();
-    shared.qk_done.arrive(state);
-    shared.qk_done.wait(state);
-    shared.probs_ready.arrive(state.advance());
-
     OnlineSoftmax softmax;
+    softmax.silence_padding(p, segment, tile_row);
     const KeyBounds bounds(p, segment);
+    cp_async_wait_all();
+    __syncwarp();
+    load_queries(state.tile(), tile_row, queries);
+    kFactorsRead.sync();
+    stash_last_queries(state.advance().tile());
+    fence_proxy_async();
+    kQkWarps.sync();
+
+    bool keys_ready = false;
     for (int key = segment.begin; key < bounds.end; key += TILE_KEYS) {
       Scores scores;
       float rescale[2];
-      shared.full.wait(state);
+      shared.full.wait(state, keys_ready);
+      fence_proxy_async();  // for these keys, and for the previous tile's P
       multiply_qk(queries, state.tile(), scores);
-      shared.qk_done.arrive(state);
+      kHandOver.sync();
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
-      shared.qk_done.wait(state);
-      write_probs(scores, state.tile(), tile_row);
-      shared.rescale_done.wait(state.previous());
+      keys_ready = shared.full.test(state.next());
+      write_probs(scores, state.advance().tile(), tile_row);
+      kFactorsRead.sync();
       write_rows(rescale, shared.rescale + tile_row);
-      if (key + TILE_KEYS >= bounds.end) {
-        float factor[2];
-        softmax.finish(p, sk, segment, tile_row, factor);
-        write_rows(factor, inverse_row_sums() + tile_row);
-      }
-      shared.probs_ready.arrive(state.advance());
     }
+    fence_proxy_async();
+    kHandOver.sync();
+    float factor[2];
+    softmax.finish(p, sk, segment, tile_row, factor);
+    write_rows(factor, inverse_row_sums() + tile_row);
+    kHandOver.sync();
   });
 }
 
@@ -148,54 +157,46 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     const auto load_keys = [&](PipeState into, int page, int key) {
       if (key < end) loader.keys(into, request, 0, key, page);
     };
-    // Consumes the tile at `key`, and refills its stage once all P V warps have finished with it.
-    const auto consume = [&](int key, auto use) {
-      const int next_key = key + STAGES * TILE_KEYS, page = loader.page(request, next_key);
-      shared.probs_ready.wait(state);
-      use();
-      shared.pv_done.arrive(state);
-      shared.pv_done.wait(state);
-      load_keys(state.advance(), page, next_key);
-    };
-
-    int pages[STAGES - 1];
-    for (int i = 0; i < STAGES - 1; ++i)
-      pages[i] = loader.page(request, segment.begin + i * TILE_KEYS);
-    PipeState ahead = state;
-    const int query_row = warp * kLoaderRows;
-    copy_queries<kLoaderRows, VALUE_SIZE>(p, p.q, segment, query_row, ahead.tile());
-    copy_queries<kLoaderRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, query_row,
-                                                     ahead.tile() + kLastPanel);
-    if (kFloat8) shared.float8_full.arrive(ahead);  // keeps its phases in step
-    shared.full.arrive_after_copies(ahead.advance());
-#pragma unroll
-    for (int i = 0; i < STAGES - 1; ++i)
-      load_keys(ahead.advance(), pages[i], segment.begin + i * TILE_KEYS);
     // Float8 keys are widened two tiles ahead, while P V runs.
     const auto widen = [&](PipeState stage, int key) {
       if (kFloat8 && key < end) loader.widen<KEY_SIZE>(stage, shared.full);
     };
-    widen(state.next(), segment.begin);
-    consume(segment.begin - TILE_KEYS, [&] { shared.rescale_done.arrive(state); });
-    widen(state.next(), segment.begin + TILE_KEYS);
+
+    const int begin = segment.begin;
+    int pages[STAGES];
+    kFactorsRead.arrive();
+#pragma unroll
+    for (int i = 0; i < STAGES; ++i) pages[i] = loader.page(request, begin + i * TILE_KEYS);
+    // The queries' stage needs no mbarrier, but the phases must keep in step.
+    if (kFloat8) shared.float8_full.arrive(state);
+    shared.full.arrive(state.advance());
+    PipeState ahead = state;
+#pragma unroll
+    for (int i = 0; i < STAGES - 1; ++i)
+      load_keys(ahead.advance(), pages[i], begin + i * TILE_KEYS);
+    widen(state, begin);
+    kHandOver.sync();
+    kFactorsRead.arrive();
+    load_keys(ahead, pages[STAGES - 1], begin + (STAGES - 1) * TILE_KEYS);
+    widen(state.next(), begin + TILE_KEYS);
 
     OutputAcc acc = {};
     float factor[2];
-    for (int key = segment.begin; key < end; key += TILE_KEYS) {
-      consume(key, [&] {
-        read_rows(shared.rescale, factor);
-        rescale_output(acc, factor);
-        shared.rescale_done.arrive(state);
-        // Issued any earlier, P V would compete with the next tile's Q K^T, and then leave the
-        // tensor cores idle during that tile's softmax.
-        if (key + TILE_KEYS < end) shared.qk_done.wait(state.next());
-        issue_pv(state.tile(), channel, acc);
-        widen(state.next().next(), key + 2 * TILE_KEYS);
-        wgmma_wait<0>();
-        wgmma_fence_operand(acc);
-        if (key + TILE_KEYS >= end) read_rows(inverse_row_sums(), factor);
-      });
+    for (int key = begin; key < end; key += TILE_KEYS) {
+      const int next_key = key + STAGES * TILE_KEYS, page = loader.page(request, next_key);
+      kHandOver.sync();
+      read_rows(shared.rescale, factor);
+      rescale_output(acc, factor);
+      if (key + TILE_KEYS < end) kFactorsRead.arrive();
+      issue_pv(state.tile(), channel, acc);
+      widen(state.next().next(), key + 2 * TILE_KEYS);
+      wgmma_wait<0>();
+      wgmma_fence_operand(acc);
+      kPvWarps.sync();
+      load_keys(state.advance(), page, next_key);
     }
+    kHandOver.sync();
+    read_rows(inverse_row_sums(), factor);
     store_rows(p, sk, segment, tile_row, channel, acc, factor);
   });
 }
@@ -204,9 +205,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.qk_done.init(1), shared.probs_ready.init(1);
   shared.full.init(2), shared.float8_full.init(2);
-  shared.rescale_done.init(2), shared.pv_done.init(2);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();

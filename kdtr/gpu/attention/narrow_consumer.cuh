@@ -34,7 +34,7 @@ class NarrowConsumer {
   __device__ u32 probs() const { return queries + panels(KEY_SIZE) * kNarrowPanelBytes; }
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
   __device__ static int own_index(int half) { return warp() * kWarpRows + fragment_row(half); }
-  __device__ static void sync() { named_barrier(1, kWarpgroupThreads); }
+  __device__ static void sync() { NamedBarrier<1>{1}.sync(); }
 
   // Reduces over all lanes that hold the same rows. A `sync` must separate two calls.
   template <typename Combine>

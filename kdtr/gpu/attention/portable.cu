@@ -31,7 +31,6 @@ constexpr int kKeySteps = KEY_SIZE / kKeyParts / 16;
 constexpr int kValueSteps = VALUE_SIZE / kValueParts / 16;
 constexpr int kTileSteps = TILE_KEYS / 16, kFragments = TILE_KEYS / 8;
 constexpr float kLeastScale = 1e-30f;
-constexpr float kMaxSlack = 8.0f;  // how far a score in base 2 may lie above the row max
 static_assert(kWarps == kBlocks * kKeyParts);
 
 using Operand = u32[4];
@@ -170,39 +169,8 @@ __device__ inline void multiply_pv(Probs probs, u32 values, Role role, OutputAcc
   }
 }
 
-// An online softmax with conditional rescaling: the row max moves only when a score passes it by
-// more than kMaxSlack. After a segment's first tile that is rare, so a tile seldom needs any
-// shuffle, or any multiplication of the output.
 struct Softmax : OnlineSoftmax {
   float scale;  // positive
-
-  // Calls `rescale(factors)` if any of the block's row maxes moves.
-  template <typename Rescale>
-  __device__ void raise_max(const Scores& scores, Rescale rescale) {
-    float lane_max[2];
-    bool moves = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float maxes[2] = {scores[0][2 * half], scores[0][2 * half + 1]};  // two chains, for ILP
-#pragma unroll
-      for (int i = 2; i < 2 * kFragments; ++i)
-        maxes[i % 2] = max(maxes[i % 2], scores[i / 2][2 * half + i % 2]);
-      lane_max[half] = max(maxes[0], maxes[1]) * scale;
-      moves |= lane_max[half] > row_max[half] + kMaxSlack;
-    }
-    if (!__ballot_sync(kAllLanes, moves)) return;
-    RowFactors factors = {1.0f, 1.0f};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float tile_max = warp_max<kRowLanes>(lane_max[half]);
-      if (tile_max > row_max[half] + kMaxSlack) {
-        factors.of_half[half] = fast_exp2(row_max[half] - tile_max);
-        row_max[half] = tile_max;
-      }
-      row_sum[half] *= factors.of_half[half];
-    }
-    rescale(factors);
-  }
 
   // The unnormalised probabilities of the k-th 16 keys, which this adds to the row sums.
   __device__ Vector<u32> probs(const Scores& scores, int k) {
@@ -237,8 +205,8 @@ __device__ inline void add_partial_scores(Role role, Scores& scores) {
 }
 
 __device__ inline void share_probs(const Scores& scores, Softmax& softmax, Exchange& to) {
-  RowFactors rescale = {1.0f, 1.0f};
-  softmax.raise_max(scores, [&](RowFactors factors) { rescale = factors; });
+  RowFactors rescale;
+  softmax.raise_max(scores, softmax.scale, rescale.of_half);
   if (fragment_column() == 0) to.rescale[fragment_row(0)] = rescale;
 #pragma unroll
   for (int k = 0; k < kTileSteps; ++k) to.probs[k][lane_index()] = softmax.probs(scores, k);
@@ -337,7 +305,8 @@ __device__ inline void attend(const AttentionParams& p, const Segment& segment, 
       accumulate_shared_probs(VALUES_IN_KEYS ? keys : next_values(key), role, acc);
     } else {
       cap_and_mask(key, scores);
-      softmax.raise_max(scores, [&](RowFactors factors) { scale_rows(acc[0], factors.of_half); });
+      float rescale[2];
+      if (softmax.raise_max(scores, softmax.scale, rescale)) scale_rows(acc[0], rescale);
       const auto probs = [&](int, int k) { return softmax.probs(scores, k); };
       multiply_pv(probs, next_values(key), role, acc);
     }

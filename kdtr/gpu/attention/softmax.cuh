@@ -71,7 +71,6 @@ __device__ inline void scale_rows(Fragment (&fragments)[kFragments], const float
   for (int i = 0; i < kFragments * 4; ++i) fragments[i / 4][i % 4] *= factor[i % 4 / 2];
 }
 
-// After the first few tiles the row max seldom changes, so the warp usually skips the multiplies.
 template <int kFragments>
 __device__ inline void rescale_output(Fragment (&acc)[kFragments], const float (&rescale)[2]) {
   if (__ballot_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f)) scale_rows(acc, rescale);
@@ -95,33 +94,64 @@ __device__ inline float finish_row(const AttentionParams& p, const StreamK& sk,
   return factor;
 }
 
+// An online softmax with conditional rescaling: the row max moves only when a score passes it by
+// more than kMaxSlack. After a segment's first tile that is rare, so a tile seldom needs any
+// shuffle, or any multiplication of the output.
 struct OnlineSoftmax {
+  static constexpr float kMaxSlack = 8.0f;  // in base 2
+
   float row_max[2] = {-infinity(), -infinity()};
   float row_sum[2] = {};  // over this lane's columns only, until `finish`
 
-  // Replaces a tile's scores with unnormalised probabilities, and updates the row max and row sum.
-  // `rescale` gets the factor for the output accumulated so far. `scale` must be positive, because
-  // it is applied after the max is taken.
+  // A large call runs at the card's power limit, and products with zeros take less energy. So a
+  // padding row gets a max that turns all its probabilities to 0.
+  __device__ void silence_padding(const AttentionParams& p, const Segment& segment, int tile_row) {
+    for (int half = 0; half < 2; ++half) {
+      const int row = segment.first_row + tile_row + fragment_row(half);
+      if (row >= segment.request.nodes * p.group) row_max[half] = 1e30f;
+    }
+  }
+
+  // Returns whether any of the warp's row maxes has moved. `rescale` gets the factors for the
+  // output so far. `scale` must be positive, because it is applied after the max is taken.
   template <int kFragments>
-  __device__ void update(Fragment (&scores)[kFragments], float scale, float (&rescale)[2]) {
+  __device__ bool raise_max(const Fragment (&scores)[kFragments], float scale,
+                            float (&rescale)[2]) {
+    float lane_max[2];
+    bool moves = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float maxes[2] = {-infinity(), -infinity()}, sums[2] = {};  // two chains, for ILP
+      float maxes[2] = {scores[0][2 * half], scores[0][2 * half + 1]};  // two chains, for ILP
 #pragma unroll
-      for (int i = 0; i < 2 * kFragments; ++i)
+      for (int i = 2; i < 2 * kFragments; ++i)
         maxes[i % 2] = max(maxes[i % 2], scores[i / 2][2 * half + i % 2]);
-      const float new_max =
-          max(row_max[half], warp_max<kRowLanes>(max(maxes[0], maxes[1])) * scale);
-      const float shift = softmax_shift(new_max);
-      rescale[half] = new_max == row_max[half] ? 1.0f : fast_exp2(row_max[half] - shift);
-      row_max[half] = new_max;
+      lane_max[half] = max(maxes[0], maxes[1]) * scale;
+      moves |= lane_max[half] > row_max[half] + kMaxSlack;
+      rescale[half] = 1.0f;
+    }
+    if (!__ballot_sync(kAllLanes, moves)) return false;
 #pragma unroll
-      for (int i = 0; i < 2 * kFragments; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = fast_exp2(fmaf(score, scale, -shift));
-        sums[i % 2] += score;
+    for (int half = 0; half < 2; ++half) {
+      const float tile_max = warp_max<kRowLanes>(lane_max[half]);
+      if (tile_max > row_max[half] + kMaxSlack) {
+        rescale[half] = fast_exp2(row_max[half] - tile_max);
+        row_max[half] = tile_max;
       }
-      row_sum[half] = row_sum[half] * rescale[half] + (sums[0] + sums[1]);
+      row_sum[half] *= rescale[half];
+    }
+    return true;
+  }
+
+  // After `raise_max`, replaces the scores with unnormalised probabilities, and sums those.
+  template <int kFragments>
+  __device__ void exponentiate(Fragment (&scores)[kFragments], float scale) {
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int half = i % 2;
+      float* const pair = scores[i / 2] + 2 * half;
+      const float shift = softmax_shift(row_max[half]);
+      for (int j = 0; j < 2; ++j) pair[j] = fast_exp2(fmaf(pair[j], scale, -shift));
+      row_sum[half] += pair[0] + pair[1];
     }
   }
 

@@ -47,3 +47,8 @@ __device__ inline void cp_async_wait() {
 __device__ inline void named_barrier(int index, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(index), "r"(threads) : "memory");
 }
+
+// Counts towards that barrier without waiting. It must complete before this thread arrives again.
+__device__ inline void named_barrier_arrive(int index, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(index), "r"(threads) : "memory");
+}

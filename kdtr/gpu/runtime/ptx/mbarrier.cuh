@@ -22,6 +22,18 @@ __device__ inline void mbarrier_expect_tx(u32 mbarrier, int bytes) {
                : "memory");
 }
 
+// Whether the phase with this parity has completed.
+__device__ inline bool mbarrier_test(u32 mbarrier, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+      "selp.u32 %0, 1, 0, done; }"
+      : "=r"(done)
+      : "r"(mbarrier), "r"(parity)
+      : "memory");
+  return done;
+}
+
 // Blocks until the phase with this parity has completed.
 __device__ inline void mbarrier_wait(u32 mbarrier, u32 parity) {
   asm volatile(
