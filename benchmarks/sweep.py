@@ -24,7 +24,7 @@ from kdtr.files import json_bytes
 MLA = {"batch": 4, "nodes": 33, "heads": 8, "prefix": 8192}
 GQA = {"batch": 2, "nodes": 65, "prefix": 8192}
 COMMON = {
-    "nodes": (9, 17, 32, 33, 48, 64, 65, 96, 129, 257),
+    "nodes": (5, 9, 17, 24, 32, 33, 40, 48, 64, 65, 96, 129, 257),
     "prefix": (256, 1000, 3000, 8192, 20000),
     "page_size": (1, 16, 64),
     "ragged": (False, True),

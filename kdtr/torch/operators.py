@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,31 +89,30 @@ class _Operator:
             Call(engine_spec(self.spec, arguments), arguments)  # names the wrong shape or scalar
             raise
 
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=False))
+
     def fake(self, *values: Any) -> Any:
-        return _returned(self.allocate(dict(zip(self.names, values, strict=False))))
+        return _returned(self.allocate(self.named(values)).values())
 
     def cuda(self, *values: Any) -> Any:
         """A repeated call works out no sizes, and knows its new outputs by their addresses."""
-        arguments, call = dict(zip(self.names, values, strict=False)), (self, describe(values))
+        call = self, describe(values)
+        tensors: list[torch.Tensor] = []
         if (layouts := recall(call)) is None:
-            out = KeyedOutputs(self.allocate(arguments))
-            remember(call, {n: (tuple(t.shape), t.stride(), t.dtype) for n, t in out.items()})
-        else:
-            device = values[0].device if layouts else None
-            out = KeyedOutputs(
-                {
-                    name: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                    for name, (shape, strides, dtype) in layouts.items()
-                }
-            )
-        out.key = call, *map(torch.Tensor.data_ptr, out.values())
-        if not launch_again(out.key):
-            self.launcher(**arguments, out=out)
-        self._count_changes(arguments)
-        return _returned(out)
+            tensors += self.allocate(self.named(values)).values()
+            remember(call, [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in tensors])
+        for shape, strides, dtype, device in layouts or ():
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        if not launch_again(key := (call, *map(torch.Tensor.data_ptr, tensors))):
+            out = KeyedOutputs(zip((name for name, *_ in self.new), tensors, strict=True))
+            out.key = key
+            self.launcher(**self.named(values), out=out)
+        self._count_changes(values)
+        return _returned(tensors)
 
     def cpu(self, *values: Any) -> Any:
-        arguments = dict(zip(self.names, values, strict=False))
+        arguments = self.named(values)
         on_host = dict(arguments)
         for name in self.changed:  # numpy views, through which the reference changes the tensors
             value = arguments[name]
@@ -124,13 +123,13 @@ class _Operator:
         for name, tensor in out.items():
             array = to_numpy(name, tensor)
             array[...] = getattr(result, name).view(array.dtype)
-        self._count_changes(arguments)
-        return _returned(out)
+        self._count_changes(values)
+        return _returned(out.values())
 
-    def _count_changes(self, arguments: Arguments) -> None:
+    def _count_changes(self, values: Sequence[Any]) -> None:
         """Autograd finds out from a tensor's version that what it saved was overwritten."""
         for name in self.changed:
-            torch.autograd.graph.increment_version(arguments[name])
+            torch.autograd.graph.increment_version(values[self.names.index(name)])
 
 
 def _dtype(field: Field) -> torch.dtype | None:
@@ -140,8 +139,8 @@ def _dtype(field: Field) -> torch.dtype | None:
     return getattr(torch, "int32" if field.role is Role.MASK else field.type_names[0])
 
 
-def _returned(out: dict[str, torch.Tensor]) -> Any:
-    tensors = tuple(out.values())
+def _returned(outputs: Iterable[torch.Tensor]) -> Any:
+    tensors = tuple(outputs)
     return tensors if len(tensors) > 1 else tensors[0] if tensors else None
 
 

@@ -122,6 +122,27 @@ def test_units_that_are_dealt_out_whole_or_split_evenly(batch, prefix, step):
     check(golden(gqa(2, 2, 64), prefixes, 3, sinks=np.float32([1, 4])))
 
 
+@pytest.mark.hardware
+@pytest.mark.parametrize(("cache", "page_size"), [(None, 64), (None, 1), (E4M3, 64)])
+def test_a_cta_moves_on_between_mla_requests_of_one_to_five_tiles(cache, page_size):
+    prefixes = tuple(b * 37 % 300 for b in range(300))
+    check(golden(mla(2), prefixes, 3, cache=cache, page_size=page_size))
+
+
+@pytest.mark.parametrize("heads", [gqa(2, 1, 64), slow(mla(2))])
+@pytest.mark.parametrize("dtype", [BF16, slow(F16)])
+@pytest.mark.parametrize("rise", [3.0, 7.9, 8.1, 40.0])
+def test_scores_that_rise_by_less_and_more_than_the_row_max_may_lag(heads, dtype, rise):
+    """`rise` is for each 128 keys, in base 2. The batch is large enough that little is split."""
+    inputs = golden(heads, (1000,) * max(device_properties(0).sm_count // 4, 1), 2, dtype).inputs
+    keys = inputs["kv_cache" if heads.v_dim else "k_cache"]
+    for table in inputs["page_table"]:
+        for position, page in enumerate(table[: 1000 // 64]):
+            keys[page, ..., -1] = rise * (position // 2)
+    inputs["q"][..., -1] = np.log(2) / inputs["scale"]
+    check(OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"].golden("", "", inputs))
+
+
 def test_q_rope_gives_the_same_bits(cupy):
     expected = golden(mla(3), (200, 5), (5, 3))
     arguments = upload(expected.inputs)

@@ -9,6 +9,7 @@ from model_extra import require_packages
 from kdtr import InputError
 from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
+from kdtr.gpu.runtime.plan import Plan
 
 require_packages()
 
@@ -71,6 +72,30 @@ def test_it_traces_whole_and_gives_the_goldens(op, device):
     backend = "inductor" if device == "cuda" else "aot_eager"  # the CPU's needs a C++ compiler run
     compiled = torch.compile(lambda given: function(**given), fullgraph=True, backend=backend)
     assert_right(expected, compiled(tensors(expected.inputs, device)))
+
+
+@NO_GPU
+@pytest.mark.parametrize("op", OPS)
+def test_a_repeated_call_is_not_planned_again(op, monkeypatch):
+    expected, function = golden(f"{op}/default"), getattr(kdtr.torch, op)
+    arguments, fresh = (tensors(expected.inputs, "cuda") for _ in range(2))
+    for _ in range(3):  # until the allocator repeats its addresses
+        for output in vars(function(**arguments)).values():
+            output.view(torch.uint8).fill_(0x7F)
+        del output
+    if op in IN_PLACE:
+        arguments[IN_PLACE[op]].copy_(fresh[IN_PLACE[op]])
+    monkeypatch.setattr(Plan, "__init__", lambda *_: pytest.fail("the call was planned"))
+    assert_right(expected, function(**arguments))
+
+
+@NO_GPU
+def test_results_that_are_kept_stay_as_they_were():
+    logits, kept = torch.empty(2, 3, 50, device="cuda"), []
+    for _ in range(4):
+        kept.append((kdtr.torch.draft_topk(logits.normal_(), 5), logits.topk(5).indices))
+    for found, wanted in kept:
+        assert torch.equal(found.top_token_ids.long(), wanted)
 
 
 @pytest.mark.parametrize("op", IN_PLACE)

@@ -24,9 +24,9 @@ REGISTERS = {
 NARROW_ROWS, NARROW_REGISTERS, REGISTERS_BESIDE_NARROW, NARROW_BYTES = 8, 56, (56, 200, 4), 2176
 MOST_STAGES = 8
 MLA_SHARED_QUERY_CHANNELS = 80
-# Microseconds on an H100: for a tile of keys, by the tile's rows, and for each
-# consumer's share of the epilogue and the merge, with values of 128.
-TILE_TIMES, CONSUMER_TIME = {64: 1.4, 128: 2.0, 136: 2.36, 192: 2.75}, 1.3
+# By a tile's rows: the microseconds for a tile of keys, and for the prologue, epilogue and merge
+# with values of 128. They are fitted to choose the tiling that is quickest on an H100.
+TILE_TIMES = {64: (1.1, 3.0), 128: (1.9, 4.0), 136: (2.0, 6.0), 192: (2.8, 5.0)}
 
 
 class _Pipeline(NamedTuple):
@@ -74,8 +74,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
     )
-    split_time = CONSUMER_TIME * pipeline.consumers * max(heads.value_size // 128, 1)
-    times = TILE_TIMES[rows], split_time
+    time, split_time = TILE_TIMES[rows]
+    times = time, split_time * max(heads.value_size // 128, 1)
     shared_bytes = own_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, rows, pipeline.keys, sm_count, *times)

@@ -6,13 +6,14 @@
 
 extern "C" __global__ void logits_pick_scan(const Logits logits, const Sampling sampling,
                                             SoftmaxStats* __restrict__ span_stats) {
+  const u32 warp = grid_warp();
+  const MaskedRow row(logits, sampling, scanned_row(logits));
+  if (is_spare(logits, row)) return;
   pdl_wait();
   pdl_launch_dependents();
-  const u32 warp = grid_warp(), row = warp / logits.spans;
-  if (row >= logits.total_rows) return;
-  const PickMode mode(logits, sampling, row);
+  const PickMode mode(logits, sampling, scanned_row(logits));
   if (!mode.real) return;
 
-  const SoftmaxStats stats = scan_span(MaskedRow(logits, sampling, row), mode, warp % logits.spans);
+  const SoftmaxStats stats = scan_span(row, mode, warp % logits.spans);
   if (lane_index() == 0) span_stats[warp] = stats;
 }

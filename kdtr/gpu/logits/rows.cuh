@@ -126,6 +126,17 @@ __device__ inline u32 grid_warp() {
   return blockIdx.x * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
 }
 
+// The row that this warp of a scan kernel reads. Spare warps at the grid's end get the last.
+__device__ inline int scanned_row(const Logits& logits) {
+  return min(grid_warp() / logits.spans, u32(logits.total_rows - 1));
+}
+
+// The test of the row's address never holds. It makes the compiler work the address out before
+// `pdl_wait`, while the previous kernel still runs.
+__device__ inline bool is_spare(const Logits& logits, const LogitRow& row) {
+  return grid_warp() / logits.spans >= logits.total_rows || !row.data;
+}
+
 // Reduces the spans' statistics to the row max and row sum. Called by a whole warp.
 __device__ inline SoftmaxStats combine(const SoftmaxStats* spans, int count, float scale) {
   float max_logit = -infinity(), exp_sum = 0.0f;

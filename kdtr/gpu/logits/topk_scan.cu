@@ -8,12 +8,13 @@ extern "C" __global__ void logits_topk_scan(const Logits logits,
                                             SoftmaxStats* __restrict__ span_stats,
                                             float* __restrict__ group_maxima) {
   constexpr int kGroupLanes = kGroupSize / kRunSize, kRunGroups = kWarpSize / kGroupLanes;
-  const u32 warp = grid_warp(), row = warp / logits.spans;
+  const u32 warp = grid_warp();
+  const LogitRow row(logits, scanned_row(logits));
+  if (is_spare(logits, row)) return;
   pdl_wait();
   pdl_launch_dependents();
-  if (row >= logits.total_rows) return;
 
-  const Span span(LogitRow(logits, row), warp % logits.spans);
+  const Span span(row, warp % logits.spans);
   const int lane = lane_index();
   float* maxima = group_maxima + i64(warp) * (kSpanSize / kGroupSize) + lane / kGroupLanes;
 #pragma unroll
