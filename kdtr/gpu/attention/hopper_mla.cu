@@ -22,16 +22,16 @@ constexpr int kLastPanel = kTileBytes - kPanelBytes;
 
 struct SharedStorage {
   Mbarriers<STAGES> full, float8_full;
+  Mbarriers<1> factors_ready;  // `rescale`, or at a segment's end the inverse row sums
   float rescale[TILE_ROWS];
 };
 
 // All warps meet here after each Q K^T. The P V warps then take the tile before it: issued any
-// earlier, P V would compete with Q K^T, and leave the tensor cores idle during the softmax.
+// earlier, P V would compete with Q K^T, and leave the tensor cores idle during the softmax. They
+// have read its row factors by then, so the next ones may be written.
 constexpr NamedBarrier<3> kHandOver{1};
-// The P V warps have read the row factors, so the next ones may be written.
-constexpr NamedBarrier<3> kFactorsRead{2};
-constexpr NamedBarrier<1> kQkWarps{3};
-constexpr NamedBarrier<2> kPvWarps{4};
+constexpr NamedBarrier<1> kQkWarps{2};
+constexpr NamedBarrier<2> kPvWarps{3};
 
 // Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. Q's
 // last panel stays in shared memory, and so does the step before it, unswizzled, as two columns of
@@ -100,7 +100,7 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
     cp_async_wait_all();
     __syncwarp();
     load_queries(state.tile(), tile_row, queries);
-    kFactorsRead.sync();
+    kHandOver.sync();  // the previous segment's row sums have been read
     stash_last_queries(state.advance().tile());
     fence_proxy_async();
     kQkWarps.sync();
@@ -116,15 +116,15 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       keys_ready = shared.full.test(state.next());
       write_probs(scores, state.advance().tile(), tile_row);
-      kFactorsRead.sync();
       write_rows(rescale, shared.rescale + tile_row);
+      shared.factors_ready.arrive({});
     }
     fence_proxy_async();
     kHandOver.sync();
     float factor[2];
     softmax.finish(p, sk, segment, tile_row, factor);
     write_rows(factor, inverse_row_sums() + tile_row);
-    kHandOver.sync();
+    shared.factors_ready.arrive({});
   });
 }
 
@@ -147,7 +147,10 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   const int channel = warp / kWarpgroupWarps * kWarpgroupChannels;
   const TileLoader loader{p, maps, kFloat8 ? shared.float8_full : shared.full, warp};
   PipeState state;
+  u32 factors_phase = 0;
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
+    shared.factors_ready.wait({0, factors_phase});
+    factors_phase ^= 1;
     for (int half = 0; half < 2; ++half) values[half] = rows[tile_row + fragment_row(half)];
   };
 
@@ -164,7 +167,6 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
 
     const int begin = segment.begin;
     int pages[STAGES];
-    kFactorsRead.arrive();
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) pages[i] = loader.page(request, begin + i * TILE_KEYS);
     // The queries' stage needs no mbarrier, but the phases must keep in step.
@@ -176,7 +178,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
       load_keys(ahead.advance(), pages[i], begin + i * TILE_KEYS);
     widen(state, begin);
     kHandOver.sync();
-    kFactorsRead.arrive();
+    kHandOver.sync();  // after the first Q K^T, the queries' stage is free
     load_keys(ahead, pages[STAGES - 1], begin + (STAGES - 1) * TILE_KEYS);
     widen(state.next(), begin + TILE_KEYS);
 
@@ -184,10 +186,9 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     float factor[2];
     for (int key = begin; key < end; key += TILE_KEYS) {
       const int next_key = key + STAGES * TILE_KEYS, page = loader.page(request, next_key);
-      kHandOver.sync();
       read_rows(shared.rescale, factor);
       rescale_output(acc, factor);
-      if (key + TILE_KEYS < end) kFactorsRead.arrive();
+      kHandOver.sync();
       issue_pv(state.tile(), channel, acc);
       widen(state.next().next(), key + 2 * TILE_KEYS);
       wgmma_wait<0>();
@@ -195,7 +196,6 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
       kPvWarps.sync();
       load_keys(state.advance(), page, next_key);
     }
-    kHandOver.sync();
     read_rows(inverse_row_sums(), factor);
     store_rows(p, sk, segment, tile_row, channel, acc, factor);
   });
@@ -205,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.full.init(2), shared.float8_full.init(2);
+  shared.full.init(2), shared.float8_full.init(2), shared.factors_ready.init(1);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();
