@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -98,12 +99,13 @@ class _Operator:
     def cuda(self, *values: Any) -> Any:
         """A repeated call works out no sizes, and knows its new outputs by their addresses."""
         call = self, describe(values)
-        tensors: list[torch.Tensor] = []
         if (layouts := recall(call)) is None:
-            tensors += self.allocate(self.named(values)).values()
-            remember(call, [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in tensors])
-        for shape, strides, dtype, device in layouts or ():
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            tensors = list(self.allocate(self.named(values)).values())
+            remember(call, [(tuple(t.shape), t.stride(), t.dtype) for t in tensors])
+        else:
+            # torch's compiler allocates with this, in half the time that torch.empty takes.
+            with torch.cuda.device(values[0].get_device() if layouts else -1):
+                tensors = list(starmap(torch._C._dynamo.guards._empty_strided_cuda, layouts))
         if not launch_again(key := (call, *map(torch.Tensor.data_ptr, tensors))):
             out = KeyedOutputs(zip((name for name, *_ in self.new), tensors, strict=True))
             out.key = key

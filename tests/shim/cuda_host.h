@@ -247,6 +247,7 @@ inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
 inline void atomicMin(unsigned* at, unsigned value) { *at = min(*at, value); }
+inline void atomicMax(int* at, int value) { *at = max(*at, value); }
 inline void atomicMax(unsigned* at, unsigned value) { *at = max(*at, value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return host::bit_cast<float>(bits); }

@@ -27,6 +27,7 @@ MLA_SHARED_QUERY_CHANNELS = 80
 # By a tile's rows: the microseconds for a tile of keys, and for the prologue, epilogue and merge
 # with values of 128. They are fitted to choose the tiling that is quickest on an H100.
 TILE_TIMES = {64: (1.1, 3.0), 128: (1.9, 4.0), 136: (2.0, 6.0), 192: (2.8, 5.0)}
+LONE_WIDENER_FACTOR = 1.15  # three consumers wait for the one producer that widens a float8 cache
 
 
 class _Pipeline(NamedTuple):
@@ -50,8 +51,9 @@ def _pipelines(key_size: int, value_size: int, float8: bool) -> list[_Pipeline]:
 
 
 def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
+    float8 = heads.cache_dtype != heads.dtype
     # One producer keeps up with one consumer, and three consumers leave no registers for a second.
-    producers = 2 if heads.cache_dtype != heads.dtype and pipeline.consumers == 2 else 1
+    producers = 2 if float8 and pipeline.consumers == 2 else 1
     producer_registers, consumer_registers, widen_batch = (
         REGISTERS_BESIDE_NARROW if pipeline.narrow else REGISTERS[producers, pipeline.consumers]
     )
@@ -75,6 +77,7 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         OVERLAP=int(pipeline.overlap),
     )
     time, split_time = TILE_TIMES[rows]
+    time *= LONE_WIDENER_FACTOR if float8 and pipeline.consumers == 3 else 1
     times = time, split_time * max(heads.value_size // 128, 1)
     shared_bytes = own_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)

@@ -252,6 +252,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   const int warp = kWarps - 1 - warp_index();
   const bool has_channels = CHANNEL_WARPS == kWarps || warp < CHANNEL_WARPS;
   const int channel = (blockIdx.y * CHANNEL_WARPS + warp % CHANNEL_WARPS) * 16 + 2 * lane_row();
+  if (key_head < 0) return;  // never, but it makes the compiler do the divisions before the wait
   pdl_wait();
   pdl_launch_dependents();
 

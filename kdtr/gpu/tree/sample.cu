@@ -39,11 +39,11 @@ __device__ inline int claim_node(Ints tokens, Ints next_token, Ints next_sibling
     int child = memory.step[i];
     if (memory.picks[i] >= 0) {
       memory.step[i] = child = find_child(memory.siblings, count, child, memory.picks[i]);
-      if (child >= 0) memory.parent[child] = i;
+      if (child >= 0) atomicMax(&memory.parent[child], i);
       continue;
     }
     for (int visited = 0; visited < count && in_range(child, count); ++visited) {
-      memory.parent[child] = i;
+      atomicMax(&memory.parent[child], i);  // illegal links may give it several
       child = memory.siblings[child].next;
     }
   }
