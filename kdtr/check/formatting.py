@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kdtr.check.runner import Result
-from kdtr.fixtures.verdict import percent
+from kdtr.fixtures.verdict import Grade, percent
 
 
 def printable(text: str) -> str:
@@ -27,6 +27,8 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
         f"diagnosis: {each}" for each in (result.diagnoses if diagnoses is None else diagnoses)
     ]
     if result.replay:
+        if result.grade in (Grade.OPTIMAL, Grade.VALID):
+            lines.append(f"fails: {result.grade} is a usable answer, but this run asks for better")
         # The bug that a case was written to hunt says nothing of why this port fails it.
         if holds := result.about.partition("Hunts ")[0].strip():
             lines.append(f"the case holds: {holds}")

@@ -52,6 +52,8 @@ def test_a_valid_tree_shows_its_loss_and_passes_only_if_that_is_enough(cli, suit
     loss = report()["cases"][-1]["mass_lost"]
     assert 0 < loss == report()["mass_lost"] < 1
     assert failed.startswith("valid tree_build/three")
+    assert "fails: valid is a usable answer, but this run asks for better" in failed
+    assert "fails:" not in cli(*CHECK, "--require", "valid", "-v").output
     for output in failed, passed:
         assert f"mass lost: up to {100 * loss:.3g}%, in three" in output
         assert output.count("diagnosis: stops early") == 1
