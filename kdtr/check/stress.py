@@ -30,6 +30,7 @@ _MOST_REMEMBERED_BYTES = 1 << 18  # of an example that is kept, in case a later 
 class Finding:
     result: Result
     goldens: list[Golden]  # the failure comes last, after any case that it needs
+    returned: Arrays | None  # the target's answer to those inputs, unless a later call failed
 
 
 class _Mismatch(Exception):
@@ -95,7 +96,8 @@ class Stress:
         # A folder's cases run in the order of their file names, in which this one comes first.
         before = [replace(failure.earlier, name=f"{name}-earlier")] if failure.earlier else []
         result = replace(result, case=name, after=tuple(each.id for each in before))
-        return Finding(result, [*before, replace(golden, name=name)])
+        returned = failure.first.outputs if self.examiner.fails(failure.first.result) else None
+        return Finding(result, [*before, replace(golden, name=name)], returned)
 
 
 @dataclass

@@ -67,6 +67,6 @@ def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: 
                         write_goldens(folder, found.goldens)
                     finally:
                         say(describe_result(result, explanations([result])), "red")
-                        say(describe_golden(found.goldens[-1]))
+                        say(describe_golden(found.goldens[-1], found.returned))
             for text in describe_ops(report, [op.name], "example"):
                 say(text)

@@ -17,10 +17,11 @@ _LINE_WIDTH = 96
 _INDENT = "    "
 
 
-def describe_golden(golden: Golden) -> str:
-    """A case's inputs and expected outputs. Every number that is shown reads back exactly."""
+def describe_golden(golden: Golden, returned: Arrays | None = None) -> str:
+    """A case, and any answer to it. Every number that is shown reads back exactly."""
+    parts = {"inputs:": golden.inputs, "expected:": golden.outputs, "returned:": returned}
     return "\n".join(
-        ["inputs:", *_described(golden.inputs), "expected:", *_described(golden.outputs)]
+        line for title, arrays in parts.items() if arrays for line in (title, *_described(arrays))
     )
 
 

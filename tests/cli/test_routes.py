@@ -57,7 +57,13 @@ def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):
     assert "printed: why" in output
     assert "top_log_probs" in output
     (saved,) = Path("kdtr-failures").rglob("*.kdtr")
-    assert kdtr.load(saved)["in/top_log_probs"].size <= 4
+    case = kdtr.load(saved)
+    assert case["in/top_log_probs"].size <= 4
+    expected, returned = output.split("expected:")[1].split("returned:")
+    tokens = case["out/tokens"].tolist()
+    flipped = [[root ^ 1, *drafts] for root, *drafts in tokens]
+    assert re.search("tokens: .* = (.*)", expected)[1] == str(tokens)
+    assert re.search("tokens: .* = (.*)", returned)[1] == str(flipped)
     assert_replays(output, tmp_path)
 
 
