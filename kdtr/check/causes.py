@@ -10,11 +10,12 @@ from kdtr.fixtures.verdict import Grade
 CONVINCING_SHARE = 1 / 4  # of the cases with one symptom, for a diagnosis to fit
 _CONVINCING_COUNT = 3  # or this many of them
 _MOST_DIAGNOSES = 3
+_SLIGHT_SHARE = 1 / 10  # of the most probability mass that a group's cases lose
 
 
 @dataclass(frozen=True)
 class Group:
-    results: list[Result]  # the worst grade first, and then the smallest
+    results: list[Result]  # the one that shows the bug best comes first
     diagnoses: dict[str, int]  # with the number of results that each fits
 
 
@@ -48,14 +49,15 @@ def group_by_cause(results: Sequence[Result]) -> list[Group]:
             explained = [each for each in members if diagnosis in each.diagnoses]
             by_bug.setdefault((diagnosis, members[0].needs), []).extend(explained)
             members = [each for each in members if diagnosis not in each.diagnoses]
-    groups = [
-        Group(
-            sorted(members, key=lambda r: (-r.grade.rank, r.size)), explanations(members, results)
-        )
-        for members in by_bug.values()
-    ]
+    groups = [Group(_plainest_first(each), explanations(each, results)) for each in by_bug.values()]
     # What an engine would meet comes first.
     return sorted(groups, key=lambda group: (group.results[0].unusual, -len(group.results)))
+
+
+def _plainest_first(results: list[Result]) -> list[Result]:
+    """By grade and size. A slight loss comes late, or it would make a gross bug look like a nit."""
+    slight = _SLIGHT_SHARE * max(result.mass_lost or 0 for result in results)
+    return sorted(results, key=lambda r: (-r.grade.rank, (r.mass_lost or 0) < slight, r.size))
 
 
 def _tally(results: Iterable[Result]) -> Counter[str]:

@@ -38,3 +38,14 @@ def test_a_group_leads_with_its_worst_grade():
     mild = replace(failure("mild", "inexact", "x", size=1), grade=Grade.VALID)
     (group,) = group_by_cause([mild, failure("plain", "off", "x", size=2)])
     assert [each.case for each in group.results] == ["plain", "mild"]
+
+
+def test_a_group_leads_with_the_smallest_case_that_loses_much():
+    losses = {"nit": 1e-9, "small": 0.2, "worst": 0.9}
+    (group,) = group_by_cause(
+        [
+            replace(failure(name, "loss", size=size), grade=Grade.VALID, mass_lost=loss)
+            for size, (name, loss) in enumerate(losses.items())
+        ]
+    )
+    assert [each.case for each in group.results] == ["small", "worst", "nit"]
