@@ -28,6 +28,12 @@ def draft(budget=3, **optional):
     }
 
 
+def realistic_draft(budget=3, **optional):
+    """The same, lowered so that no row's probabilities sum to more than 1."""
+    inputs = draft(budget, **optional)
+    return inputs | {"top_log_probs": inputs["top_log_probs"] - 1}
+
+
 def build_golden(name="small", budget=3, **optional):
     return OPS["tree_build"].golden(name, "A tiny table.", draft(budget, **optional))
 

@@ -35,7 +35,7 @@ _LIMITS = {
 _CONV_LIMITS = _LIMITS | {
     "C": Limit(1, meaning="the channel count"),
     "T": Limit(2, MAX_TAPS, meaning="the tap count"),
-    "history": Limit(1, MAX_TAPS - 1, meaning="the length of the"),
+    "history": Limit(1, MAX_TAPS - 1, meaning="the length of conv_state's"),
 }
 _DELTA_LIMITS = _LIMITS | {
     "H": Limit(1, meaning="the key head count"),

@@ -131,6 +131,8 @@ def test_prefix_is_optional_and_a_scalar_may_have_an_axis():
         ({"x": np.zeros(1)}, ["budget=1"], "needs top_log_probs, top_token_ids, root_token: "),
         (draft() | {"in/budget": np.array(1)}, [], "both budget and in/budget"),
         (draft(root_token=[1, 2, 3]), [], r"root_token has shape \[3\], but should be \[B=2\]"),
+        (draft(root_token=[1, 2, 3]), [], r"; top_log_probs \[2, 2, 2\] is read as \[B, D, K\]$"),
+        (draft(root_token=5), [], "to use it for every request, pass --set root_token=5$"),
         (draft(), ["budget"], "NAME=VALUE"),
         (draft(), ["bugdet=1"], "no such argument"),
         (draft(), ["budget=many"], "neither a number"),

@@ -4,7 +4,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from small_suite import build_golden, draft
+from small_suite import build_golden, draft, realistic_draft
 
 import kdtr
 from kdtr import formats
@@ -105,9 +105,9 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
 
 def test_a_second_file_with_the_same_stem(cli):
     own = ("gen", "out", "--op", "tree_build", "--from", "mine.npz")
-    np.savez("mine.npz", **draft())
+    np.savez("mine.npz", **realistic_draft())
     assert cli(*own).stderr == cli(*own).stderr == ""
-    np.savez("mine.npz", **draft(budget=1))
+    np.savez("mine.npz", **realistic_draft(budget=1))
     assert cli(*own, "--name", "second.try").stderr == ""
     budgets = {each.name: each.golden().inputs["budget"] for each in find_bundles(Path("out"))}
     assert budgets == {"mine": 3, "second.try": 1}

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from small_suite import build_golden, draft
+from small_suite import build_golden, draft, realistic_draft
 
 import kdtr
 from kdtr import FormatError, formats
@@ -68,6 +68,23 @@ def test_bits_are_not_read_as_numbers(gen, name, true_type, bits):
     assert "array.view(ml_dtypes.bfloat16)" in line
 
 
+def test_inputs_that_no_engine_sends_get_a_note(gen):
+    np.savez("right.npz", **realistic_draft())
+    np.savez("probs.npz", **draft() | {"top_log_probs": np.exp(draft()["top_log_probs"])})
+    assert not gen("tree_build", "right.npz")[1]
+    notes = gen("tree_build", "probs.npz")[1]
+    assert "unusual, so check them: rows whose probabilities sum to more than 1" in notes
+
+
+def test_an_additive_mask_is_refused_with_the_remedy(gen):
+    mask = np.float32([[[0, -np.inf], [0, 0]]])
+    entries = attention() | {"q": np.ones((1, 2, 1, 2), ml_dtypes.bfloat16), "prefix_len": [0]}
+    np.savez("x.npz", **entries | {"visibility": mask})
+    assert "save `mask == 0`" in gen("verify_attn_mla", "x.npz", status=2)
+    np.savez("x.npz", **entries | {"visibility": mask == 0})
+    assert gen("verify_attn_mla", "x.npz")[0].inputs["visibility"].tolist() == [[[1], [3]]]
+
+
 def test_small_integers_are_still_numbers(gen):
     np.savez("x.npz", logits=np.int16([[[1, 3, -2]]]))
     golden, notes = gen("target_pick", "x.npz")
@@ -100,14 +117,14 @@ def test_a_python_float_is_rounded_but_not_to_infinity(gen):
 
 
 def test_null_and_none_stand_for_no_argument(gen):
-    lists = {name: array.tolist() for name, array in draft().items()}
+    lists = {name: array.tolist() for name, array in realistic_draft().items()}
     Path("a.json").write_text(json.dumps(lists | {"min_score": None}))
-    np.savez("b.npz", **draft(min_score=None))
-    np.savez("c.npz", **draft(min_score=-0.5))
+    np.savez("b.npz", **realistic_draft(min_score=None))
+    np.savez("c.npz", **realistic_draft(min_score=-0.5))
     for arguments in ["a.json"], ["b.npz"], ["c.npz", "--set", "min_score=null"]:
         golden, notes = gen("tree_build", *arguments)
-        assert (encode(golden.inputs), notes) == (encode(draft()), "")
-    assert formats.read("a.json").keys() == draft().keys()
+        assert (encode(golden.inputs), notes) == (encode(realistic_draft()), "")
+    assert formats.read("a.json").keys() == realistic_draft().keys()
     Path("a.json").write_text(json.dumps(lists | {"budget": None}))
     assert "needs budget: add an entry that is not null" in gen("tree_build", "a.json", status=2)
 
@@ -126,9 +143,10 @@ def test_a_folder_of_npy_files(gen, cli):
 
 @pytest.mark.parametrize("prefix", ["run/step0/", "step0/in/", "layer0.", "draft_"])
 def test_the_only_prefix_with_the_arguments_is_found(gen, prefix):
-    np.savez("x.npz", **{prefix + name: a for name, a in draft().items()}, **{"old/budget": 1})
+    entries = {prefix + name: array for name, array in realistic_draft().items()}
+    np.savez("x.npz", **entries, **{"old/budget": 1})
     golden, notes = gen("tree_build", "x.npz")
-    assert encode(golden.inputs) == encode(draft())
+    assert encode(golden.inputs) == encode(realistic_draft())
     assert notes == f"note: read the entries under {prefix.removesuffix('in/')}\n"
 
 
