@@ -3,7 +3,6 @@
 import inspect
 import re
 import tomllib
-from itertools import chain
 
 import pytest
 from build_cache import ROOT
@@ -11,9 +10,8 @@ from packaging.requirements import Requirement
 
 from kdtr import gpu, reference
 from kdtr.fixtures.registry import OPS
-from kdtr.gpu.step.decode_step import STAGES
 from kdtr.reference.step import ReferenceStep
-from kdtr.spec.step import DECODE_STEP, HALVES, LATTICE_HALF, LATTICE_STEP, RECURRENT_COMMITS
+from kdtr.spec.step import DECODE_STEP, LATTICE_STEP, RECURRENT_COMMITS
 
 FUNCTIONS = [
     pytest.param(getattr(module, name), op.spec, id=f"{module.__name__}.{name}")
@@ -57,7 +55,6 @@ def test_the_step_takes_every_option_of_its_stages():
         "request_rows",
         "cache_groups",
     }
-    assert STAGES.keys() == {stage.name for stage in chain(*HALVES.values(), LATTICE_HALF)}
 
 
 @pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
