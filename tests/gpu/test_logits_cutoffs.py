@@ -41,6 +41,21 @@ def test_every_path_of_the_search(dtype, size):
     assert_exact(OPS["target_pick"].golden("", "", inputs), run("target_pick", inputs))
 
 
+def striped(offset):
+    """Rows of 66,000 are sampled in the first half of every 512 tokens, which this misleads."""
+    return lambda rng, size, dtype: rows.bell(rng, size, dtype) + offset * (np.r_[:size] & 256 > 0)
+
+
+@TYPES
+def test_top_p_is_right_whether_or_not_its_sample_misleads(dtype):
+    fills = rows.bell, rows.heavy_tailed, rows.coarse, *map(striped, (0.3, -0.3, 40, -40))
+    settings = {"temperature": (1, 1, 2), "top_p": (0.95, 0.5, 0.99), "min_p": (0, 0, 0.05)}
+    ways = draws.anywhere, draws.boundary
+    params = PickParams((3, len(fills), 66_000), fills, draws=ways, dtype=dtype, **settings)
+    inputs = params.inputs(Rng(0))
+    assert_exact(OPS["target_pick"].golden("", "", inputs), run("target_pick", inputs))
+
+
 def test_masked_rows_at_every_alignment_among_loud_neighbours(cupy):
     inputs = filtered_inputs(1099, ml_dtypes.bfloat16, masks=(masks.half, masks.whole_words))
     wide = np.pad(inputs["logits"], ((0, 0), (1, 0), (3, 5)), constant_values=99)
