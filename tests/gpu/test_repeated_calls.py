@@ -60,6 +60,35 @@ def test_other_arrays_at_the_same_address_are_read_as_they_are(logits, plans):
     assert len(plans) == 6
 
 
+@pytest.mark.hardware
+def test_every_tensor_of_a_list_is_checked_again(torch, plans):
+    with torch.device("cuda"):
+        layers = [torch.arange(16.0).view(1, 4, 4).clone() for _ in range(3)]
+        table, prefix_len = torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+        path, commit_len = torch.tensor([[0, 2]]), torch.tensor([2])
+
+    def compact():
+        gpu.kv_compact(layers, table, prefix_len, path, commit_len, out={"cache": layers})
+
+    whole = layers[-1].view(4, 4)
+    compact()
+    layers[0] = layers[0].view(1, 4, 4)  # another object, but the same tensor
+    compact()
+    assert len(plans) == 1
+
+    whole.copy_(torch.arange(16).view(4, 4))
+    layers[-1].as_strided_((1, 4, 2), (16, 4, 1))
+    compact()
+    assert whole[1].tolist() == [8, 9, 6, 7]
+    layers[-1] = layers[-1].view(torch.float16)[..., :2]
+    whole.copy_(torch.arange(16).view(4, 4))
+    compact()
+    assert whole[1].tolist() == [8, 5, 6, 7]
+    layers[-1] = layers[-1][:, :3]
+    with pytest.raises(InputError, match="has shape"):
+        compact()
+
+
 def test_a_repeated_call_is_still_checked(logits):
     out = gpu.draft_topk(logits, 1)
     gpu.draft_topk(logits, 1, out=out)

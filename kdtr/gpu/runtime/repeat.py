@@ -8,8 +8,9 @@ keeps none of the caller's arrays alive.
 
 import dataclasses
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,8 +61,25 @@ def _key_of(kind: Any) -> Callable[[Any], object]:
     if issubclass(kind, load_cupy().ndarray):
         return lambda a: (a.data.ptr, a.shape, a.strides, a.dtype, a.data.device_id)
     if issubclass(kind, list | tuple):
-        return describe
+        return _key_of_layers
     return _no_key
+
+
+def _key_of_layers(layers: Sequence[Any]) -> object:
+    """Describing dozens of tensors would take most of a call's time, so it is done once.
+
+    The guards of torch's compiler then confirm their types, shapes, strides and devices, in C++.
+    """
+    if not (layers and is_torch_type(type(layers[0]), "Tensor")):
+        return describe(layers)
+    torch = sys.modules["torch"]
+    addresses = tuple(map(torch.Tensor.data_ptr, layers))
+    guards, key = recall(addresses) or (None, None)
+    if guards is None or not guards.check(*layers):
+        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        key = repr(describe(layers))  # a string keeps its hash
+        remember(addresses, (torch._C._dynamo.guards.TensorGuards(*layers, **static), key))
+    return key
 
 
 def recall(key: object) -> Any:
@@ -106,9 +124,12 @@ def run_op(
     key = out.key if type(out) is KeyedOutputs else None
     buffers = out if type(out) is dict else vars(out) if dataclasses.is_dataclass(out) else None
     if buffers is not None:
+        # A pool that is changed in place is an argument too, and is described as that.
+        own = [name for name, buffer in buffers.items() if buffer is not values.get(name)]
         try:
-            key = spec, type(out), *buffers, describe(values.values()), describe(buffers.values())
-        except (TypeError, RuntimeError):  # planning will say what is wrong, if anything is
+            described = describe(values.values()), describe(map(buffers.get, own))
+            key = spec, type(out), *buffers, *own, described
+        except (TypeError, RuntimeError, AttributeError):  # planning says if anything is wrong
             key = None
         if known := launch_again(key, given_stream):
             return result_type(*[values.get(name, buffers.get(name)) for name in known.outputs])
