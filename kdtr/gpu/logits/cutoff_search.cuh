@@ -31,6 +31,7 @@ struct FilterMemory {
   SoftmaxStats row;
   int listed;       // if it exceeds kListSize, the list is not usable
   u32 mass_above;   // the sum of `span_mass` when the list was made
+  u32 mass_listed;  // of the list
   int chosen_bin;   // kBins if the histogram falls short
   u32 rest_wanted;  // from the chosen bin
 };
@@ -198,7 +199,7 @@ struct CutoffSearch {
   __device__ void gather(float low, float high) const {
     __syncthreads();
     for (int i = threadIdx.x; i < spans; i += blockDim.x) memory.span_mass[i] = 0;
-    if (threadIdx.x == 0) memory.listed = 0, memory.mass_above = 0;
+    if (threadIdx.x == 0) memory.listed = 0, memory.mass_above = memory.mass_listed = 0;
     __syncthreads();
     // Backwards, since the end of the row is the likeliest to be in the L2 cache still.
     each_span(low, true, [&](int index, int first, const auto& runs) {
@@ -221,8 +222,11 @@ struct CutoffSearch {
       }
     });
     __syncthreads();
+    u32 mine = 0;
     for (int i = threadIdx.x; list_fits() && i < memory.listed; i += blockDim.x)
-      memory.list.logits[i] = row.LogitRow::at(memory.list.tokens[i]);
+      mine += mass(memory.list.logits[i] = row.LogitRow::at(memory.list.tokens[i]));
+    if (const u32 sum = warp_sum(mine); lane_index() == 0 && sum)
+      atomicAdd(&memory.mass_listed, sum);
     __syncthreads();
   }
 

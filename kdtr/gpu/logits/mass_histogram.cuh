@@ -105,11 +105,7 @@ struct MassHistogram : CutoffSearch {
     guess(from, to, of_row);
     gather(from, to);
     if (!list_fits() || memory.mass_above >= of_row.amount) return false;
-    of_row.amount -= memory.mass_above;
-    const auto add_listed = [&](auto add) {
-      list()([&](float logit) { add(lane_index(), mass(logit)); });
-    };
-    if (from > low && choose_bin<false>(of_row, add_listed) == kBins) return false;
+    if (from > low && memory.mass_above + memory.mass_listed < of_row.amount) return false;
     low = from, high = to;
     return true;
   }

@@ -61,12 +61,6 @@ struct History {
     if (is_packed(shape)) transpose<WIDTH, kHistory>(rows, rows);
   }
 
-  __device__ void store(T* to, const ConvShape& shape) {
-    if (is_packed(shape)) transpose<kHistory, WIDTH>(rows, rows);
-#pragma unroll
-    for (int i = 0; i < kHistory; ++i) store_row(to + i * step(shape), rows[i]);
-  }
-
   // Row -1 is the newest. Selects, since a run-time index would put the rows in local memory.
   __device__ Row before_root(int index) const {
     Row row = rows[0];

@@ -42,8 +42,8 @@ def verify_kernel(dtype: str, taps: int, width: int) -> Kernel:
 
 def commit_kernel(itemsize: int, taps: int, width: int) -> Kernel:
     dtype = "float32" if itemsize == 4 else "bfloat16"  # it only moves bytes
-    defines = ("TYPE", dtype), ("TAPS", taps), ("WIDTH", width), ("MAX_LAYERS", MAX_LAYERS)
-    return Kernel("recurrent/commit_conv", defines, pdl=True)
+    defines = ("TYPE", dtype), ("TAPS", taps), ("WIDTH", width), ("THREADS", THREADS)
+    return Kernel("recurrent/commit_conv", (*defines, ("MAX_LAYERS", MAX_LAYERS)), pdl=True)
 
 
 class ConvPlan(Plan):
