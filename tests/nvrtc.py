@@ -11,6 +11,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from kdtr.gpu.runtime.kernel import CUPY_OPTIONS
 
 OLDEST = "12.0.76"  # that the extra cuda12 allows
+GLOBAL_LOCALE = ctypes.c_void_p(-1)
 
 
 @cache
@@ -63,6 +64,7 @@ def compile_source(library, source, options):
         assert not library.nvrtcCreateProgram(*arguments)
         encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         status = library.nvrtcCompileProgram(program, len(options), encoded)
+        ctypes.CDLL(None).uselocale(GLOBAL_LOCALE)  # NVRTC 12.0 leaves its thread with ASCII
         log = fetch(program, "ProgramLog").decode().strip("\0\n ")
         assert (status, log) == (0, ""), log
         path.write_bytes(fetch(program, "CUBIN"))
