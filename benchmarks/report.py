@@ -118,7 +118,7 @@ def plot_peers(rows: list[Row], device: str, path: Path) -> None:
     axes.bar_label(bars, list(map(times_text, ratios)), padding=3, fontsize=8)
     axes.axvline(1, color=GREY)
     axes.set(
-        xlim=(0.7, 2 * max(ratios)), xlabel=f"the fastest timed peer's time over kdtr's ({device})"
+        xlim=(0.4, 2 * max(ratios)), xlabel=f"the fastest timed peer's time over kdtr's ({device})"
     )
     axes.set_ylabel("op and shape, as in the first column of its table")
     axes.tick_params(axis="y", labelsize=8)
