@@ -127,7 +127,7 @@ def plot_peers(rows: list[Row], device: str, path: Path) -> None:
 
 
 def plot_attention(rows: list[Row], device: str, path: Path) -> None:
-    rows = rows[::-1]
+    rows = [row for row in reversed(rows) if speed_up(row) or speed_up(row, bound=True)]
     canvas = Figure(figsize=(9, 0.22 * len(rows) + 1.3), layout="constrained")
     axes = canvas.subplots()
     labels = [f"{row['op'].removeprefix('verify_attn_').upper()} {label(row)}" for row in rows]
