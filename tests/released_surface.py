@@ -1,8 +1,10 @@
 """Describes what programs can rely on, through public names and the command line alone.
 
-`fixtures/released.json` is what this script printed at release 0.1.0, and is never rewritten.
+`fixtures/released.json` is what this script printed at the last release, commit 658314a, less the
+keywords of `kdtr.plugin` that its docs didn't name.
 """
 
+import enum
 import hashlib
 import importlib
 import inspect
@@ -15,10 +17,9 @@ from contextlib import chdir
 from pathlib import Path
 
 import click
-import numpy as np
 from click.testing import CliRunner
 
-import kdtr
+from fixtures.refresh_manifest import frozen
 from kdtr.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -34,9 +35,11 @@ MODULES = {
     "kdtr.gpu": None,
     "kdtr.gpu.layouts": None,
     "kdtr.layouts": None,
+    "kdtr.plugin": None,
     "kdtr.porting": None,
     "kdtr.reference": None,
     "kdtr.results": None,
+    "kdtr.torch": None,
 }
 
 PORTS = {
@@ -87,8 +90,25 @@ def parameters(function):
     ]
 
 
+def arguments(schema):
+    """The same for a torch operator."""
+    return [
+        f"{each.name} positional {each.real_type}"
+        + f" = {each.default_value!r}" * each.has_default_value()
+        for each in schema.arguments
+    ]
+
+
 def describe_name(module_name, name):
     value = getattr(importlib.import_module(module_name), name)
+    if module_name == "kdtr.torch":
+        operator = getattr(importlib.import_module("torch").ops.kdtr, name)
+        schemas = {each: getattr(operator, each)._schema for each in operator.overloads()}
+        return {each: {"parameters": arguments(schema)} for each, schema in schemas.items()}
+    if module_name == "kdtr.plugin":
+        if isinstance(value, enum.EnumType):
+            return {"members": list(value.__members__)}
+        return {"keywords": list(inspect.signature(value).parameters)}
     if inspect.isclass(value):
         bases = [
             each.__name__ for each in value.__mro__[1:] if each not in (object, typing.Generic)
@@ -160,50 +180,20 @@ def describe_project():
     }
 
 
-def manifest():
-    return json.loads((ROOT / "fixtures" / "manifest.json").read_text())["cases"]
+def describe_variables():
+    """The environment variables that the package reads."""
+    sources = "".join(path.read_text() for path in (ROOT / "kdtr").rglob("*.py"))
+    return sorted(set(re.findall(r'"(KDTR_[A-Z_]+)"', sources)))
 
 
-def digest_of_cases(op, names):
-    """One SHA-256 over the manifest's own, which cover the cases' inputs and exact outputs."""
-    digests = manifest()
-    return hashlib.sha256("".join(digests[f"{op}/{name}"] for name in names).encode()).hexdigest()
-
-
-def describe_suite():
-    cases = {}
-    for case_id in manifest():
-        op, name = case_id.split("/")
-        cases.setdefault(op, []).append(name)
-    return {
-        op: {"cases": " ".join(names), "sha256": digest_of_cases(op, names)}
-        for op, names in cases.items()
-    }
-
-
-def describe_approximate(op):
-    """A checksum of each output that has a tolerance, and of that tolerance, by case.
-
-    The manifest leaves these out, because their last bits depend on the CPU.
-    """
+def describe_suites():
+    """For suites 1 and 2, the count of cases and one digest of their lines in the manifest."""
     described = {}
-    with tempfile.TemporaryDirectory() as folder:
-        CliRunner().invoke(
-            main, ["gen", folder, "--op", op, "--suite", "1"], catch_exceptions=False
-        )
-        for path in sorted(Path(folder, op).glob("*.kdtr")):
-            bundle = kdtr.load(path)
-            names = sorted(name.removeprefix("tol/") for name in bundle if name.startswith("tol/"))
-            sums = [checksum(bundle[f"{part}/{name}"]) for name in names for part in ("out", "tol")]
-            described[path.stem] = " ".join(f"{each:.6g}" for each in sums)
+    for suite in "12":
+        lines = [f"{name} {line}" for name, line in frozen().items() if line.split()[0] == suite]
+        sha256 = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+        described[suite] = {"cases": len(lines), "sha256": sha256}
     return described
-
-
-def checksum(array):
-    """A sum that last bits barely change. The logarithm keeps huge values from hiding the rest,
-    and the weights make it depend on order and sign."""
-    values = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0)
-    return np.log1p(np.abs(values)) @ (1 + np.arange(values.size) % 7 + (values < 0))
 
 
 if __name__ == "__main__":
@@ -215,10 +205,7 @@ if __name__ == "__main__":
         "commands": {name: describe_command(name) for name in main.commands},
         "runs": describe_runs(),
         "project": describe_project(),
-        "suite 1": describe_suite(),
-        "suite 1, approximate": {
-            op: describe_approximate(op)
-            for op in ("draft_topk", "verify_attn_gqa", "verify_attn_mla")
-        },
+        "suites": describe_suites(),
+        "variables": describe_variables(),
     }
     print(json.dumps(surface, indent=1))

@@ -1,12 +1,10 @@
-"""Whatever release 0.1.0 offered is still there, unchanged. Additions are allowed."""
+"""Whatever the last release offered is still there, unchanged. Additions are allowed."""
 
 import json
 
 import pytest
 import released_surface as surface
 from model_extra import require_packages
-
-from kdtr.fixtures.registry import OPS
 
 RELEASED = json.loads((surface.ROOT / "fixtures" / "released.json").read_text())
 
@@ -39,7 +37,7 @@ def breaks(old, new, path=""):
 
 @pytest.mark.parametrize("module", RELEASED["modules"])
 def test_names_and_signatures(module):
-    if module == "kdtr.decode":
+    if module in ("kdtr.decode", "kdtr.torch"):
         require_packages()
     old = RELEASED["modules"][module]
     assert set(old) <= set(surface.public_names(module))
@@ -59,25 +57,13 @@ def test_extras_and_make_targets():
     assert list(breaks(RELEASED["project"], surface.describe_project())) == []
 
 
-@pytest.mark.parametrize("op", RELEASED["suite 1"])
-def test_the_manifest_keeps_suite_1(op):
-    """Another test holds the goldens to the manifest, which is rewritten when cases are added."""
-    old = RELEASED["suite 1"][op]
-    assert surface.digest_of_cases(op, old["cases"].split()) == old["sha256"]
+def test_environment_variables():
+    assert set(RELEASED["variables"]) <= set(surface.describe_variables())
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_suite_1_is_closed(op):
-    names = [case.name for case in OPS[op].standard_cases() if case.suite == 1]
-    assert sorted(names) == sorted(RELEASED["suite 1"].get(op, {}).get("cases", "").split())
-
-
-@pytest.mark.parametrize("op", RELEASED["suite 1, approximate"])
-def test_suite_1_keeps_its_approximate_outputs_and_tolerances(op):
-    made = surface.describe_approximate(op)
-    for case, old in RELEASED["suite 1, approximate"][op].items():
-        now, then = ([float(each) for each in sums.split()] for sums in (made[case], old))
-        assert now == pytest.approx(then, rel=1e-3, abs=0), case
+def test_the_released_suites_are_closed():
+    """`test_manifest.py` holds the cases to the manifest, which grows with later suites."""
+    assert surface.describe_suites() == RELEASED["suites"]
 
 
 @pytest.mark.parametrize(
