@@ -12,7 +12,7 @@ import struct
 import sys
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -37,6 +37,7 @@ _HEADER = struct.Struct("<8sIIQI36s")  # magic, version, CRC, total size, entry 
 _ENTRY = struct.Struct("<56sII6QQQ")  # name, type, rank, shape, offset, size
 HEADER_SIZE = _HEADER.size
 _CRC_START = 16
+_PIECE = 1 << 20
 
 _NAME = re.compile(r"[ -~]{1,55}")
 _NAME_RULE = "a name is 1 to 55 printable ASCII characters"
@@ -80,18 +81,40 @@ def save(path: StrPath, mapping: Mapping[str, object]) -> None:
 
 def load(path: StrPath) -> Bundle:
     """Check the whole bundle at `path` and return read-only arrays that are mapped from it."""
-    with open(path, "rb") as file:
-        # Pipes and empty files report size 0, and neither can be mapped.
-        if os.fstat(file.fileno()).st_size == 0:
-            content = memoryview(file.read(HEADER_SIZE))
-            if content[: len(MAGIC)] == MAGIC:
-                content = memoryview(bytes(content) + file.read())
-        else:
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     try:
-        return decode(content)
+        with open(path, "rb") as file:
+            # Pipes and empty files report size 0, and neither can be mapped.
+            if os.fstat(file.fileno()).st_size == 0:
+                bundle = receive(file)
+                if file.read(1):
+                    raise FormatError("bytes after the end")
+                return bundle
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        bundle = decode(content)
     except FormatError as error:
         raise FormatError(f"{os.fspath(path)}: {error}") from None
+    release_pages(content)
+    return bundle
+
+
+def receive(stream: BinaryIO) -> Bundle:
+    """The stream's next bundle. Memory grows with the bytes that arrive, not with their claim."""
+    content = bytearray(stream.read(HEADER_SIZE))
+    total = framed_size(content)
+    while piece := stream.read(min(total - len(content), _PIECE)):
+        content += piece
+    return decode(content)
+
+
+def release_pages(view: Any) -> None:
+    """If `view` lies in a loaded file, that file counts as resident again only where it is read.
+
+    A golden holds a cache twice, before and after, and no step needs both at once.
+    """
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.obj if isinstance(view, memoryview) else view.base
+    if isinstance(view, mmap.mmap) and memoryview(view).readonly and sys.platform != "win32":
+        view.madvise(mmap.MADV_DONTNEED)
 
 
 def encode(mapping: Mapping[str, object]) -> bytes:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from kdtr.spec import Field, Role
 from kdtr.spec.values import to_numpy
 
 _JUNK = 0x7F  # as every byte of a value, it makes no plausible token, index or mask
+_NONE = np.empty(0, np.intp)
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,11 @@ def _convert(golden: Golden, field: Field, value: object) -> _Output:
     array = packed(field, to_numpy(field.name, value), shape)
     check_shape(field.name, array, field, shape)
     refuse_bits(field, array)
-    if field.role is Role.APPROXIMATE:
+    if field.role is Role.APPROXIMATE and array.dtype != np.bool_:  # which `cast` refuses
         # A tolerance judges the value as it came, so it need not fit the op's type.
-        widened, _ = cast(replace(field, dtype=np.float64), array)
-        return _Output(field, array, widened, np.empty(0, np.intp))
+        with np.errstate(all="ignore"):
+            return _Output(field, array, array.astype(np.float64, copy=False), _NONE)
+    if array.dtype == field.dtype:  # it may be a whole cache, whose marks would be as large
+        return _Output(field, array, array, _NONE)
     converted, misfits = cast(field, array)
     return _Output(field, array, converted, np.flatnonzero(misfits))

@@ -2,12 +2,13 @@
 
 import glob
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kdtr.check.runner import Attempt, Result, attempt
 from kdtr.check.targets.process import ProcessTarget
+from kdtr.fixtures.compare import deduplicated, same_bytes
 from kdtr.fixtures.op import Arrays, Case, Golden
 from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.rng import Rng
@@ -27,11 +28,14 @@ def with_other_contents(golden: Golden, case: Case | None) -> Golden | None:
     if shapes(other.inputs) == shapes(inputs) and _differ(other.inputs, inputs):
         return other
     rotated = some_requests(op.spec, inputs, np.roll(np.arange(golden.batch_size), 1))
-    return op.golden(golden.name, golden.about, rotated) if _differ(rotated, inputs) else None
+    if not _differ(rotated, inputs):
+        return None
+    other = op.golden(golden.name, golden.about, rotated)
+    return replace(other, outputs=deduplicated(golden, other.outputs))
 
 
 def _differ(some: Arrays, others: Arrays) -> bool:
-    return any(array.tobytes() != others[name].tobytes() for name, array in some.items())
+    return not all(same_bytes(array, others[name]) for name, array in some.items())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kdtr.check.ports import PortFunction, load_port
 from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.process import PROTOCOL
 from kdtr.check.targets.python import BUILTIN
-from kdtr.container import HEADER_SIZE, Bundle, decode, encode, framed_size
+from kdtr.container import Bundle, Bytes, encode_parts, receive
 from kdtr.fixtures.registry import known_ops
 
 _GPU_DRIVERS = b"/libcuda.so", b"/libamdhip64.so"
@@ -26,27 +26,26 @@ def main(impl: str, plugin_folders: list[str]) -> None:
     with redirect_stderr(io.StringIO()):  # the parent has reported any broken plug-in
         known_ops()
 
-    def send(message: bytes) -> None:
-        replies.write(message)
+    def send(message: list[Bytes]) -> None:
+        replies.writelines(message)
         replies.flush()
 
     try:
         functions = load_port(impl)
     except (Exception, SystemExit) as error:
-        send(encode({"error": _describe(error)}))
+        send(encode_parts({"error": _describe(error)}))
         return
     ops = {
         # The kernels have parameters of their own, such as `stream`.
         f"ops/{op}": " ".join(each.optional_arguments + each.unknown_parameters * (impl != BUILTIN))
         for op, each in functions.items()
     }
-    send(encode({"protocol": np.int32(PROTOCOL), **ops}))
-    while header := requests.read(HEADER_SIZE):
-        request = decode(header + requests.read(framed_size(header) - HEADER_SIZE))
-        send(_answer(functions[str(request["meta/op"])], request))
+    send(encode_parts({"protocol": np.int32(PROTOCOL), **ops}))
+    while requests.peek(1):
+        send(_answer(functions, receive(requests)))
 
 
-def _claim_pipes() -> tuple[BinaryIO, BinaryIO]:
+def _claim_pipes() -> tuple[io.BufferedReader, BinaryIO]:
     """Keep the protocol's pipes from the port, so that even C code may print or read freely."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with open(os.devnull) as nothing:
@@ -55,7 +54,8 @@ def _claim_pipes() -> tuple[BinaryIO, BinaryIO]:
     return requests, replies
 
 
-def _answer(function: PortFunction, request: Bundle) -> bytes:
+def _answer(functions: dict[str, PortFunction], request: Bundle) -> list[Bytes]:
+    function = functions[str(request["meta/op"])]
     inputs = {
         name.removeprefix("in/"): np.asarray(value)
         for name, value in request.items()
@@ -63,14 +63,16 @@ def _answer(function: PortFunction, request: Bundle) -> bytes:
     }
     try:
         outputs = function(inputs, str(request.get("meta/layout", "")))
-        return encode({f"out/{name}": value for name, value in outputs.items()})
+        return encode_parts({f"out/{name}": value for name, value in outputs.items()})
     except Unsupported as refusal:
-        return encode({"unsupported": str(refusal).encode(errors="backslashreplace").decode()})
+        return encode_parts(
+            {"unsupported": str(refusal).encode(errors="backslashreplace").decode()}
+        )
     except Fault as fault:
-        return encode({"fault": str(fault)})
+        return encode_parts({"fault": str(fault)})
     except Exception as error:
         at_risk = function.on_device or _has_gpu_driver()
-        return encode(
+        return encode_parts(
             {"error": _describe(error) + function.hint(error)} | ({} if at_risk else {"intact": ""})
         )
 

@@ -20,6 +20,7 @@ def messages(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kdtr.save("hello", {"protocol": np.int32(1), "ops/tree_build": "min_score pad_token"})
     kdtr.save("reply", {f"out/{name}": value for name, value in GOLDEN.outputs.items()})
+    (tmp_path / "huge").write_bytes(REQUEST[:16] + (1 << 40).to_bytes(8, "little") + REQUEST[24:64])
 
 
 def shell(script, timeout=60):
@@ -43,6 +44,7 @@ def test_a_request_holds_the_op_and_its_inputs_and_nothing_else(tmp_path):
         ("sh -c 'kill -s SEGV $$'; exit $?", "crashed with signal 11"),
         ("head -c 100 reply", "exited with status 0 before it answered"),
         ("cat reply reply > twice; cat twice", "answered unreadably: bytes after the end"),
+        ("cat huge /dev/zero", "its header claims 1,099,511,627,776 bytes"),
         ("sleep 1000 & exit 7", "exited with status 7"),
     ],
 )

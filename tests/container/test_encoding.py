@@ -3,6 +3,7 @@
 import math
 import os
 import tracemalloc
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -132,12 +133,16 @@ def test_loaded_arrays_are_read_only_and_outlive_their_file(tmp_path):
             array[0] = 1
 
 
-def test_a_pipe_loads():
+@pytest.mark.parametrize("defect", ["", "truncated", "bytes after the end"])
+def test_a_pipe_loads_whatever_size_it_claims(defect):
+    content = bytearray(encode({"x": "piped"}) + b"x" * defect.startswith("bytes"))
+    content[21] = defect == "truncated"  # 1 TiB more
     read_end, write_end = os.pipe()
     with open(read_end, "rb"):
         with open(write_end, "wb") as pipe:
-            pipe.write(encode({"x": "piped"}))
-        assert kdtr.load(f"/dev/fd/{read_end}") == {"x": "piped"}
+            pipe.write(content)
+        with pytest.raises(kdtr.FormatError, match=defect) if defect else nullcontext():
+            assert kdtr.load(f"/dev/fd/{read_end}") == {"x": "piped"}
 
 
 def test_an_ops_result_is_refused_with_advice(tmp_path):

@@ -5,14 +5,15 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from kdtr.check.targets.base import TargetError
-from kdtr.container import HEADER_SIZE, MAGIC, Bundle, decode, framed_size
+from kdtr.container import HEADER_SIZE, MAGIC, Bundle, Bytes, decode, framed_size
 from kdtr.errors import FormatError
 
 _CHUNK = 1 << 16
+_SPARE_BYTES = 128 << 20  # that any bundle may take, for text and for entries that kdtr ignores
 _LOG_BYTES = 4096
 _LOG_LINES = 20
 _STRAY_BYTES = 80
@@ -29,7 +30,7 @@ _SHELL_SIGNAL = 128
 class Child:
     def __init__(self, command: Sequence[str]) -> None:
         pipe = subprocess.PIPE
-        self._unsent = memoryview(b"")
+        self._unsent: list[memoryview] = []
         self._received = bytearray()
         self._log = b""
         with ExitStack() as stack:
@@ -67,16 +68,19 @@ class Child:
         """The last lines of stderr since the latest request."""
         return "\n".join(self._log.decode(errors="replace").splitlines()[-_LOG_LINES:])
 
-    def exchange(self, request: bytes, timeout: float) -> Bundle:
-        """Send `request`, which may be empty, and return the next bundle that comes back."""
+    def exchange(self, request: Sequence[Bytes], timeout: float, room: Callable[[], int]) -> Bundle:
+        """Send the parts of `request`, if any, and return the next bundle that comes back.
+
+        `room` gives the most bytes that its arrays can need.
+        """
         self._log = b""
-        self._unsent = memoryview(request)
+        self._unsent = [memoryview(part) for part in request]
         if request:
             self._selector.register(self._stdin, selectors.EVENT_WRITE)
         deadline = time.monotonic() + timeout
         answered = "answered" if request else "sent its hello"
         try:
-            while not self._answered():
+            while not self._answered(room):
                 if time.monotonic() > deadline:
                     raise self._timed_out(timeout, awaits_hello=not request)
                 # Asked first, so that all that it wrote before it ended is read below.
@@ -90,15 +94,18 @@ class Child:
         except FormatError as error:
             raise TargetError(f"answered unreadably: {error}", "an unreadable answer") from None
 
-    def _answered(self) -> bool:
+    def _answered(self, room: Callable[[], int]) -> bool:
         self._refuse_prints(self._received)
         if len(self._received) < HEADER_SIZE:
             return False
-        return len(self._received) >= framed_size(bytes(self._received[:HEADER_SIZE]))
+        size = framed_size(self._received[:HEADER_SIZE])
+        if size > _SPARE_BYTES and size > (most := _SPARE_BYTES + room()):
+            raise FormatError(f"its header claims {size:,} bytes, but it can need only {most:,}")
+        return len(self._received) >= size
 
     def _take_reply(self) -> Bundle:
         received, self._received = self._received, bytearray()
-        size = framed_size(bytes(received[:HEADER_SIZE]))
+        size = framed_size(received)
         try:
             reply = decode(memoryview(received)[:size])
         except FormatError as error:
@@ -143,7 +150,11 @@ class Child:
 
     def _send(self) -> None:
         try:
-            self._unsent = self._unsent[os.write(self._stdin, self._unsent) :]
+            sent = os.writev(self._stdin, self._unsent)
+            while self._unsent and sent >= len(self._unsent[0]):
+                sent -= len(self._unsent.pop(0))
+            if sent:
+                self._unsent[0] = self._unsent[0][sent:]
             finished = not self._unsent
         except BrokenPipeError:
             finished = True  # its exit status will say more than the broken pipe does

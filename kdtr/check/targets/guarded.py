@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.memory import Memory
 from kdtr.check.targets.views import FAR, Layout
+from kdtr.fixtures.compare import first_marked
 from kdtr.fixtures.op import Arrays, Op, keywords
 from kdtr.spec import Role
 
@@ -38,6 +39,25 @@ class _Arena:
     def view(self, block: Any, name: str, typed: Callable[[Any], Any] = np.dtype) -> Any:
         shape, dtype = self._layouts[name]
         return block[self.spans[name]].view(typed(dtype)).reshape(shape)
+
+    def filled(self, arrays: Arrays) -> NDArray[np.uint8]:
+        spare = np.full(self.size + ALIGNMENT, POISON, np.uint8)
+        block = spare[-spare.ctypes.data % ALIGNMENT :][: self.size]
+        for name, value in arrays.items():
+            self.view(block, name)[...] = value
+        return block
+
+    def changes(self, block: NDArray[np.uint8], constant: Arrays) -> Iterator[int]:
+        """The offset of the first changed byte of each guard zone and each of these arrays."""
+        end = 0
+        for name, span in [*self.spans.items(), ("", slice(self.size, None))]:
+            if (changed := block[end : span.start] != POISON).any():
+                yield end + int(changed.argmax())
+            if name in constant:
+                original = constant[name].ravel().view(np.uint8)
+                if (at := first_marked(np.not_equal, block[span], original)) is not None:
+                    yield span.start + at
+            end = span.stop
 
     def describe(self, offset: int) -> str:
         """Describes a forbidden write at byte `offset`."""
@@ -75,11 +95,7 @@ def call_guarded(
         name: each for name, each in op.output_layout(inputs).items() if out or name in arrays
     }
     arena = _Arena({name: (value.shape, value.dtype) for name, value in arrays.items()} | writable)
-    before: NDArray[np.uint8] = np.full(arena.size, POISON, np.uint8)
-    for name, value in arrays.items():
-        arena.view(before, name)[...] = value
-
-    block = memory.upload(before)
+    block = memory.upload(arena.filled(arrays))
     types = {field.name: memory.movable for field in op.inputs if field.role is Role.BYTES}
     views = {name: arena.view(block, name, types.get(name) or memory.dtype) for name in arena.spans}
     pool = _zeros(memory, placed.size) if placed.views else None
@@ -106,11 +122,8 @@ def call_guarded(
         raise Fault(f"wrote between the rows of {' or '.join(placed.views)}")
     after = memory.download(block)
 
-    changed = before != after
-    for name in writable:
-        changed[arena.spans[name]] = False
-    if changed.any():
-        raise Fault(arena.describe(int(changed.argmax())))
+    for offset in arena.changes(after, {n: a for n, a in arrays.items() if n not in writable}):
+        raise Fault(arena.describe(offset))
     if result is None and writable:
         result = {name: views[name] for name in writable}
     return {

@@ -33,7 +33,7 @@ def _reusing(zeros: Callable[[int], Any]) -> Callable[[int], Any]:
 class Memory:
     """How a block of bytes gets to a port and back."""
 
-    upload: Callable[[NDArray[np.uint8]], Any]  # always a copy
+    upload: Callable[[NDArray[np.uint8]], Any]  # on the host, it shares the block's memory
     download: Callable[[Any], NDArray[np.uint8]]
     dtype: Callable[[np.dtype[Any]], Any] = lambda dtype: dtype
     wait: Callable[[], object] = lambda: None  # for every stream, since a port may use its own
@@ -42,7 +42,7 @@ class Memory:
     zeros: Callable[[int], Any] = _host_zeros
 
 
-NUMPY = Memory(np.copy, np.asarray)
+NUMPY = Memory(np.asarray, np.asarray)
 
 
 def memory_for(kind: object) -> Memory:
@@ -75,7 +75,7 @@ def _torch(device: str) -> Memory:
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("torch finds no GPU; for tensors on the host, ask for torch-cpu")
     return Memory(
-        lambda block: torch.from_numpy(block).to(device, copy=True),
+        lambda block: torch.from_numpy(block).to(device),
         lambda block: block.cpu().numpy(),
         # torch can hardly compute with uint32, so packed masks come as the same bits in int32.
         lambda dtype: getattr(torch, "int32" if dtype == np.uint32 else dtype.name),

@@ -10,20 +10,24 @@ reply    `out/<output>`; or the text `error`; or the text `fault`, if it wrote o
 The end of its stdin tells the process to exit.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Self
 
 import numpy as np
 
 from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.child import Child
-from kdtr.container import Bundle, encode
+from kdtr.container import Bundle, Bytes, encode_parts
 from kdtr.fixtures.op import Arrays
 from kdtr.fixtures.registry import known_ops
+from kdtr.spec import Role
 
 PROTOCOL = 1
 _STARTUP_EXTRA_SECONDS = 10
 _EXIT_SECONDS = 5
+_LONGEST_REASON = 1 << 14  # in characters; a report keeps one for every case
 _FAILURES = {"error": TargetError, "fault": Fault, "unsupported": Unsupported}
 
 
@@ -71,30 +75,31 @@ class ProcessTarget:
 
     def call(self, op: str, inputs: Arrays, layout: str = "") -> Mapping[str, object]:
         meta = {"meta/op": op} | ({"meta/layout": layout} if layout else {})
-        request = encode({**meta, **{f"in/{name}": inputs[name] for name in inputs}})
+        request = encode_parts({**meta, **{f"in/{name}": inputs[name] for name in inputs}})
         if self._child is None:
             self._start()
-        return _under("out/", self._exchange(request, self._timeout))
+        room = cache(lambda: _largest_reply(op, inputs))
+        return _under("out/", self._exchange(request, self._timeout, room))
 
     def _start(self) -> None:
         try:
             self._child = Child(self._command)
-            hello = self._exchange(b"", self._startup)
+            hello = self._exchange([], self._startup, lambda: 0)
             self.ops = _parse_hello(hello)
         except (TargetError, Fault, Unsupported, OSError) as error:
             self.stop()
             raise TargetError(f"the target could not start: {error}") from None
 
-    def _exchange(self, request: bytes, timeout: float) -> Bundle:
+    def _exchange(self, request: list[Bytes], timeout: float, room: Callable[[], int]) -> Bundle:
         child = self._child
         assert child is not None
         intact = False
         try:
-            reply = child.exchange(request, timeout)
+            reply = child.exchange(request, timeout, room)
             intact = "fault" not in reply and ("intact" in reply or "error" not in reply)
             for entry, failure in _FAILURES.items():
                 if entry in reply:
-                    raise failure(str(reply[entry]))
+                    raise failure(str(reply[entry])[:_LONGEST_REASON])
             return reply
         except BaseException:
             # A CUDA error sticks to its context, and a stray write may have hit anything.
@@ -109,6 +114,14 @@ class ProcessTarget:
         if self._child is not None:
             self._child.close()
             self._child = None
+
+
+def _largest_reply(name: str, inputs: Arrays) -> int:
+    """The bytes of every output in a 64-bit type, with masks unpacked, and of the inputs."""
+    op = known_ops()[name]
+    layout = op.output_layout(inputs)
+    counts = (math.prod(layout[f.name][0]) * (32 if f.role is Role.MASK else 1) for f in op.outputs)
+    return 8 * sum(counts) + sum(array.nbytes for array in inputs.values())
 
 
 def _parse_hello(hello: Bundle) -> dict[str, list[str]]:
