@@ -152,15 +152,17 @@ def random_prompts(*lengths):
 def own_generate(model, prompts, limits):
     """The model's own greedy continuations, each cut at its limit and after a stop token."""
     width = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+    tokens = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=model.device)
     mask = tokens.new_tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN would make a new plan for every length
         output = model.generate(
             tokens, attention_mask=mask, max_new_tokens=max(limits), do_sample=False
         )
-    stop = model.generation_config.eos_token_id
+    stops = np.ravel(model.generation_config.eos_token_id).tolist()
     rows = [row[:limit] for row, limit in zip(output[:, width:].tolist(), limits, strict=True)]
-    return [row[: row.index(stop) + 1] if stop in row else row for row in rows]
+    return [
+        next((row[: i + 1] for i, each in enumerate(row) if each in stops), row) for row in rows
+    ]
 
 
 class StandInDrafter:

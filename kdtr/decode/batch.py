@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from kdtr.errors import InputError
 from kdtr.spec.values import integer, real
-
-Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -61,21 +59,22 @@ class Batch:
             raise InputError(f"prompts[{self.prompts.index([])}] is empty: it needs a token")
         self.remaining = self._each("max_new_tokens", max_new_tokens, _count)
         self._temperatures = self._each("temperature", temperature, _temperature)
-        filters = (
-            ("top_k", self._each("top_k", top_k, _count), 0, torch.int32),
-            ("top_p", self._each("top_p", top_p, _share), 1, torch.float32),
-            ("min_p", self._each("min_p", min_p, _share), 0, torch.float32),
-        )
-        self._filters = {
-            name: torch.tensor(values, dtype=dtype, device="cpu")
-            for name, values, off, dtype in filters
-            if any(t and each != off for t, each in zip(self._temperatures, values, strict=True))
-        }
+        self._filters = {}
+        for name, given, check, off, dtype in (
+            ("top_k", top_k, _count, 0, torch.int32),
+            ("top_p", top_p, _share, 1, torch.float32),
+            ("min_p", min_p, _share, 0, torch.float32),
+        ):
+            values = self._each(name, off if given is None else given, check)
+            if any(t and each != off for t, each in zip(self._temperatures, values, strict=True)):
+                self._filters[name] = torch.tensor(values, dtype=dtype, device="cpu")
         if stop_tokens is None:
-            eos = model.generation_config.eos_token_id
+            eos = _plain(model.generation_config.eos_token_id)
             self._stops = [] if eos is None else np.ravel(eos).tolist()
         else:
-            self._stops = _tokens("stop_tokens", stop_tokens, vocabulary)
+            stops = _plain(stop_tokens)
+            stops = [stops] if isinstance(stops, int) else stops
+            self._stops = _tokens("stop_tokens", stops, vocabulary)
         self.full_lengths = [len(p) + n for p, n in zip(self.prompts, self.remaining, strict=True)]
         self.outputs: list[list[int]] = [[] for _ in self.prompts]
 
@@ -104,7 +103,7 @@ class Batch:
             filters={name: values.to(device) for name, values in self._filters.items()},
         )
 
-    def _each(self, name: str, value: Any, check: Callable[[str, Any], Number]) -> list[Number]:
+    def _each(self, name: str, value: Any, check: Callable[[str, Any], float]) -> list[Any]:
         """One value for all requests, or one for each."""
         value = _plain(value)
         if not isinstance(value, Sequence) or isinstance(value, str):

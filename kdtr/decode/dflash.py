@@ -5,11 +5,10 @@ mask tokens. A token's key and value depend only on its hidden states and its po
 cached for every node, like those of further target layers, and `kv_compact` keeps the path.
 """
 
+import copy
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -93,12 +92,10 @@ class BlockDrafter:
         num_nodes = (state.max_commit > 0).int() * model.block_size
         slots = self._cache.slots(state.prefix_len, num_nodes, model.block_size)
         requests = {"prefix_len": state.prefix_len, "num_nodes": num_nodes}
-        with ExitStack() as undo:
-            for attention in self._attentions:
-                forward = partial(self._attend, attention, rotary, slots, requests)
-                undo.enter_context(patch.object(attention, "forward", forward))
-            for layer in model.layers:
-                hidden = layer(hidden_states=hidden)
+        for layer in map(copy.copy, model.layers):  # each copy shares its layer's weights
+            attention = partial(self._attend, layer.self_attn, rotary, slots, requests)
+            vars(layer)["self_attn"] = attention
+            hidden = layer(hidden_states=hidden)
         hidden = model.norm(hidden[:, 1:])
         logits = model.compute_logits(hidden, self._target.get_output_embeddings())
         if selector := getattr(model, "candidate_selector", None):
@@ -114,7 +111,7 @@ class BlockDrafter:
         hidden_states: Tensor,
         **unused: Any,
     ) -> tuple[Tensor, None]:
-        """In place of an attention module's `forward`."""
+        """In place of an attention module."""
         q = _rotated(attention.q_norm(_heads(attention, attention.q_proj(hidden_states))), rotary)
         rows = _keys_and_values(attention, hidden_states, rotary)
         window = attention.sliding_window

@@ -1,5 +1,6 @@
 """The decode loop: draft, verify, commit."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,14 @@ from kdtr.decode.dflash import BlockDrafter, DFlashDrafter, check_pair
 from kdtr.decode.graph import Readback, StepGraph, not_captured, upload
 from kdtr.decode.recording import Recording, StepRecorder
 from kdtr.decode.recurrent import RecurrentStates
-from kdtr.decode.support import REAL_TYPES, check_length, check_model, recurrent_layers
+from kdtr.decode.settings import RepetitionPenalty, check_settings
+from kdtr.decode.support import (
+    REAL_TYPES,
+    check_length,
+    check_memory,
+    check_model,
+    recurrent_layers,
+)
 from kdtr.decode.target import TargetModel
 from kdtr.errors import InputError
 from kdtr.gpu import DecodeStep
@@ -26,6 +34,10 @@ from kdtr.spec.values import bind_axes, boolean, integer
 
 Drafter = Callable[[list[list[int]]], Any]
 """From each request's tokens so far to [B, D, V] logits for its next D positions."""
+
+# One lock for all models: they may share layers or a config, and a graph's capture sets a mode of
+# the whole process. It is reentrant, so that a drafter may call `generate`.
+_TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -44,11 +56,11 @@ def generate(
     *,
     max_new_tokens: int | Sequence[int],
     budget: int = 32,
-    stop_tokens: Sequence[int] | None = None,
+    stop_tokens: int | Sequence[int] | None = None,
     temperature: float | Sequence[float] = 0.0,
-    top_k: int | Sequence[int] = 0,
-    top_p: float | Sequence[float] = 1.0,
-    min_p: float | Sequence[float] = 0.0,
+    top_k: int | Sequence[int] | None = 0,
+    top_p: float | Sequence[float] | None = 1.0,
+    min_p: float | Sequence[float] | None = 0.0,
     seed: int | None = None,
     page_size: int = 16,
     record: Recording | None = None,
@@ -61,8 +73,12 @@ def generate(
     end-of-sequence tokens. A request whose `temperature` is above 0 is sampled, by `seed`, from
     what `top_k`, `top_p` and `min_p` leave. `progress` gets the result so far after every step.
     On a GPU, steps are replayed from a CUDA graph unless `graph` is false.
+
+    The repetition penalty of `model.generation_config` is applied, and any other setting there that
+    would change greedy output is refused. Calls from several threads take turns.
     """
     check_model(model)
+    check_settings(model.generation_config)
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     batch = Batch(model, prompts, max_new_tokens, stop_tokens, temperature, **filters)
     check_length(model, max(batch.full_lengths, default=0))
@@ -86,7 +102,7 @@ def generate(
     result = Generated(batch.outputs, [[] for _ in batch.prompts], [[] for _ in batch.prompts])
     if not any(batch.remaining):
         return result
-    with torch.no_grad():
+    with _TURN, torch.no_grad():
         loop = _Loop(model, batch, drafter, budget, page_size, rng, record, graph)
         queued: deque[Readback] = deque()
         while any(batch.remaining):
@@ -120,7 +136,13 @@ class _Loop:
         if isinstance(drafter, DFlashDrafter):
             self._sizes["D"] = drafter.model.block_size - 1
         room = max(budget, self._sizes.get("D", 0))
-        self._cache = PagedCache([n + room for n in batch.full_lengths], page_size, self._device)
+        capacities = [n + room for n in batch.full_lengths]
+        check_memory(model, sum(capacities) + page_size)
+        self._cache = PagedCache(capacities, page_size, self._device)
+        self._penalty = None
+        if (penalty := model.generation_config.repetition_penalty) not in (None, 1):
+            longest = max(capacities) + 1
+            self._penalty = RepetitionPenalty(penalty, batch.prompts, longest, self._device)
         if isinstance(drafter, DFlashDrafter):
             self._dflash = BlockDrafter(drafter.model, model, self._cache)
         else:
@@ -131,7 +153,9 @@ class _Loop:
                 )
         modules = recurrent_layers(model)
         self._recurrent = RecurrentStates(modules, len(batch.prompts)) if modules else None
-        self._target = TargetModel(model, self._cache, self._recurrent, self._dflash)
+        self._target = TargetModel(
+            model, self._cache, self._recurrent, self._dflash, max(batch.full_lengths)
+        )
         self._target.prefill(batch.prompts)
         self._state = batch.state(budget, self._device)
         self._graph = StepGraph[tuple[Draft[Tensor], Commit[Tensor]]](self._device, graph)
@@ -178,7 +202,11 @@ class _Loop:
             num_nodes=draft.num_nodes,
             observer=recorder.verify if recorder else None,
         )
+        if self._penalty:
+            target_logits = self._penalty.apply(target_logits, draft)
         commit = self._decode_step.commit(target_logits)
+        if self._penalty:
+            self._penalty.extend(commit, state.prefix_len)
         if recorder:
             recorder.finish(self._proposal, target_logits, commit)
         state.count_down(commit.commit_len)

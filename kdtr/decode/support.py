@@ -1,5 +1,6 @@
 """Which models the loop can run without changing their output."""
 
+import os
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ def _check_config(name: str, config: Any) -> None:
             raise InputError(
                 f"{name}'s {kind} RoPE is unsupported: it depends on a pass's furthest position"
             )
+    if getattr(config, "sliding_window", None) == 1:
+        raise InputError(
+            f"{name}'s sliding_window is 1, at which transformers' cache keeps all keys"
+        )
     if getattr(config, "use_bidirectional_attention", False) or not getattr(
         config, "is_causal", True
     ):
@@ -60,6 +65,28 @@ def check_length(model: Any, length: int) -> None:
     """Learned position embeddings have a maximum length. The last token is never embedded."""
     if _family(model) == "gpt2" and length > (most := model.config.n_positions + 1):
         raise InputError(f"a request may reach {length} tokens, but the model ends at {most}")
+
+
+def check_memory(model: Any, slots: int) -> None:
+    """Refuse a cache of `slots` tokens that could not fit even on an empty device."""
+    config, device = model.config, model.device
+    if _family(model) in MLA_FAMILIES:
+        values = config.kv_lora_rank + config.qk_rope_head_dim
+    else:
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        values = 2 * getattr(config, "num_key_value_heads", heads) * head_size
+    layers = config.num_hidden_layers - len(recurrent_layers(model))
+    needed = slots * layers * values * model.dtype.itemsize
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise InputError(
+            f"a cache of {slots:,} tokens needs {needed / 1e9:,.1f} GB, but {device} has "
+            f"{memory / 1e9:,.1f} GB: lower max_new_tokens or page_size, or pass fewer prompts"
+        )
 
 
 def latent_layers(model: Any) -> list[Any]:

@@ -1,17 +1,17 @@
 """The target model's pass, with kdtr's attention, recurrent ops and caches in place of its own."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache
 
 from kdtr.decode.backends import attend, run
 from kdtr.decode.cache import PagedCache
@@ -48,28 +48,27 @@ class _Pass:
     requests: dict[str, Tensor]  # the arguments that all layers share
     parents: Tensor
     observer: Observer | None
-    latent: bool
+    capped: bool  # whether the model's own attention applies the soft cap that it is passed
     layers_done: int = field(default=0, init=False)
+    windows: dict[int, int | None] = field(default_factory=dict, init=False)  # by layer
+    latent: Tensor | None = field(default=None, init=False)  # of the MLA layer that is running
 
     def gqa(self, q: Tensor, key: Tensor, value: Tensor, **scalars: Any) -> Tensor:
         rows = {"k_cache": key.transpose(1, 2), "v_cache": value.transpose(1, 2)}
         return self._attend("verify_attn_gqa", q, rows, scalars)
 
-    def mla(self, module: Any, q: Tensor, latent: Tensor, rotary: Tensor, scale: float) -> Tensor:
+    def mla(self, module: Any, q: Tensor, key: Tensor, latent: Tensor, scale: float) -> Tensor:
         """Absorbed MLA: the key up-projection is applied to `q`, and the value's to the output."""
         plain, rank = module.qk_nope_head_dim, latent.shape[-1]
         weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
         absorbed = torch.einsum("bhnc,hcr->bhnr", q[..., :plain], weight[:, :plain])
         q = torch.cat([absorbed, q[..., plain:]], dim=-1)
-        rows = {"kv_cache": torch.cat([latent, rotary], dim=-1)[:, 0]}
+        rotary = key[:, 0, :, plain:]  # the same for all heads
+        rows = {"kv_cache": torch.cat([latent.reshape(*rotary.shape[:2], rank), rotary], dim=-1)}
         output = self._attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
         return torch.einsum("bnhr,hvr->bnhv", output, weight[:, plain:])
 
-    def recurrent(
-        self, states: RecurrentStates, module: Any, hidden_states: Tensor, **unused: Any
-    ) -> Tensor:
-        """In place of a gated delta net module's `forward`."""
-
+    def recurrent(self, states: RecurrentStates, module: Any, hidden_states: Tensor) -> Tensor:
         def verify(op: str, own: Mapping[str, Any]) -> Tensor:
             arguments = {**own, "parents": self.parents, "num_nodes": self.requests["num_nodes"]}
             if self.observer:
@@ -87,6 +86,7 @@ class _Pass:
         arguments = {"q": q.transpose(1, 2).contiguous(), **caches, **self.requests, **scalars}
         if self.observer:
             self.observer(self.layers_done, op, arguments)
+        self.windows[self.layers_done] = scalars.get("window")
         self.layers_done += 1
         return attend(op, arguments).output
 
@@ -94,21 +94,47 @@ class _Pass:
 _current: ContextVar[_Pass] = ContextVar("kdtr_pass")
 
 
+def _this_pass() -> _Pass:
+    if (current := _current.get(None)) is None:
+        raise InputError("kdtr.decode.generate is using this model in another thread: wait for it")
+    return current
+
+
+def _check_thread(module: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Stops another thread's pass before it goes without its masks."""
+    _this_pass()
+
+
+def _keep_latent(module: Any, inputs: tuple[Tensor, ...]) -> None:
+    """An MLA layer's latent is the input of its `kv_b_proj`."""
+    _this_pass().latent = inputs[0]
+
+
+def _recurrent(states: RecurrentStates, module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    return _this_pass().recurrent(states, module, hidden_states)
+
+
 def _attention(
     module: Any, q: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **more: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention interface. It passes no mask to a custom implementation."""
-    current = _current.get()
+    current = _this_pass()
     given = {name: each for name, each in more.items() if each is not None}
     if given.get("is_causal"):  # as the loop's attention always is
         del given["is_causal"]
-    if unknown := given.keys() - NO_EFFECT - (set() if current.latent else GQA_OPTIONS.keys()):
+    if (
+        unknown := given.keys()
+        - NO_EFFECT
+        - (GQA_OPTIONS.keys() if current.latent is None else set())
+    ):
         raise InputError(
             f"{type(module).__name__} passes {', '.join(sorted(unknown))} to attention, "
             "which the loop cannot apply"
         )
-    if current.latent:
-        return current.mla(module, q, key, value, scaling), None
+    if current.latent is not None:
+        return current.mla(module, q, key, current.latent, scaling), None
+    if not current.capped:
+        given.pop("softcap", None)
     options = {ours: given[theirs] for theirs, ours in GQA_OPTIONS.items() if theirs in given}
     if "sinks" in options:
         options["sinks"] = options["sinks"].float()
@@ -125,9 +151,21 @@ class TargetModel:
         cache: PagedCache,
         states: RecurrentStates | None,
         drafter: BlockDrafter | None,
+        longest: int,
     ) -> None:
         self._model, self._cache, self._states = model, cache, states
         self._drafter, self._latent_layers = drafter, latent_layers(model)
+        # The layers whose cache in transformers' `generate` would drop keys of the longest request.
+        self._kept_keys = {
+            index: layer.sliding_window
+            for index, layer in enumerate(DynamicCache(config=model.config).layers)
+            if getattr(layer, "sliding_window", longest) < longest - 1
+        }
+        self._stand_ins = {}  # copies that share a recurrent module's weights and hooks
+        for name, module in model.named_modules():
+            if states and module in states.modules:
+                self._stand_ins[name] = copy.copy(module)
+                self._stand_ins[name].forward = partial(_recurrent, states, module)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         """Cache the prompts. A chunk is a tree that happens to be a chain."""
@@ -180,8 +218,9 @@ class TargetModel:
             "num_nodes": num_nodes,
         }
         slots = self._cache.slots(prefix_len, num_nodes, tokens.shape[1])
-        latent = bool(self._latent_layers)
-        current = _Pass(self._cache, slots, requests, parents, observer, latent)
+        # Releases that run Gemma 2 with sdpa drop its soft cap there.
+        capped = self._model.config._attn_implementation != "sdpa"
+        current = _Pass(self._cache, slots, requests, parents, observer, capped)
         with self._plugged_in(current):
             output = self._model(
                 input_ids=tokens.long(),
@@ -191,32 +230,37 @@ class TargetModel:
                 output_hidden_states=self._drafter is not None,
                 logits_to_keep=int(last_only),
             )
-        if current.layers_done != (layers := self._model.config.num_hidden_layers):
-            raise InputError(
-                f"{type(self._model).__name__} has {layers} layers, but called transformers' "
-                f"attention interface {current.layers_done} times"
-            )
+        self._check(current)
         if self._drafter:
             self._drafter.absorb(output.hidden_states, positions, slots)
         return output.logits
 
+    def _check(self, done: _Pass) -> None:
+        name = type(self._model).__name__
+        if done.layers_done != (layers := self._model.config.num_hidden_layers):
+            raise InputError(
+                f"{name} has {layers} layers, but called transformers' "
+                f"attention interface {done.layers_done} times"
+            )
+        for layer, kept in self._kept_keys.items():
+            if (window := done.windows.get(layer)) is None or window > kept:
+                raise InputError(
+                    f"{name}'s config cuts layer {layer}'s cache to {kept} keys, but its attention "
+                    "has no such window: set sliding_window and attention_chunk_size to None"
+                )
+
     @contextmanager
     def _plugged_in(self, current: _Pass) -> Iterator[None]:
-        """Switch the model to kdtr's attention for one pass only: a drafter may use it too."""
-        config = self._model.config
+        """Switch the model to kdtr's ops for one pass only: a drafter may use it too."""
+        model, config = self._model, self._model.config
         with ExitStack() as undo:
             undo.callback(_current.reset, _current.set(current))
+            undo.enter_context(model.base_model.register_forward_pre_hook(_check_thread))
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = IMPLEMENTATION
             for layer in self._latent_layers:
-                undo.enter_context(patch.object(layer, "expand_kv", _unexpanded))
-            if states := self._states:
-                for layer in states.modules:
-                    forward = partial(current.recurrent, states, layer)
-                    undo.enter_context(patch.object(layer, "forward", forward))
+                undo.enter_context(layer.kv_b_proj.register_forward_pre_hook(_keep_latent))
+            for name, stand_in in self._stand_ins.items():
+                undo.callback(model.set_submodule, name, model.get_submodule(name))
+                model.set_submodule(name, stand_in)
             yield
-
-
-def _unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-    """Makes an MLA layer hand its latent and rotary key to attention, as key and value."""
-    return latent, rotary

@@ -51,6 +51,17 @@ def test_the_whole_step_is_replayed_and_gives_the_same_tokens(family, dtype, set
         assert result.tokens == own_generate(target, PROMPTS, LIMITS)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_repetition_penalty_is_replayed(dtype):
+    target = small_target("qwen3", "cuda", dtype, vocab_size=40)
+    target.generation_config.repetition_penalty = 1.5
+    drafter = decode.DFlashDrafter(random_drafter(target))
+    result, replays, said = run(target, drafter)
+    assert (result, said) == (run(target, drafter, graph=False)[0], [])
+    assert replays > 5
+    assert dtype != "float32" or result.tokens == own_generate(target, PROMPTS, LIMITS)
+
+
 def test_the_next_step_is_queued_before_a_result_is_read():
     target, leads = small_target(device="cuda"), []
     drafter = decode.DFlashDrafter(random_drafter(target))

@@ -1,7 +1,10 @@
 """Which models run, which are refused, and that none is changed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from decoding import (
+    DEVICES,
     StandInDrafter,
     decode,
     own_generate,
@@ -17,7 +20,7 @@ from kdtr.decode.support import GQA_FAMILIES, MLA_FAMILIES
 PROMPTS, LIMITS = random_prompts(11, 4), [14, 9]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 VARIANTS = [
-    ("llama", {"is_causal": True}),
+    ("llama", {"is_causal": True, "sliding_window": 24}),  # as many keys as a request reaches
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
     ("deepseek_v3", {"rope_parameters": YARN | {"original_max_position_embeddings": 512}}),
     ("gpt2", {"n_positions": 24, "scale_attn_by_inverse_layer_idx": True}),
@@ -50,6 +53,10 @@ def test_every_family_is_lossless(family, settings):
         (lambda: random_model("olmo"), "unsupported family 'olmo'"),
         (lambda: random_model("qwen3_5_text", hidden_act="gelu"), "SiLU, but .* has 'gelu'"),
         (lambda: random_model("qwen3_5_text", linear_conv_kernel_dim=5), "T must be from 2 to 4"),
+        (lambda: random_model("llama", sliding_window=23), "to 23 keys.*sliding_window"),
+        (lambda: random_model("deepseek_v3", sliding_window=4), "sliding_window"),
+        (lambda: random_model("gpt2", attention_chunk_size=4), "attention_chunk_size"),
+        (lambda: random_model("mistral", sliding_window=1), "sliding_window is 1"),
         (lambda: random_model("llama").train(), "call model.eval"),
         (lambda: random_model("llama", dtype="float64"), "not torch.float64"),
         (lambda: random_model("llama", "meta"), "not on meta"),
@@ -101,7 +108,9 @@ def test_the_model_is_left_as_it_was_even_by_an_error(family, op, monkeypatch):
     model = random_model(family)
 
     def state():
-        attributes = [set(vars(module)) for module in model.modules()]
+        attributes = [
+            (each, set(vars(each)), len(each._forward_pre_hooks)) for each in model.modules()
+        ]
         return attributes, dict(vars(model.config)), own_generate(model, PROMPTS, LIMITS)
 
     def interrupt(**arguments):
@@ -114,3 +123,24 @@ def test_the_model_is_left_as_it_was_even_by_an_error(family, op, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(model)
     assert state() == before
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_threads_take_turns(device, family):
+    model = random_model(family, device)
+    expected = own_generate(model, PROMPTS, LIMITS)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, [model] * 3, [expected] * 3)) == [expected] * 3
+    assert own_generate(model, PROMPTS, LIMITS) == expected
+
+
+def test_another_threads_own_pass_is_refused_during_ours():
+    model = random_model("llama")
+
+    def intrude(*unused):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(model, torch.tensor([[1]])).result()
+
+    with model.lm_head.register_forward_hook(intrude), pytest.raises(InputError, match="thread"):
+        run(model)

@@ -37,7 +37,9 @@ def test_a_limit_or_a_stop_token_cuts_a_path_anywhere(model, expected, limit):
     stop = expected[2][limit]
     drafter = StandInDrafter(PROMPTS, expected)
     limits = [limit, 0, 12]
-    result = decode.generate(model, PROMPTS, drafter, max_new_tokens=limits, stop_tokens=[stop])
+    result = decode.generate(
+        model, PROMPTS, drafter, max_new_tokens=limits, stop_tokens=stop, top_k=None
+    )
     for tokens, answer, most in zip(result.tokens, expected, limits, strict=True):
         assert tokens == answer[: min(most, [*answer, stop].index(stop) + 1)]
     assert [sum(map(len, paths)) for paths in result.paths] == list(map(len, result.tokens))
@@ -143,6 +145,7 @@ def test_each_request_samples_from_what_its_filters_leave(device):
         ({"prompts": [[1, VOCABULARY]]}, r"prompts\[0\]\[1\] must be from 0 to 498"),
         ({"max_new_tokens": [1, 2]}, "max_new_tokens has 2 values for 3 prompts"),
         ({"max_new_tokens": -1}, "max_new_tokens must be from 0"),
+        ({"max_new_tokens": 10**9}, "needs 3,072.0 GB.*lower max_new_tokens"),
         ({"stop_tokens": [1.5]}, r"stop_tokens\[0\] must be an integer"),
         ({"temperature": [0, -1, 0]}, r"temperature\[1\] must be finite and not negative"),
         ({"top_k": -1}, "top_k must be from 0"),

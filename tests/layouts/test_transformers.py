@@ -1,5 +1,6 @@
 """A transformers model, given our mask, scores each node as it scores that node's path alone."""
 
+from inspect import signature
 from unittest.mock import patch
 
 import numpy as np
@@ -21,7 +22,8 @@ def worst_error(model):
     prompts = torch.from_numpy(np.random.default_rng(0).integers(100, size=(3, longest)))
     positions = torch.arange(longest) - longest + torch.tensor(PREFIXES)[:, None]
     cache = transformers.DynamicCache()
-    model(prompts, positions >= 0, positions, cache)
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    model(prompts, attention_mask=positions >= 0, position_ids=positions.relu(), **{keyword: cache})
     given = {"model": model, "cache": cache, "tree": TREE, "prefix_len": PREFIXES}
     logits = run_example("docs/engines.md", "transformers_inputs", **given)["logits"]
 
@@ -37,8 +39,9 @@ def worst_error(model):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-def test_a_model_without_a_window(attention):
-    assert worst_error(random_model("llama", attn_implementation=attention)) < 1e-4
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_model_without_a_window(family, attention):
+    assert worst_error(random_model(family, attn_implementation=attention)) < 1e-4
 
 
 def test_a_bfloat16_model():
