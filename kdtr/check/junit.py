@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kdtr.check.causes import explanations
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.report import Report
+from kdtr.check.report import Report, describe_declined
 from kdtr.check.runner import Result
 from kdtr.fixtures.verdict import Grade
 
@@ -57,6 +57,7 @@ def _troubles(report: Report) -> list[tuple[str, str, str]]:
     if report.error:
         return [("run", "error", report.error)]
     troubles = [(f"--op {op}", "failure", f"no case of {op} ran") for op in report.ops_not_run]
+    troubles += [(op, "error", describe_declined(op)) for op in report.ops_declined]
     troubles += [
         (f"expected failure {entry}", "failure", f"stale expected failure {entry}: {why}")
         for entry, why in report.stale.items()

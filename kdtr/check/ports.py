@@ -37,12 +37,7 @@ class PortFunction:
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         except ValueError:  # compiled functions may have no signature
             parameters, takes_all = inspect.Signature().parameters, True
-        # `**kwargs` would swallow an option that is newer than the port, and fail its cases.
-        self._takes = {
-            field.name
-            for field in op.inputs
-            if field.name in parameters or (takes_all and (field.released or not field.optional))
-        }
+        self._takes = {field.name for field in op.inputs if takes_all or field.name in parameters}
         self._takes |= {"out"} & parameters.keys()
         self.optional_arguments = [
             field.name for field in op.inputs if field.optional and field.name in self._takes

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
-from kdtr.check.runner import MISSING_OP, Result
+from kdtr.check.runner import DECLINED, MISSING_OP, Result
 from kdtr.check.selection import matches
 from kdtr.files import json_bytes
 from kdtr.fixtures.registry import known_ops
@@ -14,6 +14,7 @@ from kdtr.fixtures.verdict import Grade
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 PASS_LINES = ("exact", "optimal", "valid")  # best first
 SKIP = "skip"
+_NOT_REPORTED = "lacks", "remarks", "trivial"  # fields of a result
 
 
 @dataclass
@@ -81,6 +82,13 @@ class Report:
         return [op for op in self.named_ops if op not in ran]
 
     @property
+    def ops_declined(self) -> list[str]:
+        """Those that the target claims, but of which it declined all but trivial cases."""
+        exercised = {result.op for result in self.ran if not result.trivial}
+        declined = (result.op for result in self.results if result.cause == DECLINED)
+        return [op for op in dict.fromkeys(declined) if op not in exercised]
+
+    @property
     def gaps(self) -> dict[str, list[str]]:
         """What went unchecked in the ops that the target has, by kind. `strict` allows none."""
         gaps = {"unknown name": dict.fromkeys(self.unknown_ops)}
@@ -101,7 +109,14 @@ class Report:
             return UNJUDGED
         if self.ops_not_run or self.failures or self.stale or (self.strict and self.gaps):
             return FAILED
-        return PASSED if self.ran else UNJUDGED
+        return PASSED if self.ran and not self.ops_declined else UNJUDGED
+
+
+def describe_declined(op: str) -> str:
+    return (
+        f"{op} was not judged: the target claims it, but declined every case that is not trivial. "
+        "Make one that it takes with `kdtr gen --from`, or choose other ops with --op"
+    )
 
 
 def gaps_of(result: Result) -> list[tuple[str, str]]:
@@ -141,7 +156,11 @@ def to_json(report: Report) -> bytes:
             for group in report.groups
         ],
         "cases": [
-            {"id": result.id, **asdict(result), "expected_failure": report.is_expected(result)}
+            {
+                "id": result.id,
+                **{key: each for key, each in asdict(result).items() if key not in _NOT_REPORTED},
+                "expected_failure": report.is_expected(result),
+            }
             for result in report.results
         ],
     }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kdtr.check.conform import judge_reply
 from kdtr.check.names import unknown_names
@@ -13,8 +14,9 @@ from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, Verdict
 
-MISSING_OP = "the target lacks the op"  # the cause of such a skip
-NOT_TAKEN = "the target does not take "  # then the options, and any remarks, each after "; "
+# Two causes of a skip.
+MISSING_OP = "the target lacks the op"
+DECLINED = "the target declines the case"
 
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
@@ -45,6 +47,9 @@ class Result:
     after: tuple[str, ...] = ()  # globs of the cases that must run first for it to fail
     borderline: bool = False  # whether other random draws might have passed
     show: str = ""  # the command that draws a failed case beside its saved answer
+    lacks: tuple[str, ...] = ()  # the case's options that the target does not take
+    remarks: tuple[str, ...] = ()  # on those
+    trivial: bool = False  # whether it shows next to nothing, as a budget of 0 does
 
     @property
     def id(self) -> str:
@@ -60,9 +65,24 @@ class Attempt:
     reply: Reply | None = None  # as it came
     outputs: Arrays | None = None  # as the judge saw them
     unspoiled: "Attempt | None" = None  # its requests without NaN, to diagnose in its place
+    diagnosable: bool = True  # no known bug explains an answer that a layout or stale state made
 
     def noting(self, **changes: object) -> "Attempt":
         return replace(self, result=replace(self.result, **changes))  # type: ignore[arg-type]
+
+
+def worse(one: Result, other: Result) -> Result:
+    """Of two results of one case, with all that either left unchecked. A tie goes to `one`."""
+    gaps: dict[str, Any] = {
+        name: tuple(dict.fromkeys(getattr(one, name) + getattr(other, name)))
+        for name in ("unchecked", "unknown", "untried")
+    }
+    return replace(max(one, other, key=severity), **gaps)
+
+
+def severity(result: Result) -> tuple[int, float]:
+    """A skip is lowest, so that it hides no judgement."""
+    return -1 if result.grade is Grade.SKIPPED else result.grade.rank, result.mass_lost or 0
 
 
 def run_case(target: Target | SavedOutputs, golden: Golden) -> Result:
@@ -79,8 +99,8 @@ def attempt(
     result = Result(golden.op.name, golden.name, Grade.SKIPPED, about=golden.about)
     if golden.op.name not in target.ops:
         return Attempt(golden, missing_op(target, result))
-    if lacking := _lacking(target, golden):
-        return Attempt(golden, replace(result, detail=lacking))
+    if lacking := _lacking(target, golden, result):
+        return Attempt(golden, lacking)
     reply = outputs = None
     try:
         if call:
@@ -93,7 +113,7 @@ def attempt(
         verdict, outputs = judge(golden, reply, target.builtin)
         result = replace(result, unchecked=tuple(n for n in golden.outputs if n not in reply))
     except Unsupported as refusal:
-        return Attempt(golden, replace(result, detail=f"unsupported: {refusal}"))
+        return Attempt(golden, replace(result, detail=f"unsupported: {refusal}", cause=DECLINED))
     except Fault as fault:
         verdict = Verdict(Grade.WRONG, str(fault))
     except (TargetError, InputError) as error:
@@ -116,31 +136,31 @@ def size_of(golden: Golden) -> int:
 
 def missing_op(target: Target | SavedOutputs, skip: Result) -> Result:
     """`skip`, with the reason that the target lacks its op."""
-    detail = f"the target has no {skip.op}{_unknown(target.ops, known_ops())}"
+    detail = "; ".join([f"the target has no {skip.op}", *_unknown(target.ops, known_ops())])
     return replace(skip, detail=detail, cause=MISSING_OP)
 
 
-def _lacking(target: Target | SavedOutputs, golden: Golden) -> str:
-    """Why the target cannot take this case, if it cannot."""
-    op = golden.op
-    if isinstance(target, SavedOutputs):
-        # A folder that was complete for an earlier suite must still pass.
-        is_new = golden.suite > 1 and not target.has(golden)
-        return f"no file answers it, and it is from suite {golden.suite}" if is_new else ""
-    names = [
-        field.name
-        for field in op.inputs
-        if field.optional and field.name in golden.inputs and field.name not in target.ops[op.name]
-    ]
-    unknown = _unknown(target.ops[op.name], [field.name for field in op.inputs])
-    advice = "".join(f"; {f.advice}" for f in op.inputs if f.advice and names == [f.name])
-    return f"{NOT_TAKEN}{', '.join(names)}{unknown}{advice}" if names else ""
+def not_taken(options: Iterable[str], remarks: Iterable[str]) -> str:
+    return "; ".join([f"the target does not take {', '.join(options)}", *remarks])
 
 
-def _unknown(offered: Iterable[str], known: Container[str]) -> str:
+def _lacking(target: Target | SavedOutputs, golden: Golden, skip: Result) -> Result | None:
+    """`skip`, with the options of this case that the target does not take, if there are any."""
+    op, taken = golden.op, target.ops[golden.op.name]
+    lacks = tuple(
+        f.name for f in op.inputs if f.optional and f.name in golden.inputs and f.name not in taken
+    )
+    if not lacks:
+        return None
+    advice = (field.advice for field in op.inputs if field.advice and lacks == (field.name,))
+    remarks = *_unknown(taken, [field.name for field in op.inputs]), *advice
+    return replace(skip, detail=not_taken(lacks, remarks), lacks=lacks, remarks=remarks)
+
+
+def _unknown(offered: Iterable[str], known: Container[str]) -> list[str]:
     """Such a name may be a typo, or come from a later kdtr, so it is no error."""
     names = [name for name in offered if name not in known]
     if not names:
-        return ""
+        return []
     hint = ": separate names with spaces" * any(re.search(r"\w[,;|]", name) for name in names)
-    return f"; it names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"
+    return [f"it names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"]

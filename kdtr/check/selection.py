@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,6 +13,41 @@ from kdtr.fixtures.registry import known_ops
 from kdtr.spec.values import integer
 
 _COMMENT = re.compile(r"(^|\s)#.*")
+
+
+@dataclass(frozen=True)
+class Selection:
+    sources: Sequence[Source]
+    folder: Path | None  # where they are stored, if they are
+    seed: int | None
+    expected_failures: Sequence[str]  # ids and globs
+    unmatched: Sequence[str]  # those of them that match no case, selected or not
+
+
+def select(
+    folder: Path | None,
+    seed: int | None,
+    op_names: Collection[str],
+    globs: Sequence[str],
+    up_to: int | None,
+    expected_failures: Path | None = None,
+) -> Selection:
+    """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
+    # An expected failure is stale if it matches no case at all, of whichever op.
+    suite = whole_suite(folder, seed, () if expected_failures else _ops_named(op_names, globs))
+    sources = [source for source in suite if not op_names or source.op.name in op_names]
+    if not sources:
+        raise InputError(f"{folder or 'the standard suite'} holds no case of {', '.join(op_names)}")
+    if up_to is not None:
+        sources = up_to_suite(sources, up_to)
+    if idle := _unmatched(globs, sources):
+        raise InputError(f"no case matches --case {idle[0]}; ids look like {sources[0].id}")
+    sources = [each for each in sources if not globs or any(matches(each.id, g) for g in globs)]
+    for source in sources:
+        if source.lost:  # refused even if the target lacks its op, and before any case runs
+            source.golden()
+    entries = _read_expected_failures(expected_failures) if expected_failures else []
+    return Selection(sources, folder, seed, entries, _unmatched(entries, suite))
 
 
 def whole_suite(
@@ -28,7 +64,7 @@ def whole_suite(
     return find_bundles(folder)
 
 
-def ops_named(op_names: Collection[str], globs: Sequence[str]) -> Collection[str]:
+def _ops_named(op_names: Collection[str], globs: Sequence[str]) -> Collection[str]:
     """The only ops that this selection can have cases of, or none if that may be any."""
     prefixes = {glob.partition("/")[0] if "/" in glob else "" for glob in globs}
     return op_names or (prefixes if prefixes <= known_ops().keys() else ())
@@ -40,26 +76,8 @@ def matches(case_id: str, pattern: str) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def unmatched(patterns: Sequence[str], sources: Sequence[Source]) -> list[str]:
+def _unmatched(patterns: Sequence[str], sources: Sequence[Source]) -> list[str]:
     return [each for each in patterns if not any(matches(source.id, each) for source in sources)]
-
-
-def select(
-    suite: Sequence[Source],
-    op_names: Collection[str],
-    globs: Sequence[str],
-    home: Path | None,
-    up_to: int | None = None,
-) -> list[Source]:
-    """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
-    sources = [source for source in suite if not op_names or source.op.name in op_names]
-    if not sources:
-        raise InputError(f"{home or 'the standard suite'} holds no case of {', '.join(op_names)}")
-    if up_to is not None:
-        sources = up_to_suite(sources, up_to)
-    if idle := unmatched(globs, sources):
-        raise InputError(f"no case matches --case {idle[0]}; ids look like {sources[0].id}")
-    return [each for each in sources if not globs or any(matches(each.id, g) for g in globs)]
 
 
 def up_to_suite(sources: Sequence[Source], suite: int) -> list[Source]:
@@ -69,7 +87,7 @@ def up_to_suite(sources: Sequence[Source], suite: int) -> list[Source]:
     raise InputError(f"every case of {sources[0].op.name} is later than suite {suite}")
 
 
-def read_expected_failures(path: Path) -> list[str]:
+def _read_expected_failures(path: Path) -> list[str]:
     """One id or glob a line. A comment starts with a # that starts the line or follows a space."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()

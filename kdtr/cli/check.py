@@ -1,25 +1,23 @@
 """`kdtr check`: judge a target on goldens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import groupby
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kdtr.check.examiner import Examiner, in_profile
+from kdtr.check.examiner import in_profile
 from kdtr.check.formatting import describe_result
 from kdtr.check.report import Report
+from kdtr.check.run import Run
 from kdtr.check.runner import Result
-from kdtr.check.saving import checked, refuse_as_destination
-from kdtr.check.selection import ops_named, read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.selection import select
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import Judging, judging_options, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_ops
-from kdtr.fixtures.bundles import MANIFEST, missing_files
-from kdtr.fixtures.prefetch import prefetched
+from kdtr.fixtures.folders import MANIFEST
 from kdtr.fixtures.registry import known_ops
 
 PROTOCOL_HELP = """\b
@@ -84,48 +82,30 @@ def check(
     """Judge a target on DIR's goldens, or on the standard suite.
 
     Exits with 0 if cases ran and all passed; 1 if one failed, an op named with --op did not run
-    or an expected failure is stale; and 2 if nothing could be judged.
+    or an expected failure is stale; and 2 if what was selected could not be judged.
     """
     judging = Judging(**options)
-    op_names = ops_named(judging.op_names, globs)
+    selected = partial(select, folder, seed, judging.op_names, globs, suite_number)
     if listing:
-        suite = whole_suite(folder, seed, op_names)
-        for source in select(suite, judging.op_names, globs, folder, suite_number):
+        for source in selected().sources:
             if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
                 say(source.id)
         return
     inputs = _inputs(folder, expected_failures, judging.outputs)
     with judging.reporting("case", inputs) as report:
-        settings = judging.settings
-        # An expected failure is stale if it matches no case at all, of whichever op.
-        suite = whole_suite(folder, seed, () if expected_failures else op_names)
-        sources = select(suite, judging.op_names, globs, folder, suite_number)
-        if expected_failures:
-            report.expected_failures = read_expected_failures(expected_failures)
-            report.unmatched = unmatched(report.expected_failures, suite)
-        if folder:
-            _note_oddities(folder, judging.outputs)
-        if save_outputs:
-            refuse_as_destination(save_outputs, settings.route)
+        settings, selection = judging.settings, selected(expected_failures)
+        run = Run(selection, settings, report, save_outputs)
         if settings.profile == "kernel" and settings.route.flag != "--impl":
             say("note: only --impl can be given strided arrays and far offsets", "yellow")
-        with (
-            _showing_failures(report, verbose),
-            nullcontext(sources) if folder else prefetched(sources) as ready,
-            settings.route.open(settings.timeout) as target,
-            progress("check", len(sources)) as advance,
-        ):
-            examiner = Examiner(target, settings, report.fails, stored=folder is not None)
-            report.unknown_ops = examiner.unknown_ops
-            for _, cases in groupby(ready, lambda source: source.op.name):
-                with _one_op(report, examiner, verbose) as results:
-                    for source in cases:
-                        if result := checked(examiner, source, folder, seed, save_outputs):
-                            results.append(result)
-                        advance()
+        try:
+            with progress("check", len(selection.sources)) as advance:
+                run.check_all(advance, partial(_show_all, report) if verbose else lambda _: None)
+        finally:  # even after Ctrl-C, which is how a run on a hanging port tends to end
+            for group in () if verbose else report.groups:
+                say(describe_group(group), "red")
         for text in describe_ops(report, (result.op for result in report.results), "case"):
             say(text)
-        if left_out := len(sources) - len(report.results):
+        if left_out := len(selection.sources) - len(report.results):
             say(f"the realistic profile leaves out {counted(left_out, 'case')}")
 
 
@@ -140,37 +120,9 @@ def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dic
     return inputs
 
 
-@contextmanager
-def _one_op(report: Report, examiner: Examiner, verbose: bool) -> Iterator[list[Result]]:
-    """Collects an op's results, since a diagnosis needs them all. Ctrl-C loses none of them."""
-    results: list[Result] = []
-    try:
-        try:
-            yield results
-        finally:
-            results = examiner.diagnosed(results)
-    finally:
-        report.results += results
-        for result in results if verbose else ():
-            if (failed := report.fails(result)) and report.is_expected(result):
-                say(f"as expected, {describe_result(result)}", "yellow")
-            else:
-                say(describe_result(result), "red" if failed else None)
-
-
-@contextmanager
-def _showing_failures(report: Report, shown_already: bool) -> Iterator[None]:
-    """Even after Ctrl-C, which is how a run on a hanging port tends to end."""
-    try:
-        yield
-    finally:
-        for group in () if shown_already else report.groups:
-            say(describe_group(group), "red")
-
-
-def _note_oddities(folder: Path, outputs: str | None) -> None:
-    if missing := missing_files(folder):
-        lost = counted(len(missing), "case")
-        say(f"note: {folder} lacks {lost} that its manifest lists, such as {missing[0]}", "yellow")
-    if outputs and Path(outputs).resolve() == folder.resolve():
-        say("note: --outputs names the goldens themselves, so this judges no port", "yellow")
+def _show_all(report: Report, results: Sequence[Result]) -> None:
+    for result in results:
+        if (failed := report.fails(result)) and report.is_expected(result):
+            say(f"as expected, {describe_result(result)}", "yellow")
+        else:
+            say(describe_result(result), "red" if failed else None)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from kdtr.check.causes import CONVINCING_SHARE, Group, explanations
 from kdtr.check.formatting import describe_result
-from kdtr.check.report import FAILED, PASSED, SKIP, Report
-from kdtr.check.runner import MISSING_OP, NOT_TAKEN, Result
+from kdtr.check.report import FAILED, PASSED, SKIP, Report, describe_declined
+from kdtr.check.runner import MISSING_OP, Result, not_taken
 from kdtr.fixtures.verdict import Grade, percent
 
 _MOST_LISTED = 4
@@ -53,6 +53,7 @@ def summary(report: Report, noun: str) -> Iterator[str]:
     """The ops that did not run, why passes were not exact, and how expected failures fared."""
     if absent := dict.fromkeys(r.op for r in report.results if r.cause == MISSING_OP):
         yield f"skipped, because the target has no such op: {', '.join(absent)}"
+    yield from map(describe_declined, report.ops_declined)
     for name in report.unknown_ops:
         yield f"unknown {name}"
     for grade in Grade.OPTIMAL, Grade.VALID:
@@ -75,18 +76,15 @@ def describe_ops(report: Report, ops: Iterable[str], noun: str) -> Iterator[str]
 
 def _describe_op(op: str, results: list[Result], noun: str) -> str:
     grades: Counter[Grade] = Counter()
-    skips: Counter[str] = Counter()
     for result in results:
         grades[result.grade] += result.examples
-        if result.grade is Grade.SKIPPED:
-            skips[result.detail] += result.examples
     counts = ", ".join(f"{grades[grade]:,} {grade}" for grade in Grade if grades[grade])
     lines = [f"{op}: {counts}"]
     worst = max(results, key=lambda result: result.mass_lost or 0)
     if worst.mass_lost:
         most = percent(worst.mass_lost).removeprefix("under ")
         lines.append(f"mass lost: up to {most}, in {worst.case}")
-    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in _merged(skips).items()]
+    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in _skips(results).items()]
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
     lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)
@@ -94,14 +92,15 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
     return "\n".join(lines)
 
 
-def _merged(skips: Counter[str]) -> Counter[str]:
-    """One reason for all the cases that set options which the target does not take."""
-    lacking = {why: count for why, count in skips.items() if why.startswith(NOT_TAKEN)}
-    parts = [why.removeprefix(NOT_TAKEN).split("; ") for why in lacking]
-    options = dict.fromkeys(name for names, *_ in parts for name in names.split(", "))
-    remarks = dict.fromkeys(remark for _, *rest in parts for remark in rest)
-    why = NOT_TAKEN + "; ".join([", ".join(options), *remarks])
-    return Counter({why: sum(lacking.values())}) + (skips - Counter(lacking))
+def _skips(results: list[Result]) -> Counter[str]:
+    """By reason. All the cases that set options which the target does not take share one."""
+    options = dict.fromkeys(name for result in results for name in result.lacks)
+    lacking = not_taken(options, dict.fromkeys(text for r in results for text in r.remarks))
+    skips: Counter[str] = Counter()
+    for result in sorted(results, key=lambda result: not result.lacks):
+        if result.grade is Grade.SKIPPED:
+            skips[lacking if result.lacks else result.detail] += result.examples
+    return skips
 
 
 def verdict(report: Report, noun: str) -> str:
@@ -118,7 +117,8 @@ def verdict(report: Report, noun: str) -> str:
         parts.append(f"no {noun} ran for --op {', '.join(report.ops_not_run)}")
     if report.max_mass_lost is not None:
         parts.append(f"with at most {100 * report.max_mass_lost:g}% of a tree's mass to lose")
-    word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, "NOTHING JUDGED")
+    unjudged = f"NOT JUDGED ({', '.join(report.ops_declined)})" if ran else "NOTHING JUDGED"
+    word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, unjudged)
     text = f"{word}: {', '.join(parts)}"
     if report.strict and report.gaps:
         text += "; --strict lets nothing go unchecked"

@@ -133,6 +133,10 @@ class _Builder:
             self._signature = inspect.Signature()
         parameters = self._signature.parameters.values()
         self._keywords = {each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY}
+        kinds = [each.kind for each in parameters]
+        if inspect.Parameter.VAR_KEYWORD in kinds:
+            self._keywords |= _OPTIONS
+        self._by_name_only = kinds == [inspect.Parameter.VAR_KEYWORD]
 
     def advertise(self, op: Any) -> Function:
         """Have cases with `k` or `min_score` skipped, unless the builder takes it."""
@@ -153,7 +157,7 @@ class _Builder:
     ) -> tuple[Outputs, ChildMaps | None]:
         options = {name: value for name, value in options.items() if value is not None}
         # By name where possible, because ports disagree on the order of the two tables.
-        if self._keywords.issuperset(arguments):
+        if self._by_name_only or self._keywords.issuperset(arguments):
             result = self._build(**arguments, **options)
         else:
             self._check_arity(arguments, options)

@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.report import Report, gaps_of
-from kdtr.check.saving import checked, refuse_as_destination
-from kdtr.check.selection import ops_named, read_expected_failures, select, unmatched, whole_suite
+from kdtr.check.report import Report, describe_declined, gaps_of
+from kdtr.check.run import Run
+from kdtr.check.runner import Result
+from kdtr.check.selection import select
 from kdtr.check.settings import Settings, refuse_unknown
 from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
@@ -60,40 +62,62 @@ def pytest_cases(
         limit=tuple(limit),
         strict=strict,
     )
-    saved = None if save_outputs is None else Path(save_outputs)
-    if saved:
-        refuse_as_destination(saved, route)
     refuse_unknown("ops", ops, list(known_ops()))
-    home = None if folder is None else Path(folder)
-    every_case = whole_suite(home, seed, () if expected_failures else ops_named(ops, cases))
-    sources = select(every_case, ops, cases, home, suite)
-    if idle := [op for op in ops if all(source.op.name != op for source in sources)]:
+    selection = select(_path(folder), seed, ops, cases, suite, _path(expected_failures))
+    sources = selection.sources
+    last_of = {source.op.name: source for source in sources}
+    if idle := [op for op in ops if op not in last_of]:
         raise InputError(f"no case of {idle[0]} is selected")
-    entries = read_expected_failures(Path(expected_failures)) if expected_failures else []
-    if stale := unmatched(entries, every_case):
-        raise InputError(f"stale expected failure {stale[0]}: it matches no case")
-    report = Report(
-        route.value, settings.pass_line, expected_failures=entries, max_mass_lost=max_mass_lost
-    )
+    if selection.unmatched:
+        raise InputError(f"stale expected failure {selection.unmatched[0]}: it matches no case")
+    report = Report(route.value, settings.pass_line, max_mass_lost=max_mass_lost)
+    run = Run(selection, settings, report, _path(save_outputs))
 
     class Cases:
         stack = ExitStack()
         examiner: Examiner
+        results: dict[str, Result | None]
 
         @classmethod
         def setup_class(cls) -> None:
-            target = cls.stack.enter_context(route.open(timeout))
-            cls.examiner = Examiner(target, settings, report.fails, stored=home is not None)
+            cls.examiner, cls.results = cls.stack.enter_context(run.started()), {}
 
         @classmethod
         def teardown_class(cls) -> None:
             cls.stack.close()
 
+        def sample(self, group: Sequence[Source]) -> Report:
+            """Results of `group`, up to one that is not trivial.
+
+            `-k` or xdist may have kept its other cases from this process, so they are run here.
+            """
+            found = []
+            for source in sorted(group, key=lambda each: each.id not in self.results):
+                if source.id not in self.results:
+                    self.results[source.id], _ = self.examiner.check(source) or (None, None)
+                if result := self.results[source.id]:
+                    found.append(result)
+                    if result.grade is not Grade.SKIPPED and not result.trivial:
+                        break
+            return replace(report, results=found)
+
+        def fail_if_unjudged(self, case: Source) -> None:
+            """pytest passes a run of skips, so the last test of an op, and of all, must not."""
+            if case is last_of[op := case.op.name]:
+                seen = self.sample([source for source in sources if source.op.name == op])
+                if seen.ops_declined:
+                    pytest.fail(describe_declined(op), pytrace=False)
+                if op in ops and not seen.ran:
+                    pytest.fail(f"ops names {op}, but no case of it ran", pytrace=False)
+            if case is sources[-1] and not self.sample(sources).ran:
+                pytest.fail("nothing was judged: every case was skipped", pytrace=False)
+
         @pytest.mark.parametrize("case", sources, ids=[source.id for source in sources])
         def test_case(self, case: Source) -> None:
             if case.op.name in ops and case.op.name not in self.examiner.target.ops:
                 pytest.fail(f"ops names {case.op.name}, but the target has none", pytrace=False)
-            result = checked(self.examiner, case, home, seed, saved)
+            result = self.results[case.id] = run.check(self.examiner, case)
+            self.fail_if_unjudged(case)
             if result is None:
                 pytest.skip("the realistic profile leaves it out")
             gaps = [f"{kind}: {each}" for kind, each in gaps_of(result)]
@@ -113,3 +137,7 @@ def pytest_cases(
                 pytest.fail(printable(f"stale expected failure: {result.id} passed"), pytrace=False)
 
     return Cases
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)

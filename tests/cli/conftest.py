@@ -13,7 +13,7 @@ def cli(tmp_path, monkeypatch):
 
     def invoke(*arguments, status=0):
         result = CliRunner().invoke(main, list(arguments), catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert status in (None, result.exit_code), result.output
         return result
 
     return invoke

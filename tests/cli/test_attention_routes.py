@@ -88,15 +88,3 @@ def test_the_realistic_profile_clears_nan_from_an_fp8_cache():
     for golden in CHOSEN:
         nan = next(each for each in golden.op.unusual if "NaN" in each.about)
         assert nan.mend(golden.inputs).keys() >= {n for n in golden.inputs if n.endswith("cache")}
-
-
-def test_a_port_gets_only_the_options_that_it_names(cases):
-    Path("port.py").write_text(f"""{PORT}
-def verify_attn_gqa(k_scale=1, v_scale=1, **rest):
-    return port["verify_attn_gqa"](**rest, k_scale=k_scale, v_scale=v_scale)
-def verify_attn_mla(**rest):
-    raise AssertionError("called")
-""")
-    grades = {case["id"]: case["grade"] for case in cases("--impl", "port.py")}
-    assert grades.pop("verify_attn_gqa/fp8-e5m2") == "exact"
-    assert list(grades.values()) == ["skipped"] * 3

@@ -130,14 +130,6 @@ def test_a_passing_stress_counts_each_op_and_leaves_no_litter(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_case_that_has_gone_missing_is_noted(cli, suite, pytestconfig):
-    port = str(pytestconfig.rootpath / "examples" / "python" / "port.py")
-    assert "note" not in cli("check", "golden", "--impl", port).output
-    (suite / "tree_build" / "one.kdtr").unlink()
-    note = "lacks 1 case that its manifest lists, such as tree_build/one.kdtr"
-    assert note in cli("check", "golden", "--impl", port).output
-
-
 def test_stress_prints_each_op_as_it_ends(tmp_path):
     top = "def tree_accept(**arguments):\n    os.kill(os.getppid(), 2)\n    time.sleep(60)"
     port = write_port(tmp_path, top=f"import time\n{top}")

@@ -84,6 +84,7 @@ def test_saved_outputs_and_gen_from(tmp_path, folder, suffix):
         )
         for entry in (name for name in stored if not name.startswith("meta/")):
             assert made[entry].tobytes() == stored[entry].tobytes(), (golden.id, entry)
+        formats.write(file, golden.outputs)
     assert grades(tmp_path, folder, "--outputs", tmp_path / "saved") == ["exact"] * len(CHOSEN)
 
 

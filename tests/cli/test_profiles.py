@@ -3,7 +3,6 @@
 import json
 import shlex
 import textwrap
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,14 +40,10 @@ def last_line(result):
 
 def port(op, body, top=""):
     """The reference, after `body` has had its way with the arguments in `a`."""
-    # `**a` gets only the released options.
-    named, passed = (
-        ("max_nodes=None, ", "max_nodes=max_nodes, ") if op == "tree_build" else ("", "")
-    )
     Path("port.py").write_text(
         f"import numpy as np\nfrom kdtr import reference\n{textwrap.dedent(top)}\n"
-        f"def {op}({named}**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
-        f"    return reference.{op}({passed}**a)\n"
+        f"def {op}(**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        f"    return reference.{op}(**a)\n"
     )
     return "--impl", "port.py", "--op", op, "--json", "r.json"
 
@@ -88,6 +83,8 @@ def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli):
     tangled = next(case for case in OPS["kv_compact"].cases() if case.name == "tangled")
     write_goldens(Path("full"), [OPS["kv_compact"].generate(tangled, 0)])
     for outputs in "real", "full":
+        path = Path(outputs, "kv_compact/tangled.kdtr")
+        container.save(path, read_golden(path).outputs)
         cli("check", "--outputs", outputs, "--profile", "realistic", *cases("kv_compact/tangled"))
 
 
@@ -269,11 +266,3 @@ def test_saved_outputs_fail_as_the_port_did_and_can_be_shown(cli, suite, tmp_pat
     assert again.splitlines()[0] == output.splitlines()[0]
     refusal = cli("check", "--impl", impl, "--save-outputs", "golden", status=2).output
     assert "holds more than outputs" in refusal
-
-
-def test_only_a_case_of_suite_1_needs_a_file(cli, tmp_path):
-    both = [build_golden("old"), replace(build_golden("new"), suite=2)]
-    write_goldens(tmp_path / "g", both)
-    (tmp_path / "o/tree_build").mkdir(parents=True)
-    container.save("o/tree_build/old.kdtr", {n: np.array(a) for n, a in both[0].outputs.items()})
-    assert "1 skipped" in last_line(cli("check", "g", "--outputs", "o"))

@@ -115,10 +115,6 @@ def test_saved_outputs(cli, suite, tmp_path):
     assert_replays(cli(*arguments, status=1).output, tmp_path)
 
 
-def test_goldens_that_answer_themselves_get_a_note(cli, suite):
-    assert "judges no port" in cli("check", "golden", "--outputs", "./golden/").output
-
-
 def test_the_example_suite_has_one_test_for_each_case(tmp_path):
     count = sum(source.op.name in ("tree_build", "tree_accept") for source in whole_suite(None, 0))
     done = run([*PYTEST, str(EXAMPLES / "test_port.py")], tmp_path)
@@ -135,6 +131,8 @@ def test_the_pytest_helper_tells_every_outcome_apart(suite, tmp_path):
         "TestA = pytest_cases(**port)\n"
         "TestB = pytest_cases(**port, ops='tree_build', expected_failures='known.txt')\n"
         "TestC = pytest_cases(**port, ops=['greedy_step'])\n"
+        "TestD = pytest_cases(**port, cases='small')\n"
+        "TestE = pytest_cases(**port, ops='tree_build', limit={'N': 1})\n"
     )
     output = run([*PYTEST, "-vv", "test_mine.py"], tmp_path).stdout
     assert re.findall(r"^test_mine.py::Test(.)::test_case\[(.*?)\] (\w+)", output, re.M) == [
@@ -144,6 +142,9 @@ def test_the_pytest_helper_tells_every_outcome_apart(suite, tmp_path):
         ("B", "tree_build/one", "FAILED"),
         ("B", "tree_build/three", "XFAIL"),
         ("C", "greedy_step/small", "FAILED"),
+        ("D", "greedy_step/small", "FAILED"),
+        ("E", "tree_build/one", "SKIPPED"),
+        ("E", "tree_build/three", "FAILED"),
     ]
     assert "--case tree_build/three --impl port.py" in output
 

@@ -37,9 +37,14 @@ def test_a_server_passes_and_so_do_its_saved_answers(cli, chosen, monkeypatch):
     assert set(found.values()) <= {"exact", "optimal"}
 
 
-def test_a_port_that_predates_max_nodes_skips_it(cli, chosen):
-    Path("old.py").write_text("def tree_build(**arguments):\n    raise AssertionError\n")
-    assert grades(cli, "--impl", "old.py", status=2)["tree_build/max-nodes"] == "skipped"
+@pytest.mark.parametrize(("op", "wrapper"), [("tree_build", ""), ("draft_tree", "wrap_draft")])
+def test_kwargs_gets_every_option(cli, chosen, op, wrapper):
+    Path("all.py").write_text(
+        "from kdtr.porting import wrap_draft\n"
+        f"def mine(**options):\n    assert not options.keys() & {{'k', 'max_nodes'}}, 'got it'\n"
+        f"{op} = {wrapper}(mine)"
+    )
+    assert "got it" in cli("check", "chosen", "--impl", "all.py", status=1).output
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,148 @@
+"""A pass means that everything selected was judged."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small_suite import build_golden, step_golden, write_port
+
+import kdtr
+from kdtr.fixtures.bundles import to_bundle, write_goldens
+from kdtr.porting import pytest_cases
+
+TOP = "from kdtr.porting import Unsupported\nseen = set()"
+AGAIN = "again = budget in seen; seen.add(budget)"
+FAULTS = {
+    "sound": "pass",
+    "wrong": "out['tokens'][0, 0] += 1",
+    "raises": "raise ValueError('no')",
+    "crashes": "os._exit(3)",
+    "hangs": "time.sleep(60)",
+    "declines": "raise Unsupported('no')",
+    "changes its input": "root_token += 1",
+    "leaves an output out": "del out['scores']",
+    "has scores that no float32 holds": "out['scores'] = out['scores'].astype(float) * (1 + 1e-12)",
+    "wrong the second time": "out['tokens'][0, 0] += again",
+    "raises the second time": "assert not again",
+    "short the second time": "out = {n: out[n] for n in ('tokens', 'parents')} | "
+    "{'num_nodes': out['num_nodes'] - again}",
+}
+
+
+def verdict(cli, *arguments):
+    result = cli("check", *arguments, "--json", "r.json", status=None)
+    report = json.loads(Path("r.json").read_text())
+    keys = "id", "grade", "detail", "needs", "unchecked", "mass_lost"
+    cases = [[case[key] for key in keys] for case in report["cases"]]
+    return result.exit_code, report["gaps"], cases
+
+
+def answers(*goldens):
+    for golden in goldens:
+        Path("o", golden.op.name).mkdir(parents=True, exist_ok=True)
+        np.savez(f"o/{golden.id}.npz", **golden.outputs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_saved_outputs_give_the_verdict_of_the_live_run(cli, tmp_path, seed):
+    """Each port has two of the faults, and saves over right answers to every case."""
+    rng = random.Random(seed)
+    cases = [replace(build_golden(f"b{budget}", budget), suite=2) for budget in range(1, 5)]
+    write_goldens(Path("g"), cases := [*cases, build_golden("cut", min_score=-0.5), step_golden()])
+    for golden, path in zip(cases, write_goldens(Path("o"), cases), strict=True):
+        kdtr.save(path, {f"out/{name}": array for name, array in golden.outputs.items()})
+    faults = zip(rng.sample(range(1, 5), 2), list(FAULTS.values())[seed::6], strict=True)
+    body = [AGAIN, *(f"if budget == {budget}: {fault}" for budget, fault in faults)]
+    port = write_port(tmp_path, "\n".join(body), TOP)
+    flags = [["--strict"], ["--require", "valid"], ["--profile", "realistic"], []][seed % 4]
+    flags += ["--timeout", "0.5" if "sleep" in "".join(body) else "60"]
+    live = verdict(cli, "g", "--impl", port, "--save-outputs", "o", *flags)
+    assert verdict(cli, "g", "--outputs", "o", *flags) == live
+
+
+def test_a_second_call_that_passes_keeps_its_grade(cli, suite, tmp_path):
+    port = write_port(tmp_path, f"{AGAIN}\n{FAULTS['short the second time']}", TOP)
+    status, _, (case,) = verdict(cli, "golden", "--case=three", "--impl", port, "--require=valid")
+    assert (status, case[1]) == (0, "valid")
+
+
+def test_a_run_that_did_not_finish_leaves_no_answers_that_pass(cli, suite):
+    cli("check", "golden", "--impl", "kdtr.reference", "--save-outputs", "o")
+    cli("check", "golden", "--impl", "absent.py", "--save-outputs", "o", status=2)
+    assert "is unfinished" in cli("check", "golden", "--outputs", "o", status=2).stderr
+    answers(step_golden())
+    assert "in the way" in cli("check", "golden", "--save-outputs", "o", status=2).stderr
+
+
+def test_every_case_needs_an_answer_or_a_refusal(cli):
+    old, new = build_golden("old"), replace(build_golden("new"), suite=2)
+    write_goldens(Path("g"), [old, new, step_golden()])
+    answers(old)
+    assert "there is no file" in cli("check", "g", "--outputs", "o", status=1).output
+    np.savez("o/tree_build/new.npz", unsupported="too wide")
+    assert "unsupported: too wide" in cli("check", "g", "--outputs", "o").output
+    Path("o/greedy_step").symlink_to("unmounted")
+    assert "broken link" in cli("check", "g", "--outputs", "o", status=2).stderr
+    Path("o/unmounted").mkdir()
+    Path("o/unmounted/small.bin").touch()
+    cli("check", "g", "--outputs", "o", status=1)
+
+
+@pytest.mark.parametrize("suffix", ["kdtr", "npz", "h5", "safetensors", "json"])
+def test_a_golden_is_no_answer(cli, suite, suffix):
+    answers(build_golden("one", budget=1))
+    cli("convert", "golden/tree_build/three.kdtr", f"o/tree_build/three.{suffix}")
+    for folder in "o", "golden":
+        assert "is a golden" in cli("check", "golden", "--outputs", folder, status=2).stderr
+
+
+def test_an_answer_may_repeat_its_inputs(cli, suite):
+    answers(build_golden("one", budget=1))
+    bundle = to_bundle(build_golden("three"))
+    kdtr.save("o/tree_build/three.kdtr", {n.removeprefix("out/"): a for n, a in bundle.items()})
+    cli("check", "golden", "--outputs", "o", "--strict")
+
+
+def test_links_among_goldens_are_followed(cli, suite):
+    Path(shutil.move("golden/tree_build", "far"), "loop").symlink_to(suite)
+    (suite / "tree_build").symlink_to("../far")
+    (suite / "up").symlink_to("..")
+    Path("far/one.kdtr").rename("one.kdtr")
+    Path("far/one.kdtr").symlink_to("../one.kdtr")
+    (suite / "manifest.json").unlink()
+    write_goldens(suite, [])
+    assert len(json.loads((suite / "manifest.json").read_text())["sha256"]) == 3
+    assert len(cli("check", "golden", "--list").output.split()) == 3
+    for target in "nowhere", "broken":
+        (suite / "broken").unlink(missing_ok=True)
+        (suite / "broken").symlink_to(target)
+        assert "broken link" in cli("check", "golden", "--list", status=2).stderr
+
+
+@pytest.mark.parametrize("folder", ["golden", "golden/tree_build", "."])
+def test_a_lost_case_is_refused_if_it_is_selected(cli, suite, folder):
+    (suite / "tree_build/one.kdtr").unlink()
+    write_goldens(suite, [step_golden()])
+    assert "tree_build/one.kdtr, which is missing" in cli("check", folder, status=2).stderr
+    with pytest.raises(kdtr.InputError, match="which is missing"):
+        pytest_cases(folder=folder)
+    cli("check", folder, "--list", "--case", "three")
+    for damage in "", '{"sha256": {"tree', '{"sha256": 1}', "\0\0", "{}":
+        (suite / "manifest.json").write_text(damage)
+        assert "is damaged" in cli("check", folder, "--list", status=2).stderr
+    (suite / "manifest.json").write_text('{"name": "another tool"}')
+    cli("check", folder, "--list")
+
+
+@pytest.mark.parametrize(("taken", "status"), [((), 2), ((0,), 2), ((0, 2), 0)])
+def test_a_port_must_take_more_than_trivial_cases_of_each_op(cli, tmp_path, taken, status):
+    write_goldens(Path("g"), [step_golden(), *(build_golden(f"b{n}", n) for n in range(4))])
+    top = f"{TOP}\ngreedy_step = reference.greedy_step"
+    port = write_port(tmp_path, f"if budget not in {taken}: raise Unsupported('no')", top)
+    for target in ("--impl", port, "--save-outputs", "o"), ("--outputs", "o"):
+        output = cli("check", "g", *target, status=status).output
+        assert ("tree_build was not judged" in output) == bool(status)
