@@ -38,6 +38,7 @@ _ENTRY = struct.Struct("<56sII6QQQ")  # name, type, rank, shape, offset, size
 HEADER_SIZE = _HEADER.size
 _CRC_START = 16
 _PIECE = 1 << 20
+_WORTH_RELEASING = 1 << 26  # bytes; a released page takes time to read again
 
 _NAME = re.compile(r"[ -~]{1,55}")
 _NAME_RULE = "a name is 1 to 55 printable ASCII characters"
@@ -107,13 +108,14 @@ def receive(stream: BinaryIO) -> Bundle:
 
 
 def release_pages(view: Any) -> None:
-    """If `view` lies in a loaded file, that file counts as resident again only where it is read.
+    """If `view` lies in a large loaded file, its pages stop being resident until they are read.
 
     A golden holds a cache twice, before and after, and no step needs both at once.
     """
     while isinstance(view, np.ndarray | memoryview):
         view = view.obj if isinstance(view, memoryview) else view.base
-    if isinstance(view, mmap.mmap) and memoryview(view).readonly and sys.platform != "win32":
+    is_large = isinstance(view, mmap.mmap) and len(view) > _WORTH_RELEASING
+    if is_large and memoryview(view).readonly and sys.platform != "win32":
         view.madvise(mmap.MADV_DONTNEED)
 
 
