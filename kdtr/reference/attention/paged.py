@@ -62,9 +62,11 @@ class Problem(HostCall):
                 visible = np.pad(visible, ((0, 0), (0, 1)), constant_values=True)
             for g, heads in enumerate(np.split(np.arange(self.q.shape[2]), rows[0].shape[1])):
                 keys = rows[0][:, g].astype(np.float64)
-                values = rows[-1][:, g, : self.sizes["v_dim"]].astype(np.float64)
                 keys *= self.k_scale
-                values *= self.v_scale
+                values = keys[:, : self.sizes["v_dim"]]  # as in MLA, at no cost in memory
+                if len(rows) > 1 or self.v_scale != self.k_scale:
+                    values = rows[-1][:, g, : self.sizes["v_dim"]].astype(np.float64)
+                    values *= self.v_scale
                 yield Stream(b, heads, keys, values, visible)
 
     def _visible(self, b: int, prefix: int, nodes: int) -> NDArray[np.bool_]:
