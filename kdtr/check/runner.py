@@ -10,6 +10,7 @@ from kdtr.check.names import unknown_names
 from kdtr.check.targets.base import Fault, Target, TargetError, Unsupported
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
+from kdtr.fixtures.compare import deduplicated
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, Verdict
@@ -109,6 +110,7 @@ def attempt(
             reply = target.read(golden)
         else:
             reply = target.call(golden.op.name, golden.inputs)
+        reply = deduplicated(golden, reply)
         result = replace(result, unknown=unknown_names("output", reply, golden.outputs))
         verdict, outputs = judge(golden, reply, target.builtin)
         result = replace(result, unchecked=tuple(n for n in golden.outputs if n not in reply))

@@ -43,8 +43,7 @@ def test_the_checker_holds_one_answer_at_a_time(golden, tmp_path):
         assert CliRunner().invoke(main, ["check", str(tmp_path), "--impl", PORT]).exit_code == 0
 
     write_goldens(tmp_path, [golden])
-    check()  # the first run imports and caches much else
-    assert copies(golden, check) < 2.5
+    assert copies(golden, check) < 1.5
 
 
 def test_a_port_holds_the_request_and_its_own_copy(golden, tmp_path, monkeypatch):
