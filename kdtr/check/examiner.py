@@ -217,7 +217,7 @@ class Examiner:
                 # Otherwise a port that hangs on this would cost a timeout for every case.
                 if self._history and not self._history.target.is_running:
                     self._given_up[key] = "which ended its process in an earlier case"
-                made = made.noting(needs=f"what only a kernel owes ({demand})", unusual=True)
+                made = made.noting(needs=f"a check of --profile kernel ({demand})", unusual=True)
                 return replace(made, golden=passed.golden, diagnosable=False)
         return worst.noting(untried=tuple(untried))
 

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     )
 
 
+def _how_to_accept(result: Result) -> str:
+    text = f"fails: this run asks for better. Pass --require {result.grade} to accept it"
+    return text + ", and no --max-mass-lost below its loss" * bool(result.mass_lost)
+
+
 def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
     """`diagnoses` replace the result's own, where other cases have narrowed them down."""
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
@@ -28,7 +33,7 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
     ]
     if result.replay:
         if result.grade in (Grade.OPTIMAL, Grade.VALID):
-            lines.append(f"fails: {result.grade} is a usable answer, but this run asks for better")
+            lines.append(_how_to_accept(result))
         # The bug that a case was written to hunt says nothing of why this port fails it.
         if holds := result.about.partition("Hunts ")[0].strip():
             lines.append(f"the case holds: {holds}")

@@ -1,4 +1,4 @@
-"""What only kernels owe. Each is one more look at a case that has passed."""
+"""The checks of `--profile kernel`. Each is one more look at a case that has passed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

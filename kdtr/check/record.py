@@ -29,6 +29,7 @@ class Record:
             saved: dict[str, Any] = {
                 name: tuple(value) if isinstance(value, list) else value
                 for name, value in content["result"].items()
+                if name in Result.__dataclass_fields__  # another version may have saved more
             }
             saved["grade"] = Grade(saved["grade"])
             return cls(Result(**saved), content["profile"], content["rule"])

@@ -29,6 +29,7 @@ class Report:
     max_mass_lost: float | None = None
     profile: str = "full"
     strict: bool = False
+    target_ops: Sequence[str] = ()
     unknown_ops: Sequence[str] = ()  # the target's, that kdtr doesn't know
     stopped_early: bool = False  # at a failure, so that nothing is known of the rest
 

@@ -33,6 +33,7 @@ class Run:
             settings.route.open(settings.timeout) as target,
         ):
             examiner = Examiner(target, settings, self._report.fails, stored)
+            self._report.target_ops = list(target.ops)
             self._report.unknown_ops = examiner.unknown_ops
             yield examiner
 

@@ -52,7 +52,7 @@ def _listed(results: list[Result]) -> str:
 def summary(report: Report, noun: str) -> Iterator[str]:
     """The ops that did not run, why passes were not exact, and how expected failures fared."""
     if absent := dict.fromkeys(r.op for r in report.results if r.cause == MISSING_OP):
-        yield f"skipped, because the target has no such op: {', '.join(absent)}"
+        yield f"not run, because the target has no such op: {', '.join(absent)}"
     yield from map(describe_declined, report.ops_declined)
     for name in report.unknown_ops:
         yield f"unknown {name}"
@@ -105,10 +105,14 @@ def _skips(results: list[Result]) -> Counter[str]:
 
 def verdict(report: Report, noun: str) -> str:
     ran = _total(report.ran)
-    parts = [f"{counted(ran, noun)} ran", f"{_total(report.failures):,} failed"]
+    ops = {result.op for result in report.ran}
+    parts = [f"{counted(ran, noun)} of {counted(len(ops), 'op')}" if ran else f"no {noun} ran"]
+    if report.failures:
+        parts.append(f"{_total(report.failures):,} failed")
     if report.excused:
         parts.append(f"{len(report.excused):,} failed as expected")
-    if skipped := _total(report.results) - ran:
+    claimed = [result for result in report.results if result.cause != MISSING_OP]
+    if skipped := _total(claimed) - ran:
         parts.append(f"{skipped:,} skipped")
     parts += [counted(len(found), kind) for kind, found in report.gaps.items() if kind != SKIP]
     if report.stale:
@@ -117,7 +121,9 @@ def verdict(report: Report, noun: str) -> str:
         parts.append(f"no {noun} ran for --op {', '.join(report.ops_not_run)}")
     if report.max_mass_lost is not None:
         parts.append(f"with at most {100 * report.max_mass_lost:g}% of a tree's mass to lose")
-    unjudged = f"NOT JUDGED ({', '.join(report.ops_declined)})" if ran else "NOTHING JUDGED"
+    if report.ops_declined:
+        parts.append(f"but no verdict on {', '.join(report.ops_declined)}")
+    unjudged = "INCOMPLETE" if ran else "NOTHING JUDGED"
     word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, unjudged)
     text = f"{word}: {', '.join(parts)}"
     if report.strict and report.gaps:
@@ -125,7 +131,10 @@ def verdict(report: Report, noun: str) -> str:
     if report.fails_only_on_unusual_input:
         text += f"; all realistic {noun}s passed"
     profile = "" if report.profile == "full" else f", profile {report.profile}"
-    return f"{text} (target {report.target}, require {report.require}{profile})"
+    text += f" (target {report.target}, require {report.require}{profile})."
+    if len(claimed) < len(report.results) and ops and ops == set(report.target_ops):
+        text += " The port has no other ops."
+    return text
 
 
 def _total(results: Iterable[Result]) -> int:

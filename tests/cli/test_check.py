@@ -26,9 +26,9 @@ def test_a_pass_shows_what_was_skipped_and_unchecked(cli, suite, tmp_path):
     assert result.output.splitlines() == [
         "tree_build: 2 exact",
         "  unchecked, because not returned: scores",
-        "skipped, because the target has no such op: greedy_step",
-        "PASSED: 2 cases ran, 0 failed, 1 skipped, 1 unchecked output "
-        "(target port.py, require optimal)",
+        "not run, because the target has no such op: greedy_step",
+        "PASSED: 2 cases of 1 op, 1 unchecked output (target port.py, require optimal). "
+        "The port has no other ops.",
     ]
     assert report()["passed"] is True
     assert [(case["id"], case["grade"], case["unchecked"]) for case in report()["cases"]] == [
@@ -45,7 +45,7 @@ def test_a_failure_prints_a_command_that_replays_just_it(cli, tmp_path):
     again = run(replay_of(first.output), tmp_path, shell=True)
     assert again.returncode == 1
     assert again.stdout.splitlines()[0] == first.output.splitlines()[0]
-    assert "FAILED: 1 case ran, 1 failed" in again.stdout
+    assert "FAILED: 1 case of 1 op, 1 failed" in again.stdout
     assert report()["passed"] is False
     assert "request 1" in report()["cases"][0]["detail"]
 

@@ -62,7 +62,7 @@ def test_a_failure_on_unusual_input_says_which_and_the_realistic_profile_passes(
         "default": "",
         "real-16": "",
     }
-    assert "3 cases ran" in last_line(cli("check", *arguments, "--profile", "realistic"))
+    assert "3 cases of" in last_line(cli("check", *arguments, "--profile", "realistic"))
     assert "width-0" not in cli("check", *arguments, "--profile", "realistic", "--list").output
 
 
@@ -197,7 +197,7 @@ def test_the_kernel_profile_asks_for_what_only_kernels_owe(cli, case, body, dema
     arguments = *port(case.partition("/")[0], body), *cases(case), "--strict"
     cli("check", *arguments, "--profile", "kernel", status=int(bool(demand)))
     if demand:
-        assert f"what only a kernel owes ({demand}" in report()[case]["needs"]
+        assert f"--profile kernel ({demand}" in report()[case]["needs"]
         assert "--profile kernel --strict" in report()[case]["replay"]
 
 
@@ -232,7 +232,7 @@ def test_stress_draws_only_what_the_profile_and_the_limits_allow(cli):
     assert (np.exp(table).sum(axis=2) <= 1.00001).all()
     """
     flags = "--profile", "realistic", "--limit", "budget=40", "--examples", "30"
-    assert "30 examples ran, 0 failed (" in last_line(
+    assert "PASSED: 30 examples of 1 op (" in last_line(
         cli("stress", *port("tree_build", body), *flags)
     )
 
@@ -241,7 +241,7 @@ def test_keep_going_saves_one_failure_for_each_cause(cli):
     body = "assert a['budget'] % 2\nassert a['top_log_probs'].shape[1] % 2"
     flags = "--keep-going", "--examples", "30", "--profile", "realistic", "--limit", "N=200"
     result = cli("stress", *port("tree_build", body), *flags, status=1)
-    assert "30 examples ran" in last_line(result)
+    assert "30 examples of" in last_line(result)
     assert len(printed(result.output, "replay")) == 2
     assert len(list(Path("kdtr-failures").glob("*/*.kdtr"))) == 2
 

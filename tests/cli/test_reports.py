@@ -52,7 +52,7 @@ def test_a_valid_tree_shows_its_loss_and_passes_only_if_that_is_enough(cli, suit
     loss = report()["cases"][-1]["mass_lost"]
     assert 0 < loss == report()["mass_lost"] < 1
     assert failed.startswith("valid tree_build/three")
-    assert "fails: valid is a usable answer, but this run asks for better" in failed
+    assert "Pass --require valid to accept it" in failed
     assert "fails:" not in cli(*CHECK, "--require", "valid", "-v").output
     for output in failed, passed:
         assert f"mass lost: up to {100 * loss:.3g}%, in three" in output
@@ -76,7 +76,7 @@ def test_an_expected_failure_passes_visibly(cli, suite):
     Path("known").write_bytes(b"\xef\xbb\xbftree_build/th*  # a bug\r\n\r\n# greedy\r\nsmall\r\n")
     output = cli(*CHECK, "--expected-failures", "known").output
     assert "failed as expected: tree_build/three" in output
-    assert "0 failed, 1 failed as expected" in output
+    assert "1 op, 1 failed as expected" in output
     assert report()["passed"] is report()["cases"][-1]["expected_failure"] is True
     assert (junit()["three"].tag, junit()["three"].get("type")) == ("skipped", "xfail")
     for deselecting in ("--case", "one"), ("--op", "tree_build"):

@@ -110,7 +110,7 @@ def test_saved_outputs(cli, suite, tmp_path):
     kdtr.save(folder / "three.KDTR", outputs)
     assert "ambiguous" in detail_of_three()
     (folder / "three.npz").unlink()
-    assert "PASSED: 2 cases ran" in cli(*arguments).output
+    assert "PASSED: 2 cases of" in cli(*arguments).output
     kdtr.save(folder / "three.KDTR", outputs | {"out/tokens": outputs["out/tokens"] + 1})
     assert_replays(cli(*arguments, status=1).output, tmp_path)
 
