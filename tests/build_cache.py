@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import os
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,12 @@ def run_tool(*command, source=None):
     done = subprocess.run(command, input=source, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def installed_apart(*arguments):
+    """A folder with what `pip install` installs for these arguments."""
+    command = sys.executable, "-m", "pip", "install", "--no-compile", *arguments, "--target"
+    return cached("packages", (sys.version, arguments), lambda path: run_tool(*command, path))
 
 
 @cache

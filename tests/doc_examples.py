@@ -17,5 +17,5 @@ def examples(page):
 def run_example(page, containing, **given):
     """Run the page's one example that has this text, and return its variables."""
     (example,) = (each for each in examples(page) if containing in each)
-    exec(compile(example, page, "exec"), given)
+    exec(compile(example, f"<{page}>", "exec"), given)
     return given

@@ -1,17 +1,16 @@
 """Compiles a kernel without a GPU, with the options that it gets on one."""
 
 import ctypes
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from build_cache import cached, run_tool
+from build_cache import cached, installed_apart
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from kdtr.gpu.runtime.kernel import CUPY_OPTIONS
 
 OLDEST = "12.0.76"  # that the extra cuda12 allows
-GLOBAL_LOCALE = ctypes.c_void_p(-1)
 
 
 @cache
@@ -22,15 +21,7 @@ def installed():
 @cache
 def oldest():
     installed()  # once another NVRTC is loaded, the search would find that one
-    install = (
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        f"nvidia-cuda-nvrtc-cu12=={OLDEST}",
-    )
-    folder = cached("nvrtc", OLDEST, lambda path: run_tool(*install, "--target", path))
+    folder = installed_apart("--no-deps", f"nvidia-cuda-nvrtc-cu12=={OLDEST}")
     builtins, library = sorted(folder.rglob("libnvrtc*.so.*"))
     ctypes.CDLL(str(builtins), ctypes.RTLD_GLOBAL)
     return ctypes.CDLL(str(library))
@@ -63,8 +54,10 @@ def compile_source(library, source, options):
         arguments = ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None
         assert not library.nvrtcCreateProgram(*arguments)
         encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-        status = library.nvrtcCompileProgram(program, len(options), encoded)
-        ctypes.CDLL(None).uselocale(GLOBAL_LOCALE)  # NVRTC 12.0 leaves its thread with ASCII
+        with ThreadPoolExecutor(1) as thread:  # NVRTC 12.0 changes its thread's locale
+            status = thread.submit(
+                library.nvrtcCompileProgram, program, len(options), encoded
+            ).result()
         log = fetch(program, "ProgramLog").decode().strip("\0\n ")
         assert (status, log) == (0, ""), log
         path.write_bytes(fetch(program, "CUBIN"))

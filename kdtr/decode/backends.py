@@ -1,6 +1,5 @@
 """The references and the kernels behind one interface, on torch tensors."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from kdtr import torch as operators
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.step import ReferenceStep
-from kdtr.results import Attention, Commit, Draft
+from kdtr.results import Commit, Draft
 from kdtr.spec.values import HostArray, to_numpy
 
 
@@ -59,18 +58,3 @@ def step_type(device: torch.device) -> Callable[..., gpu.DecodeStep | HostStep]:
 
 def run(op: str, arguments: Mapping[str, Any]) -> Any:
     return getattr(operators, op)(**arguments)
-
-
-_workspace_size = functools.cache(gpu.attention_workspace_size)
-
-
-def attend(op: str, arguments: Mapping[str, Any]) -> Any:
-    """Like `run`, but in a workspace of torch's, which is freed with the graph that holds it."""
-    q = arguments["q"]
-    if not q.is_cuda:
-        return run(op, arguments)
-    rows, v_dim = q.shape[:3], arguments.get("v_dim", q.shape[3])
-    out = Attention(q.new_empty((*rows, v_dim)), q.new_empty(rows, dtype=torch.float32))
-    workspace = q.new_empty(_workspace_size(v_dim, q.device.index), dtype=torch.uint8)
-    getattr(gpu, op)(**arguments, out=out, workspace=workspace)
-    return out

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.models.qwen3.modeling_qwen3 import rotate_half
 
-from kdtr.decode.backends import attend
+from kdtr.decode.backends import run
 from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
 from kdtr.errors import InputError
@@ -126,7 +126,7 @@ class BlockDrafter:
             "scale": attention.scaling,
             "window": window,
         }
-        seen = attend("verify_attn_gqa", arguments)
+        seen = run("verify_attn_gqa", arguments)
         output = seen.output
         if causal and not attention.is_causal:
             ahead = self._offsets - self._offsets[:, None]

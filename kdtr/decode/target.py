@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 
-from kdtr.decode.backends import attend, run
+from kdtr.decode.backends import run
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.dflash import BlockDrafter
 from kdtr.decode.recurrent import RecurrentStates
@@ -88,7 +88,7 @@ class _Pass:
             self.observer(self.layers_done, op, arguments)
         self.windows[self.layers_done] = scalars.get("window")
         self.layers_done += 1
-        return attend(op, arguments).output
+        return run(op, arguments).output
 
 
 _current: ContextVar[_Pass] = ContextVar("kdtr_pass")

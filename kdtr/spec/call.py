@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdtr.errors import InputError
-from kdtr.spec.limits import INT32_MAX, INT32_MIN
+from kdtr.spec.limits import INT32_MAX
 from kdtr.spec.op import Field, Limit, OpSpec, Role
 from kdtr.spec.values import HostArray, bind_axes, boolean, integer, is_real, real, refuse, to_numpy
 
@@ -109,7 +109,8 @@ class Call:
 class HostCall(Call):
     """A reference's arguments, as numpy arrays.
 
-    Integers of any width become the field's type. Real numbers stay in the type that they came in.
+    Integers of any width become the field's type, or int64 if their limit lies past int32's. Real
+    numbers stay in the type that they came in.
     """
 
     def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
@@ -150,14 +151,13 @@ class HostCall(Call):
             if not is_real(array) and (types_an_output or not holds_integers):
                 raise wrong_type(name, array, "a real type")
             return array
-        if array.size:  # an empty list arrives as float64
-            if not holds_integers:
-                raise wrong_type(name, array, "an integer type")
-            refuse(name, array, (array < INT32_MIN) | (array > INT32_MAX), "it must fit int32")
-        if limit := self.spec.limits.get(name):
-            low, high = limit.low, self.sizes.highest(limit)
-            refuse(name, array, (array < low) | (array > high), f"it must be from {low} to {high}")
-        return array.astype(field.dtype, copy=False)
+        if array.size and not holds_integers:  # an empty list arrives as float64
+            raise wrong_type(name, array, "an integer type")
+        limit = self.spec.limits.get(name, Limit())
+        low, high = limit.low, self.sizes.highest(limit)
+        rule = "it must fit int32" if limit == Limit() else f"it must be from {low} to {high}"
+        refuse(name, array, (array < low) | (array > high), rule)
+        return array.astype(np.int64 if high > INT32_MAX else field.dtype, copy=False)
 
 
 def wrong_type(label: str, array: Any, wanted: str, chooser: str = "") -> InputError:

@@ -11,8 +11,9 @@ from kdtr.errors import InputError
 from kdtr.spec.cache import PAGE_TABLE
 from kdtr.spec.call import Call, HostCall
 from kdtr.spec.op import Field, Limit, OpSpec
+from kdtr.spec.values import refuse
 
-_Q_ROPE = Field("q_rope", np.float32, "B N H R", optional=True)
+_Q_ROPE = Field("q_rope", np.float32, "B N H R", optional=True, strided=True)
 _REQUEST_ROWS = Field("request_rows", np.int32, "B", optional=True)
 ENGINE_ARRAYS = _Q_ROPE, _REQUEST_ROWS
 
@@ -53,5 +54,9 @@ def plain_arguments(spec: OpSpec, arguments: Mapping[str, Any]) -> dict[str, Any
     if "q_rope" in given:
         plain["q"] = np.concatenate([given["q"], given["q_rope"]], axis=-1)
     if "request_rows" in given:
-        plain["page_table"] = given["page_table"].take(given["request_rows"], axis=0, mode="clip")
+        table, rows = given["page_table"], given["request_rows"]
+        is_padding = given["commit_len" if "commit_len" in given else "num_nodes"] == 0
+        outside = ((rows < 0) | (rows >= len(table))) & ~is_padding
+        refuse("request_rows", rows, outside, f"it must be from 0 to {len(table) - 1}")
+        plain["page_table"] = table.take(rows, axis=0, mode="clip")
     return plain

@@ -10,3 +10,5 @@ MAX_GPU_POSITIONS = 2**29  # so that sums of positions and windows fit int32
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1

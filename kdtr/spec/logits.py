@@ -4,7 +4,7 @@ import numpy as np
 
 from kdtr.errors import InputError
 from kdtr.spec.call import Call
-from kdtr.spec.limits import MAX_VOCABULARY, MAX_WIDTH
+from kdtr.spec.limits import INT64_MAX, INT64_MIN, MAX_VOCABULARY, MAX_WIDTH
 from kdtr.spec.masks import mask_words
 from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import DEPTH, NODE_COUNT
@@ -20,6 +20,7 @@ FILTERS = (
     Field("min_p", np.float32, "B", optional=True),
     Field("joint_filters", np.bool_, optional=True, default=False),
 )
+ANY_INT64 = Limit(INT64_MIN, INT64_MAX)
 FILTER_AXES = {"VW": lambda sizes: mask_words(sizes["V"])}
 
 
@@ -57,7 +58,7 @@ TARGET_PICK = OpSpec(
         *FILTERS,
     ),
     outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),
-    limits={"V": VOCABULARY, "num_nodes": NODE_COUNT},
+    limits={"V": VOCABULARY, "num_nodes": NODE_COUNT, "top_k": ANY_INT64},
     derived=FILTER_AXES,
     rules=(_temperature_has_uniform, _filters_have_temperature),
 )

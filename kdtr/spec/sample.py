@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kdtr.spec.logits import FILTER_AXES, FILTERS, VOCABULARY
+from kdtr.spec.logits import ANY_INT64, FILTER_AXES, FILTERS, VOCABULARY
 from kdtr.spec.op import HALF_TYPES, Field, OpSpec
 from kdtr.spec.tree import LINKS, NUM_NODES, TOKENS, TREE_ACCEPT
 
@@ -20,6 +20,6 @@ TREE_SAMPLE = OpSpec(
         *(field for field in TREE_ACCEPT.inputs if field.optional),
     ),
     outputs=TREE_ACCEPT.outputs,
-    limits={**TREE_ACCEPT.limits, "V": VOCABULARY},
+    limits={**TREE_ACCEPT.limits, "V": VOCABULARY, "top_k": ANY_INT64, "seed": ANY_INT64},
     derived=FILTER_AXES,
 )

@@ -8,6 +8,7 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.spec.call import Call
 from kdtr.spec.limits import (
+    INT64_MAX,
     MAX_DEPTH,
     MAX_GPU_BUDGET,
     MAX_LATTICE_WIDTH,
@@ -112,7 +113,7 @@ TREE_ACCEPT = OpSpec(
         Field("proposed", np.int32, "B N", length="commit_len", padding=-1),
         Field("commit_len", np.int32, "B", optional=True),
     ),
-    limits={"N": NODES, "num_nodes": NODE_COUNT, "max_commit": Limit(0)},
+    limits={"N": NODES, "num_nodes": NODE_COUNT, "max_commit": Limit(0, INT64_MAX)},
 )
 
 GREEDY_STEP = chain("greedy_step", UNIFORM_BUILD, TREE_ACCEPT)

@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import starmap
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,12 @@ from kdtr.spec.values import to_numpy
 Arguments = Mapping[str, Any]
 
 LIBRARY = torch.library.Library("kdtr", "DEF")
+# torch 2.8 added the second, which keeps Inductor from changing an argument's strides.
+TAGS = [
+    getattr(torch.Tag, t)
+    for t in ("pt2_compliant_tag", "needs_exact_strides")
+    if t in dir(torch.Tag)
+]
 LIBRARY_ONLY = "out", "stream", "workspace", "portable"  # torch's allocator and stream stand in
 
 
@@ -97,21 +105,33 @@ class _Operator:
         return _returned(self.allocate(self.named(values)).values())
 
     def cuda(self, *values: Any) -> Any:
-        """A repeated call works out no sizes, and knows its new outputs by their addresses."""
+        """A repeated call works out no sizes, and knows its new tensors by their addresses.
+
+        Those are the outputs, and then the scratch memory if the op needs any.
+        """
         call = self, describe(values)
         if (layouts := recall(call)) is None:
+            dense = [_dense(self.fields[name], value) for name, value in self.named(values).items()]
+            if any(map(is_not, dense, values)):
+                return self.cuda(*dense)
             tensors = list(self.allocate(self.named(values)).values())
-            remember(call, [(tuple(t.shape), t.stride(), t.dtype) for t in tensors])
         else:
-            # torch's compiler allocates with this, in half the time that torch.empty takes.
-            with torch.cuda.device(values[0].get_device() if layouts else -1):
-                tensors = list(starmap(torch._C._dynamo.guards._empty_strided_cuda, layouts))
-        if not launch_again(key := (call, *map(torch.Tensor.data_ptr, tensors))):
-            out = KeyedOutputs(zip((name for name, *_ in self.new), tensors, strict=True))
-            out.key = key
-            self.launcher(**self.named(values), out=out)
+            tensors = _empty(layouts, values[0].get_device()) if layouts else []
+        if layouts is None or not launch_again(_key(call, tensors)):
+            self._launch(values, call, tensors)
         self._count_changes(values)
-        return _returned(tensors)
+        return _returned(tensors[: len(self.new)])
+
+    def _launch(self, values: Sequence[Any], call: object, tensors: list[torch.Tensor]) -> None:
+        def scratch(size: int) -> torch.Tensor:
+            if len(tensors) == len(self.new) or len(tensors[-1]) < size:
+                tensors[len(self.new) :] = [tensors[0].new_empty(size, dtype=torch.uint8)]
+            return tensors[-1]
+
+        out = KeyedOutputs(zip((name for name, *_ in self.new), tensors, strict=False))
+        out.key, out.allocate_scratch = partial(_key, call, tensors), scratch
+        self.launcher(**self.named(values), out=out)
+        remember(call, [(tuple(t.shape), t.stride(), t.dtype) for t in tensors])
 
     def cpu(self, *values: Any) -> Any:
         arguments = self.named(values)
@@ -134,6 +154,27 @@ class _Operator:
             torch.autograd.graph.increment_version(values[self.names.index(name)])
 
 
+def _key(call: object, tensors: Iterable[torch.Tensor]) -> object:
+    return call, *map(torch.Tensor.data_ptr, tensors)
+
+
+def _dense(field: Field, value: Any) -> Any:
+    """A copy of a small argument that is not contiguous, as where Inductor drops a `.contiguous()`.
+
+    Pools, logits and page tables are never copied.
+    """
+    takes_views = field.strided or field.indexes or field.layered
+    return value.contiguous() if torch.is_tensor(value) and not takes_views else value
+
+
+def _empty(layouts: Sequence[tuple[Any, Any, torch.dtype]], device: int) -> list[torch.Tensor]:
+    with torch.cuda.device(device):
+        try:  # torch's compiler allocates with this, in half the time that the public way takes
+            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, layouts))
+        except (AttributeError, TypeError):
+            return [torch.empty_strided(*each, dtype=t, device=device) for *each, t in layouts]
+
+
 def _dtype(field: Field) -> torch.dtype | None:
     """None if an argument decides. torch has few operations on uint32, so a mask is int32."""
     if field.typed_by:
@@ -152,7 +193,7 @@ def define(spec: OpSpec) -> Callable[..., Any]:
     layered = [field.name for field in spec.inputs if field.layered]
     for overload in ("", ".layers")[: 1 + bool(layered)]:
         name = spec.name + overload
-        LIBRARY.define(name + operator.schema(bool(overload)), tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.define(name + operator.schema(bool(overload)), tags=TAGS)
         LIBRARY.impl(name, operator.cuda, "CUDA")
         LIBRARY.impl(name, operator.cpu, "CPU")
         torch.library.register_fake(f"kdtr::{name}", operator.fake, lib=LIBRARY)
@@ -165,7 +206,8 @@ def define(spec: OpSpec) -> Callable[..., Any]:
         return result_type(*tensors) if count > 1 else result_type(tensors)
 
     def changes_in_place(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
+        # Dynamo takes `zip(strict=False)` as strict before torch 2.10, and has no `|` in 2.6.
+        given = dict({names[i]: value for i, value in enumerate(args)}, **kwargs)
         result = result_type(*[given[name] for name in changed])
         if not any(isinstance(given.get(name), (list, tuple)) for name in layered):
             default(*args, **kwargs)

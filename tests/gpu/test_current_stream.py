@@ -1,6 +1,7 @@
 """No call changes the caller's current stream or device."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from device import assert_exact, fetch, golden
@@ -8,6 +9,7 @@ from device import assert_exact, fetch, golden
 from kdtr import gpu
 from kdtr.bench.workload import upload
 from kdtr.fixtures.registry import OPS
+from kdtr.gpu.runtime import device
 
 pytestmark = pytest.mark.gpu
 
@@ -33,9 +35,11 @@ def used_stream(cupy):
 @pytest.fixture
 def current_device(cupy, monkeypatch):
     """As if the caller had made a second GPU current. The arrays are on the first."""
-    current = [1]
-    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: current[-1])
-    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", current.append)
+    current, driver = [1], device.driver()
+    push, pop = driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
+    monkeypatch.setattr(driver, "cuCtxPushCurrent", lambda to: current.append(0) or push(to))
+    monkeypatch.setattr(driver, "cuCtxPopCurrent", lambda: (current.pop(), pop())[1])
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", pytest.fail, raising=False)
     return current
 
 
@@ -45,8 +49,7 @@ def test_an_op_keeps_the_stream_and_the_device(cupy, used_stream, current_device
     expected = golden(case)
     getattr(gpu, expected.op.name)(**upload(expected.inputs), stream=stream)
     assert cupy.cuda.get_current_stream() is used_stream
-    assert 0 in current_device
-    assert current_device[-1] == 1
+    assert current_device == [1]
 
 
 def test_dlpack_is_imported_on_the_arrays_device(cupy, used_stream, current_device, monkeypatch):
@@ -76,3 +79,20 @@ def test_a_new_thread_can_call(case):
     thread.start()
     thread.join()
     assert_exact(expected, fetch(out))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("case", CASES)
+def test_a_new_thread_is_left_without_a_context(case):
+    """Or a call on another GPU would leave it with one on GPU 0."""
+    expected = golden(case)
+    function, arguments = getattr(gpu, expected.op.name), upload(expected.inputs)
+
+    def call():
+        out = function(**arguments)
+        for _ in range(2):
+            function(**arguments, out=out)
+        return int(device.checked(device.driver().cuCtxGetCurrent()))
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(call).result() == 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from device import assert_exact, fetch, golden
+from device import assert_exact, fetch, golden, run
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
@@ -39,6 +39,20 @@ def engine_table(table):
 def test_every_integer_argument_may_be_int64(op):
     expected = golden(f"{op}/default")
     assert_exact(expected, fetch(getattr(gpu, op)(**upload(widened(expected.inputs)))))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_int64_outside_int32_is_taken_as_the_nearest_inside(op):
+    inputs = golden(f"{op}/default").inputs
+    if any(field.name == "max_commit" for field in OPS[op].inputs):
+        inputs["max_commit"] = np.ones(len(inputs.get("num_nodes", inputs.get("root_token"))), "i4")
+    for name in [n for n, a in inputs.items() if a.dtype == np.int32 and a.ndim and n != "seed"]:
+        for high in (1, -1, 2**31 - 1):
+            far = inputs[name].astype(np.int64)
+            far[0] = far[0] & 0xFFFFFFFF | high << 32
+            near = far.clip(-(2**31), 2**31 - 1).astype(np.int32)
+            found, wanted = (run(op, inputs | {name: each}) for each in (far, near))
+            assert all(found[n].tobytes() == wanted[n].tobytes() for n in wanted), (name, high)
 
 
 @pytest.mark.parametrize("case", PAGED)

@@ -7,6 +7,7 @@ from device import assert_exact, fetch, run
 from sampling import assert_samples_softmax
 
 from kdtr import InputError, gpu
+from kdtr.bench.workload import upload
 from kdtr.fixtures.registry import OPS
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +58,15 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy):
         assert_exact(golden, fetch(function(cupy.asarray(logits), **more, workspace=workspace)))
         with pytest.raises(InputError, match="workspace has 16 bytes"):
             function(cupy.asarray(logits), **more, workspace=workspace[:16])
+
+
+def test_draft_tree_takes_that_workspace_at_its_widest(cupy):
+    inputs = {"logits": noise((1, 2, 1100), np.float32), "root_token": np.int32([1])}
+    inputs |= {"budget": np.array(9, np.int32), "k": np.array(1024, np.int32)}
+    workspace = cupy.asarray(np.full(gpu.logits_workspace_size(2, 1100), 0x7F, np.uint8))
+    found = fetch(gpu.draft_tree(**upload(inputs), workspace=workspace))
+    assert_exact(OPS["draft_tree"].golden("", "", inputs), found)
+    assert (workspace.get()[-4:] != 0x7F).any()
 
 
 @TYPES

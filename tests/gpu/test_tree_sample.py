@@ -72,6 +72,13 @@ def test_integers_may_be_int64(route):
     np.testing.assert_equal(run("tree_sample", inputs | wide), run("tree_sample", inputs))
 
 
+def test_all_64_bits_of_a_seed_count(route):
+    inputs = step(8, 8, 40)
+    inputs["seed"] = np.array([2**32, 2**33, 2**31, -(2**31), -(2**32), -1, 2**63 - 1, -(2**63)])
+    inputs["logits"][:], inputs["temperature"][:] = 0, 1
+    np.testing.assert_equal(run("tree_sample", inputs), vars(reference.tree_sample(**inputs)))
+
+
 def test_children_may_come_before_their_parents(route):
     inputs = step(3, 40, 50)
     new = np.r_[0, 40:0:-1].astype(np.int32)  # each node's new number, and each number's old node

@@ -1,5 +1,8 @@
 """Every kernel compiles, as it would on a GPU, for every architecture that we name."""
 
+import contextlib
+import ctypes
+import locale
 import re
 import sys
 from pathlib import Path
@@ -10,6 +13,7 @@ import pytest
 from kernel_catalogue import kernels
 
 from kdtr import gpu
+from kdtr.gpu.runtime import kernel as runtime
 from kdtr.gpu.runtime.device import DeviceProperties
 
 HOPPER = DeviceProperties(90, 132, 228 << 10)
@@ -48,6 +52,18 @@ def test_the_oldest_compiler_refuses_a_second_architecture():
     """Which is why CuPy, with an `-arch` of its own, cannot compile the sm_90a kernels."""
     with pytest.raises(AssertionError, match="defined more than once"):
         nvrtc.compile_source(nvrtc.oldest(), "", ("-arch=sm_90a", "-arch=sm_90"))
+
+
+def test_loading_a_kernel_keeps_the_text_encoding(monkeypatch):
+    def compile_with_the_oldest(_):
+        program, library = ctypes.c_void_p(), nvrtc.oldest()
+        library.nvrtcCreateProgram(ctypes.byref(program), b"", b"kernel.cu", 0, None, None)
+        library.nvrtcCompileProgram(program, 0, None)
+        return locale.getencoding()
+
+    monkeypatch.setattr(runtime, "using", contextlib.nullcontext)
+    monkeypatch.setattr(runtime, "_compile_with_cupy", compile_with_the_oldest)
+    assert runtime.loaded(runtime.Kernel("none"), 0) == "ANSI_X3.4-1968" != locale.getencoding()
 
 
 def test_no_load_can_move_above_the_wait_for_the_previous_kernel():

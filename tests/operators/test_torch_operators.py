@@ -1,7 +1,13 @@
 """`kdtr.torch`: the references on CPU tensors, and the kernels on CUDA tensors."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+from build_cache import ROOT, installed_apart
 from device import assert_exact, fetch, golden
 from doc_examples import run_example
 from model_extra import require_packages
@@ -9,11 +15,13 @@ from model_extra import require_packages
 from kdtr import InputError
 from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
+from kdtr.gpu.runtime.device import load_cupy
 from kdtr.gpu.runtime.plan import Plan
 
 require_packages()
 
 import torch  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
 
 import kdtr.torch  # noqa: E402
 
@@ -172,10 +180,83 @@ def test_a_wrong_argument_is_named(device, shape, k, message):
         kdtr.torch.draft_topk(torch.zeros(shape, device=device), k)
 
 
-def test_the_readmes_example():
+def test_a_row_outside_the_table_is_refused_on_the_cpu():
+    arguments = tensors(golden("kv_compact/default").inputs, "cpu")
+    rows = torch.full_like(arguments["commit_len"], -1)
+    with pytest.raises(InputError, match=r"request_rows\[0\] is -1: it must be from 0 to"):
+        kdtr.torch.kv_compact(**arguments, request_rows=rows)
+    arguments["commit_len"][:] = 0
+    kdtr.torch.kv_compact(**arguments, request_rows=rows)
+
+
+def test_small_arguments_may_have_any_strides(device):
+    """Inductor may pass such views in place of the caller's `.contiguous()`."""
+    expected = golden("tree_accept/default")
+    arguments = tensors(expected.inputs, device).items()
+    views = {name: torch.stack([value, value - 1], -1)[..., 0] for name, value in arguments}
+    for _ in range(3):
+        assert_right(expected, kdtr.torch.tree_accept(**views))
+
+
+@NO_GPU
+def test_a_deleted_graph_frees_its_scratch_memory():
+    expected = golden("verify_attn_mla/default")
+    arguments, pool = tensors(expected.inputs, "cuda"), load_cupy().get_default_memory_pool()
+    used = []
+    for _ in range(4):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = kdtr.torch.verify_attn_mla(**arguments)
+        graph.replay()
+        assert_right(expected, result)
+        del graph, result
+        torch.cuda.empty_cache()
+        used.append((pool.used_bytes(), torch.cuda.memory_reserved()))
+    assert len(set(used)) == 1
+
+
+@NO_GPU
+def test_no_private_name_of_torchs_is_needed(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo, "guards")
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream")
+    for op in ("kv_compact", "draft_topk") * 3:
+        expected = golden(f"{op}/default")
+        arguments = as_layers(op, tensors(expected.inputs, "cuda"))
+        assert_right(expected, getattr(kdtr.torch, op)(**arguments))
+
+
+@NO_GPU
+def test_a_tensor_without_storage_is_unwrapped_or_refused():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    inputs = golden("verify_attn_gqa/default").inputs
+    inputs["sinks"] = np.full(inputs["q"].shape[2], 9, np.float32)
+    arguments = tensors(inputs, "cuda")
+    wrapped, freed = AsyncCollectiveTensor(arguments["sinks"]), arguments["sinks"].repeat(2)
+    found = kdtr.torch.verify_attn_gqa(**arguments | {"sinks": wrapped})
+    assert_right(OPS["verify_attn_gqa"].golden("", "", inputs), found)
+    (freed := freed[len(wrapped) :]).untyped_storage().resize_(0)
+    for sinks in wrapped, freed, arguments["sinks"].to_sparse():
+        with pytest.raises(InputError, match=r"sinks is a \w+ without dense storage"):
+            kdtr.gpu.verify_attn_gqa(**arguments | {"sinks": sinks})
+
+
+def test_the_readmes_example_writes_kv_and_copies_no_cache():
     try:
-        example = run_example("README.md", "kdtr.torch")
+        example, codes = run_and_get_code(run_example, "README.md", "kdtr.torch")
     finally:
         torch.set_default_device(None)
     assert example["prefix_len"].is_cuda == torch.cuda.is_available()
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert torch.equal(example["cache"][3][1, 100 - 64], example["inputs"][3][0, 0])
+    allocated = re.findall(r"= empty_strided_\w+\(\((.*?)\)", "".join(codes))
+    assert not [shape for shape in allocated if shape.endswith("576")]
+    assert "kdtr.kv_compact" in "".join(codes)
+
+
+def test_the_lowest_torch_runs_it_too():
+    lowest = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    path = os.pathsep.join(map(str, [installed_apart(f"torch=={lowest}.0"), ROOT]))
+    tests = "readmes_example or (cpu and (list_of_layers or one_trace))"
+    command = sys.executable, "-m", "pytest", "-q", __file__, "-k", tests
+    subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}, check=True
+    )

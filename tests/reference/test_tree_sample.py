@@ -40,6 +40,27 @@ def test_the_generator_is_splitmix64():
     assert drawn.tolist() == [(each >> 40) / 2**24 for each in published]
 
 
+def test_all_64_bits_of_a_seed_count():
+    flipped = np.uint64(5) ^ np.uint64(1) << np.arange(64, dtype=np.uint64)
+    seeds = np.r_[flipped.view(np.int64), np.arange(200) << 32 | 6]
+    assert len(np.unique(seeded_uniform(seeds[:, None], np.arange(4)), axis=0)) == len(seeds)
+    tree = {name: array[[0] * 200] for name, array in step().items()}
+    tree |= {"seed": seeds[64:], "temperature": np.full(200, 9.0)}
+    assert set(reference.tree_sample(**tree).proposed[:, 0]) == {0, 1, 2, 3}
+
+
+def test_a_32_bit_seed_draws_alike_in_any_type():
+    seed = np.int32([0, 7, -5, -(2**31)])
+    forms = seed, seed.astype(np.int64), seed.view(np.uint32).astype(np.int64)
+    assert len({seeded_uniform(each, np.arange(4)).tobytes() for each in forms}) == 1
+
+
+def test_a_limit_may_lie_past_int32():
+    huge = dict.fromkeys(("max_commit", "top_k"), np.full(40, 2**63 - 1))
+    found, wanted = reference.tree_sample(**step(), **huge), reference.tree_sample(**step())
+    np.testing.assert_equal(vars(found), vars(wanted))
+
+
 def test_an_empty_batch():
     empty = {name: array[:0] for name, array in step().items()}
     assert reference.tree_sample(**empty).proposed.shape == (0, 12)

@@ -94,8 +94,8 @@ struct Request {
   __device__ int end_key() const { return prefix + nodes; }
 
   // The page that holds a key, or -1 if the key must not be read.
-  __device__ int page(const AttentionParams& p, int key) const {
-    if (key < first_key(p) || key >= end_key()) return -1;
+  __device__ PageEntry page(const AttentionParams& p, int key) const {
+    if (key < first_key(p) || key >= end_key()) return {{-1, 0}};
     return p.page_table.page(table_row, p.page_index(key));
   }
 

@@ -60,7 +60,7 @@ class Pipeline {
 
   const AttentionParams& p;
   const int table_row, kv_head, first, last;  // the keys that may be read, inclusive
-  int page;
+  PageEntry entry;
   u64 source;  // of this lane's row in the next item to copy
   bool valid;
   u32 filling = 0;  // the offset of the buffer that is not in use
@@ -88,14 +88,14 @@ class Pipeline {
   }
 
   __device__ void look_up(int key) {
-    page = p.page_table.page(table_row, p.page_index(clamp(key + own_row(), first, last)));
+    entry = p.page_table.page(table_row, p.page_index(clamp(key + own_row(), first, last)));
   }
 
   // Items are counted from the keys of the tile at `key`.
   template <int kItem>
   __device__ void prepare(int key) {
     key += kItem / kItems * TILE_KEYS;
-    const int own = key + own_row();
+    const int own = key + own_row(), page = entry.id();
     const Rows<CacheElement>& cache = kItem % kItems ? p.values : p.keys;
     valid = in_range(page, p.pages) & (own >= first) & (own <= last);
     source = u64(cache.data + u32(valid ? page : 0) * cache.outer_stride +

@@ -80,7 +80,7 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
     const i64 position = i64(prefix) + node;
     if (node < 0 || prefix < 0 || position >= i64(layout.paging.max_pages) * page_size)
       return false;
-    const int page = page_table.page(table_row, u32(position) / page_size);
+    const int page = page_table.page(table_row, u32(position) / page_size).id();
     row = page * layout.page_stride + u32(position) % page_size * layout.slot_stride;
     return in_range(page, layout.paging.pages);
   };

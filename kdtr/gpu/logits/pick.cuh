@@ -34,13 +34,19 @@ struct PickMode {
   }
 };
 
-// The random number of a sampled row. From a seed it is SplitMix64, as in the reference.
-__device__ inline float row_uniform(const Sampling& sampling, const PickMode& mode, int row) {
-  if (!sampling.seed) return sampling.uniform[row];
-  u64 z = ((u64(u32(sampling.seed[mode.request])) << 32 | mode.node) + 1) * 0x9e3779b97f4a7c15ull;
+__device__ inline u64 splitmix_finalizer(u64 z) {
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
   z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  return float(u32(z >> 40)) * 0x1p-24f;
+  return z ^ z >> 31;
+}
+
+// The random number of a sampled row. From a seed it is the reference's `seeded_uniform`.
+__device__ inline float row_uniform(const Sampling& sampling, const PickMode& mode, int row) {
+  if (!sampling.seed) return sampling.uniform[row];
+  const auto [low, high] = sampling.seed.words(mode.request);
+  const u64 state = splitmix_finalizer(high == low >> 31 ? 0 : u32(high));
+  const u64 count = (u64(u32(low)) << 32 | mode.node) + 1;
+  return float(u32(splitmix_finalizer(state + count * 0x9e3779b97f4a7c15ull) >> 40)) * 0x1p-24f;
 }
 
 // A row in which the tokens that the grammar does not allow read as -inf.

@@ -7,13 +7,14 @@ import numpy as np
 from kdtr.gpu.runtime.arrays import ArrayView
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch, c_struct
-from kdtr.spec.limits import MAX_VOCABULARY
+from kdtr.spec.limits import MAX_VOCABULARY, MAX_WIDTH
 from kdtr.spec.values import integer
 
 SPAN_SIZE = 1024
 MOST_SHIFT = 7
 SUMMARY_BYTES = 8
 GROUP_TOPS_BYTES = 64  # of one span
+TABLE_ENTRY_BYTES = 8  # a log-prob and an id, between `draft_tree`'s stages
 SCAN_WARPS = 4
 
 LOGITS = c_struct(
@@ -32,11 +33,12 @@ def _spans(vocabulary: int) -> int:
 
 
 def logits_workspace_size(rows: int, vocabulary: int) -> int:
-    """The bytes of `workspace=` that serve `draft_topk`, `target_pick` and `tree_sample`.
+    """The bytes of `workspace=` that serve any op that reads logits.
 
     `rows` counts the rows of logits in the whole batch.
     """
-    return integer("rows", rows, 0) * _spans(vocabulary) * (GROUP_TOPS_BYTES + SUMMARY_BYTES)
+    scan = _spans(vocabulary) * (GROUP_TOPS_BYTES + SUMMARY_BYTES)
+    return integer("rows", rows, 0) * (scan + TABLE_ENTRY_BYTES * min(vocabulary, MAX_WIDTH))
 
 
 class Rows:

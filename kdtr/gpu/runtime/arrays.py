@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes  # noqa: F401  (lets numpy and CuPy know bfloat16 by name)
@@ -81,15 +82,24 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _tensor_view(name: str, tensor: Any) -> ArrayView:
+    """Read directly: an import by DLPack takes longer than most of the kernels."""
+    size, pointer, start = tensor.element_size(), 0, 0
+    with suppress(RuntimeError):  # some kinds of tensor raise this for want of an address
+        pointer, start = tensor.data_ptr(), tensor.storage_offset() * size
+    if tensor.numel() and pointer == start:  # a kernel would take it for an argument left out
+        raise InputError(
+            f"{name} is a {type(tensor).__name__} without dense storage of its own: pass a plain "
+            "tensor, such as a DTensor's to_local() or an AsyncCollectiveTensor's wait()"
+        )
+    strides = tuple(stride * size for stride in tensor.stride())
+    return ArrayView(tensor, pointer, tuple(tensor.shape), strides, _dtype_name(tensor.dtype), size)
+
+
 def view(name: str, value: Any, device: int, stream: Any) -> ArrayView:
     """Describe a device array without copying it. A DLPack producer is told of `stream`."""
     if is_torch(value, "Tensor"):
-        # Read directly: an import by DLPack takes longer than most of the kernels.
-        size = value.element_size()
-        strides = tuple(stride * size for stride in value.stride())
-        return ArrayView(
-            value, value.data_ptr(), tuple(value.shape), strides, _dtype_name(value.dtype), size
-        )
+        return _tensor_view(name, value)
     cupy = load_cupy()
     array = value
     if not isinstance(value, cupy.ndarray):

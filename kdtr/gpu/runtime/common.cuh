@@ -43,7 +43,7 @@ __device__ inline Vector<T> load_vector(const T* from) {
 }
 
 // An argument's integers, which may be int32 or int64. For int64 the launcher sets the address's
-// lowest bit, and only each element's low word is read.
+// lowest bit. An element outside int32's range reads as the nearest one inside it.
 struct Ints {
   char* tagged;
 
@@ -51,7 +51,17 @@ struct Ints {
   __device__ int* address() const { return reinterpret_cast<int*>(tagged - wide()); }
   __device__ explicit operator bool() const { return tagged; }
   __device__ Ints operator+(i64 count) const { return {tagged + count * (4 << wide())}; }
-  __device__ int operator[](i64 index) const { return *(*this + index).address(); }
+
+  // An element's low word and its high word, which is 0 for int32. Both loads go out together.
+  __device__ int2 words(i64 index) const {
+    const int* const at = (*this + index).address();
+    return {at[0], wide() ? at[1] : 0};
+  }
+
+  __device__ int operator[](i64 index) const {
+    const auto [low, high] = words(index);
+    return wide() & (high != low >> 31) ? high >> 31 ^ kIntMax : low;
+  }
 
   __device__ void store(i64 index, int value) const {
     int* const at = (*this + index).address();

@@ -55,6 +55,25 @@ def is_torch(value: object, kind: str) -> bool:
     return is_torch_type(type(value), kind)
 
 
+@functools.cache
+def _primary_context(device: int) -> Any:
+    checked(driver().cuInit(0))
+    return checked(driver().cuDevicePrimaryCtxRetain(checked(driver().cuDeviceGet(device))))
+
+
+def push_device(device: int) -> None:
+    """Make `device` current until `pop_device`.
+
+    The runtime's `setDevice` won't do. It cannot go back to a thread's having no device, and going
+    back to device 0 instead would make a context there.
+    """
+    checked(driver().cuCtxPushCurrent(_primary_context(device)))
+
+
+def pop_device() -> None:
+    checked(driver().cuCtxPopCurrent())
+
+
 @contextmanager
 def using(device: int, stream: Any = None) -> Iterator[None]:
     """Make `device` and `stream` current, and afterwards restore those that were.
@@ -62,18 +81,22 @@ def using(device: int, stream: Any = None) -> Iterator[None]:
     CuPy's own `with` blocks go back to the enclosing block's, which would cancel a caller's
     `stream.use()` or `torch.cuda.set_device()`.
     """
-    cuda = load_cupy().cuda
-    previous_device, previous_stream = cuda.runtime.getDevice(), cuda.get_current_stream(device)
-    cuda.runtime.setDevice(device)  # also gives a new thread its context
+    previous = load_cupy().cuda.get_current_stream(device)
+    push_device(device)
     try:
-        if stream is not None:
-            stream.use()
+        (stream or previous).use()
         yield
     finally:
-        if stream is not None:
-            previous_stream.use()
-        if previous_device != device:
-            cuda.runtime.setDevice(previous_device)
+        previous.use()
+        pop_device()
+
+
+def is_capturing(stream: Any, device: int) -> bool:
+    push_device(device)  # or the runtime would give a new thread a context on device 0
+    try:
+        return bool(stream.is_capturing())
+    finally:
+        pop_device()
 
 
 class DeviceProperties(NamedTuple):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
@@ -95,12 +96,20 @@ def _compile_with_cupy(kernel: Kernel) -> Any:
     return driver().CUfunction(raw.kernel.ptr)
 
 
-@functools.cache
-def loaded(kernel: Kernel, device: int) -> Any:
-    """The kernel's `CUfunction` on `device`, compiled on first use."""
+def _load(kernel: Kernel, device: int) -> Any:
     with using(device):
         function = (_compile_with_nvrtc if kernel.architecture else _compile_with_cupy)(kernel)
         if kernel.shared_bytes:  # more than 48 KB must be asked for
             limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver().cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function
+
+
+@functools.cache
+def loaded(kernel: Kernel, device: int) -> Any:
+    """The kernel's `CUfunction` on `device`, compiled on first use.
+
+    A thread of its own compiles it, since NVRTC 12.0 to 12.4 set their thread's locale to ASCII.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_load, kernel, device).result()

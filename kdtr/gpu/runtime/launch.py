@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kdtr.gpu.runtime.device import checked, device_properties, driver, load_cupy
+from kdtr.gpu.runtime.device import (
+    checked,
+    device_properties,
+    driver,
+    load_cupy,
+    pop_device,
+    push_device,
+)
 from kdtr.gpu.runtime.kernel import Kernel, loaded
 
 LEAST_PDL_DRIVER = 12030  # older ones cannot capture PDL in a graph
@@ -78,12 +85,9 @@ def bind(launches: Iterable[Launch], device: int) -> list[BoundLaunch]:
 
 def launch_all(launches: Iterable[BoundLaunch], device: int, stream: Any) -> None:
     launch, handle = driver().cuLaunchKernelEx, stream.ptr
-    runtime = load_cupy().cuda.runtime  # as `using` does, which takes as long as a launch
-    previous = runtime.getDevice()
-    runtime.setDevice(device)
+    push_device(device)  # `using` takes as long as a launch
     try:
         for each in launches:
             checked(launch(_config(*each.shape, handle), each.function, each.parameters, 0))
     finally:
-        if previous != device:
-            runtime.setDevice(previous)
+        pop_device()

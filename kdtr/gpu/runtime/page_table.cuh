@@ -3,6 +3,14 @@
 
 #include "runtime/common.cuh"
 
+// A page table's entry as it was loaded. Nothing waits for the load until the id is asked for, so
+// a kernel can read entries ahead.
+struct PageEntry {
+  int2 words;
+
+  __device__ int id() const { return words.y ? -1 : words.x; }
+};
+
 // Filled by the launcher, so the layout must match its declaration in Python.
 struct PageTable {
   Ints entries;
@@ -14,5 +22,7 @@ struct PageTable {
     return request_rows ? clamp(request_rows[request], 0, rows - 1) : request;
   }
 
-  __device__ int page(int row, int index) const { return entries[row * row_stride + index]; }
+  __device__ PageEntry page(int row, int index) const {
+    return {entries.words(row * row_stride + index)};
+  }
 };

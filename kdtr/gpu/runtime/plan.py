@@ -50,6 +50,7 @@ class Plan(Call):
         self.scratch: Any = None  # the workspace, if kdtr supplies it
         out = _out_buffers(spec, arguments.get("out"))
         self._workspace = arguments.get("workspace")
+        self._allocate_scratch = getattr(arguments.get("out"), "allocate_scratch", None)
         given = {
             label: array
             for field in spec.inputs
@@ -109,7 +110,9 @@ class Plan(Call):
 
     def workspace(self, size: int) -> int:
         """The address of `size` bytes of scratch memory: the argument `workspace`, if given."""
-        if self._workspace is None:
+        if self._workspace is None and self._allocate_scratch:
+            self._workspace = self._allocate_scratch(size)
+        elif self._workspace is None:
             self._workspace = self.scratch = scratch(size, self.device, self.stream)
         array = self.array(None, "workspace", self._workspace)
         require_rows("workspace", array)

@@ -11,11 +11,12 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kdtr.gpu.runtime.device import is_torch_type, load_cupy
+from kdtr.gpu.runtime.device import is_capturing, is_torch_type, load_cupy
 from kdtr.gpu.runtime.launch import BoundLaunch, Launch, bind, launch_all
 from kdtr.gpu.runtime.plan import Plan, Result
 from kdtr.gpu.runtime.streams import resolve_stream
@@ -69,16 +70,19 @@ def _key_of_layers(layers: Sequence[Any]) -> object:
     """Describing dozens of tensors would take most of a call's time, so it is done once.
 
     The guards of torch's compiler then confirm their types, shapes, strides and devices, in C++.
+    They are private to torch, so where they are not as we know them, every call is described.
     """
     if not (layers and is_torch_type(type(layers[0]), "Tensor")):
         return describe(layers)
     torch = sys.modules["torch"]
     addresses = tuple(map(torch.Tensor.data_ptr, layers))
-    guards, key = recall(addresses) or (None, None)
-    if guards is None or not guards.check(*layers):
+    check, key = recall(addresses) or (None, None)
+    if check is None or not check(*layers):
         static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
         key = repr(describe(layers))  # a string keeps its hash
-        remember(addresses, (torch._C._dynamo.guards.TensorGuards(*layers, **static), key))
+        with suppress(AttributeError, TypeError):
+            guards = torch._C._dynamo.guards.TensorGuards(*layers, **static)
+            remember(addresses, (guards.check, key))
     return key
 
 
@@ -94,9 +98,10 @@ def remember(key: object, value: object) -> None:
 
 
 class KeyedOutputs(dict[str, Any]):
-    """An `out` that brings the key under which to cache its call, for `launch_again`."""
+    """An `out` that brings its call's key for `launch_again`, and a source of scratch memory."""
 
-    key: object
+    key: Callable[[], object]  # called after planning, which may allocate scratch memory
+    allocate_scratch: Callable[[int], Any]
 
 
 def launch_again(key: object, given_stream: object = None) -> _Repeatable | None:
@@ -105,7 +110,9 @@ def launch_again(key: object, given_stream: object = None) -> _Repeatable | None
     if known is None:
         return None
     stream = resolve_stream(given_stream, known.device, known.uses_torch)
-    if known.scratch is not None and (stream.ptr != known.stream or stream.is_capturing()):
+    if known.scratch is not None and (
+        stream.ptr != known.stream or is_capturing(stream, known.device)
+    ):
         return None
     launch_all(known.launches, known.device, stream)
     return known
@@ -121,7 +128,7 @@ def run_op(
     """Check a launcher's `arguments`, and launch. The call is cached if `out` has every output."""
     values = dict(arguments)
     out, given_stream = values.pop("out"), values.pop("stream")
-    key = out.key if type(out) is KeyedOutputs else None
+    key: object = None
     buffers = out if type(out) is dict else vars(out) if dataclasses.is_dataclass(out) else None
     if buffers is not None:
         # A pool that is changed in place is an argument too, and is described as that.
@@ -137,8 +144,14 @@ def run_op(
     plan = plan_type(spec, arguments)
     bound = bind(launches(plan), plan.device)
     launch_all(bound, plan.device, plan.stream)
+    if type(out) is KeyedOutputs:
+        key = out.key()
     # A graph's scratch memory is the graph's alone.
-    if key and not plan.allocated and (plan.scratch is None or not plan.stream.is_capturing()):
+    if (
+        key
+        and not plan.allocated
+        and (plan.scratch is None or not is_capturing(plan.stream, plan.device))
+    ):
         outputs = tuple(field.name for field in dataclasses.fields(result_type))  # type: ignore[arg-type]
         facts = plan.device, plan.uses_torch, outputs, plan.scratch, plan.stream.ptr
         remember(key, _Repeatable(bound, *facts))

@@ -13,7 +13,7 @@ from kdtr.gpu.logits.topk import topk_launches
 from kdtr.gpu.recurrent.conv import ConvPlan, commit_conv_launches
 from kdtr.gpu.recurrent.delta import commit_delta_launches
 from kdtr.gpu.runtime.arrays import ArrayView, CudaArray
-from kdtr.gpu.runtime.device import is_torch, load_cupy
+from kdtr.gpu.runtime.device import is_torch, load_cupy, using
 from kdtr.gpu.runtime.launch import BoundLaunch, Launch, bind, launch_all
 from kdtr.gpu.runtime.plan import Plan, Result
 from kdtr.gpu.runtime.streams import resolve_stream
@@ -120,7 +120,8 @@ class DecodeStep(BaseStep[CudaArray]):
         else:
             self._draft = _Half(plan, "draft_logits", topk_launches, build_launches(plan))
         self._commit = _Half(plan, "target_logits", pick_launches, commits)
-        self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
+        with using(plan.device):
+            self._drafted, self._committed = _result(plan, Draft), _result(plan, Commit)
 
     def bind(
         self, *, draft_logits: CudaArray | None = None, target_logits: CudaArray | None = None

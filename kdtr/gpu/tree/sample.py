@@ -88,7 +88,7 @@ def tree_sample(
         num_nodes: [B] int32.
         logits: [B, N, V] bfloat16, float16 or float32, the target's after each node.
         temperature: [B] float32; 0 picks the argmax.
-        seed: [B] int32, read on the device. Give each request a new one at each step.
+        seed: [B] int32 or int64, read on the device. Give each request a new one at each step.
         draft_probs: [B, N, V] float32. It is not read: sampling and walking does not need it.
         allowed: [B, N, VW] uint32 or int32, as for `target_pick`.
         top_k: [B] int32, likewise.

@@ -21,12 +21,22 @@ Arguments = Mapping[str, Any]
 SUM_TOLERANCE = 2.0**-6  # of a row of `draft_probs`, which may have passed through bfloat16
 
 
-def seeded_uniform(seed: HostArray, node: HostArray) -> NDArray[np.float32]:
-    """The top 24 bits of SplitMix64's output number `seed * 2^32 + node`, as a share of 1."""
-    z = seed.astype(np.uint32).astype(np.uint64) << np.uint64(32) | node.astype(np.uint64)
-    z = (z + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+def _splitmix_finalizer(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def seeded_uniform(seed: HostArray, node: HostArray) -> NDArray[np.float32]:
+    """The top 24 bits of SplitMix64's output number `low * 2^32 + node`, as a share of 1.
+
+    `low` is the seed's low 32 bits. Its high 32, mixed, are the state that the generator starts
+    from. They count as 0 in a seed that fits int32, so that its type does not change its draws.
+    """
+    bits = seed.astype(np.uint64)
+    high = np.where(seed == seed.astype(np.int32), np.uint64(0), bits >> np.uint64(32))
+    count = (bits << np.uint64(32) | node.astype(np.uint64)) + np.uint64(1)
+    z = _splitmix_finalizer(_splitmix_finalizer(high) + count * np.uint64(0x9E3779B97F4A7C15))
     return np.asarray((z >> np.uint64(40)) / 2**24, np.float32)
 
 
@@ -130,7 +140,7 @@ def tree_sample(
         num_nodes: [B] int32.
         logits: [B, N, V] bfloat16, float16 or float32, the target's after each node.
         temperature: [B] float32; 0 picks the argmax.
-        seed: [B] int32. Give each request a new one at each step.
+        seed: [B] int32 or int64. Give each request a new one at each step.
         draft_probs: [B, N, V] float32, if node i's children were drawn from row i without
             replacement, in sibling order. Sampling and walking does not need it.
         allowed: [B, N, VW] uint32, as for `target_pick`.

@@ -113,8 +113,6 @@ _entered = [Stream.null]
 cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
-        getDevice=lambda: 0,
-        setDevice=lambda device: None,
         driverGetVersion=lambda: 13000,
     ),
     Device=Device,
@@ -189,6 +187,8 @@ def _encode_map(_type, _rank, pointer, sizes, strides, box, *_options):
     return *SUCCESS, encoded
 
 
+driver.cuInit = driver.cuCtxPushCurrent = driver.cuCtxPopCurrent = lambda *_: SUCCESS
+driver.cuDeviceGet = driver.cuDevicePrimaryCtxRetain = lambda device: (*SUCCESS, device)
 driver.cuLaunchKernelEx = _launch_kernel
 driver.cuFuncSetAttribute = _set_shared_limit
 driver.cuTensorMapEncodeTiled = _encode_map
