@@ -9,17 +9,19 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
+import numpy as np
+
 from kdtr import container
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError, InputError
 from kdtr.files import StrPath, atomic_write
 from kdtr.formats import hdf5, json_text, npz, safetensors, torch_save
-from kdtr.formats.entries import Entry, cause_of, format_errors, ready
+from kdtr.formats.entries import MAX_BYTES, Entry, cause_of, check_size, format_errors, ready
 from kdtr.formats.values import data_size, widened_size
 
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
-MAX_BYTES = 2 << 30  # of a file, and of its contents once unpacked; KDTR has no limit
+_SMALL = 1 << 20  # bytes
 
 Loaded = TypeVar("Loaded")
 
@@ -77,7 +79,7 @@ def read_only(
     """Like `read`, for the entries called one of `names`, with or without `prefix`.
 
     The others are None, so that whatever else a user keeps in the file does no harm.
-    With `ragged`, a JSON list of rows that differ in length becomes a list of arrays.
+    With `ragged`, a list of rows that differ in length becomes a list of arrays.
     """
     with listed(path) as entries:
         wanted = [entry for entry in entries if entry.name.removeprefix(prefix) in names]
@@ -90,11 +92,12 @@ def write(path: StrPath, mapping: Mapping[str, object]) -> None:
     write_bundle = writer(path)
     try:
         bundle = container.laid_out(mapping)
-        _check_size(path, "the file would take about", _format(path).size(bundle))
+        is_limited = _format(path) is not _KDTR
+        check_size(f"{path}: the file would take about", _format(path).size(bundle) * is_limited)
         with atomic_write(path) as file:
             write_bundle(file, bundle)
             file.flush()
-            _check_size(path, "the file would take", os.fstat(file.fileno()).st_size)
+            check_size(f"{path}: the file would take", os.fstat(file.fileno()).st_size * is_limited)
     except (InputError, MemoryError) as error:
         raise InputError(f"{path}: {cause_of(error)}") from None
 
@@ -140,10 +143,8 @@ def listed(path: StrPath) -> Iterator[list[Entry]]:
         yield found
         return
     title, entries, *_ = _format(path)
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
+    if not stat.S_ISREG(os.stat(path).st_mode):
         raise FormatError(f"{path}: not a regular file")
-    _check_size(path, "the file takes", status.st_size)
     with open(path, "rb") as file, ExitStack() as stack:
         with format_errors(f"{path}: unreadable as {title}"):
             found = stack.enter_context(entries(file))
@@ -154,13 +155,21 @@ def load(path: StrPath, entries: list[Entry]) -> dict[str, Value | None]:
     return _load(path, entries, lambda entry: entry.load())
 
 
+def stand_in(path: StrPath, entry: Entry) -> Value | None:
+    """For a large entry whose shape is declared, an array of that shape that takes no memory."""
+    if entry.shape is None or entry.size <= _SMALL:
+        return None
+    with format_errors(f"{path}: entry {entry.name!r}"):
+        return np.broadcast_to(False, entry.shape())
+
+
 def _load(
     path: StrPath, entries: list[Entry], load: Callable[[Entry], Loaded]
 ) -> dict[str, Loaded]:
     total = 0
     for entry in entries:
         total += entry.size
-        _check_size(path, f"entry {entry.name!r} brings the unpacked contents to", total)
+        check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
     bundle: dict[str, Loaded] = {}
     for entry in entries:
         with format_errors(f"{path}: entry {entry.name!r}"):
@@ -168,9 +177,3 @@ def _load(
                 raise FormatError("the name is used twice")
             bundle[entry.name] = load(entry)
     return bundle
-
-
-def _check_size(path: StrPath, subject: str, size: int) -> None:
-    if size > MAX_BYTES and _FORMATS.get(Path(path).suffix.lower()) is not _KDTR:
-        limit = f"{MAX_BYTES / 2**30:g} GiB, which only .kdtr files may exceed"
-        raise FormatError(f"{path}: {subject} {size:,} bytes, over the limit of {limit}")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.errors import FormatError
+from kdtr.formats.entries import PAD_ROWS
 from kdtr.formats.values import Bare, bits
 
 Array = NDArray[Any]
@@ -69,7 +70,7 @@ def _flat(data: object) -> tuple[list[Any], list[int]]:
                     + ("is no list" if lengths[i] is None else f"has length {lengths[i]}")
                     for i in (0, index)
                 )
-                raise FormatError(f"its lists are ragged: {first}, but {other}")
+                raise FormatError(f"its lists are ragged: {first}, but {other}; {PAD_ROWS}")
         shape.append(len(items[0]))
         items = list(chain.from_iterable(items))
     return items, shape

@@ -1,6 +1,7 @@
 """JSON: an object of entries, each typed, bare, text, or an object of further entries."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -12,7 +13,7 @@ import numpy as np
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
 from kdtr.formats import json_numbers
-from kdtr.formats.entries import Entry, format_errors, ready
+from kdtr.formats.entries import Entry, check_size, load_rows, ready
 from kdtr.formats.values import BLOCK, DTYPES, Array
 
 _TYPED_KEYS = ["data", "dtype", "shape"]
@@ -26,6 +27,7 @@ class _Object(tuple[tuple[str, Any], ...]):
 
 @contextmanager
 def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+    check_size("the file takes", os.fstat(file.fileno()).st_size)
     content = file.read()
     if not content.strip():
         raise FormatError("the file is empty")
@@ -107,23 +109,12 @@ def _flattened(pairs: _Object, prefix: str) -> Iterator[Entry]:
         if value is None or isinstance(value, str):
             yield ready(name, value)
         elif not isinstance(value, _Object):
-            yield Entry(name, partial(json_numbers.bare, value), 0, partial(_load_ragged, value))
+            rows = partial(load_rows, json_numbers.bare, value)
+            yield Entry(name, partial(json_numbers.bare, value), load_ragged=rows)
         elif "data" in (keys := dict(value)) and ("dtype" in keys or "shape" in keys):
             yield Entry(name, partial(_load_typed, value))
         else:
             yield from _flattened(value, f"{name}/")
-
-
-def _load_ragged(data: object) -> Value | list[Value]:
-    if not (isinstance(data, list) and all(isinstance(row, list) for row in data)):
-        return json_numbers.bare(data)
-    if len(set(map(len, data))) <= 1:
-        return json_numbers.bare(data)
-    rows: list[Value] = []
-    for index, row in enumerate(data):
-        with format_errors(f"row {index}"):
-            rows.append(json_numbers.bare(row))
-    return rows
 
 
 def _load_typed(pairs: _Object) -> Value:

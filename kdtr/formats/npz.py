@@ -1,20 +1,21 @@
 """numpy's .npy files, one an array, in a zip archive (.npz) or in a folder."""
 
+import glob
 import math
 import pickletools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from kdtr.container import Bundle, Value
 from kdtr.errors import FormatError
-from kdtr.formats.entries import Entry
+from kdtr.formats.entries import Entry, defective
 from kdtr.formats.values import as_value, blocks, from_stand_in, stand_in_type, stored_as, widened
 
 _DIRECTORY_RECORD = b"PK\x01\x02"
@@ -32,7 +33,12 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         if any(_DIRECTORY_RECORD in member.comment for member in archive.infolist()):
             raise FormatError("the archive's directory is damaged")
         yield [
-            Entry(each.filename.removesuffix(".npy"), partial(_load, archive, each), each.file_size)
+            Entry(
+                each.filename.removesuffix(".npy"),
+                partial(_load, archive, each),
+                each.file_size,
+                partial(_shape, partial(_open, archive, each)),
+            )
             for each in archive.infolist()
             if not each.is_dir()
         ]
@@ -40,15 +46,17 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
 
 def folder_entries(folder: Path) -> list[Entry]:
     """Every .npy file at any depth, under its path less `.npy`."""
-    return [
-        Entry(
-            path.relative_to(folder).with_suffix("").as_posix(),
-            partial(_load_file, path),
-            path.stat().st_size,
-        )
-        for path in sorted(folder.rglob("*.[nN][pP][yY]"))
-        if path.is_file()
-    ]
+    # Unlike `Path.rglob`, this enters linked folders.
+    found = glob.glob("**/*.[nN][pP][yY]", root_dir=folder, recursive=True, include_hidden=True)
+    paths = {each: folder / each for each in sorted(found) if not (folder / each).is_dir()}
+    return [_file_entry(name[: -len(".npy")], path) for name, path in paths.items()]
+
+
+def _file_entry(name: str, path: Path) -> Entry:
+    if not path.is_file():
+        return defective(name, "it is a broken link, or not a regular file")
+    shape = partial(_shape, lambda: path.open("rb"))
+    return Entry(name, partial(_load_file, path), path.stat().st_size, shape)
 
 
 def write(file: BinaryIO, bundle: Bundle) -> None:
@@ -65,11 +73,15 @@ def write(file: BinaryIO, bundle: Bundle) -> None:
                     stream.write(widened(array[block]).tobytes())
 
 
-def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value | None:
+def _open(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     # zipfile unpacks the other methods without regard to the member's stated size.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise FormatError("it is not compressed with deflate, as numpy.savez_compressed does it")
-    with archive.open(member) as stream:
+    return archive.open(member)
+
+
+def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value | None:
+    with _open(archive, member) as stream:
         value = _read_npy(stream, member.file_size)
     before, _, true_type = member.comment.partition(_TRUE_TYPE)
     return None if value is None else from_stand_in(value, "" if before else true_type.decode())
@@ -80,10 +92,18 @@ def _load_file(path: Path) -> Value | None:
         return _read_npy(stream, path.stat().st_size)
 
 
-def _read_npy(stream: IO[bytes], size: int) -> Value | None:
+def _shape(opened: Callable[[], IO[bytes]]) -> tuple[int, ...]:
+    with opened() as stream:
+        return _header(stream)[0]
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     is_first_version = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
+    return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(stream)
+
+
+def _read_npy(stream: IO[bytes], size: int) -> Value | None:
+    shape, _, dtype = _header(stream)
     if dtype.hasobject:
         if shape == () and size <= _LONGEST_NONE and _is_none(stream.read()):
             return None

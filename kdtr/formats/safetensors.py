@@ -1,25 +1,26 @@
 """safetensors: arrays are its tensors, and text is its metadata.
 
-The library checks a file's header, but the data is moved here. The library would copy it, lacks
-the 8-bit reals for numpy, and aborts the process when it runs out of memory.
+The library is not used. It maps the whole file, copies the data, lacks fp8 for numpy, and aborts
+the process when it runs out of memory.
 """
 
 import json
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors
 
 from kdtr.container import Bundle
-from kdtr.errors import InputError
+from kdtr.errors import FormatError, InputError
 from kdtr.formats.entries import Entry, defective, ready
 from kdtr.formats.values import DTYPES, Array
 
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8  # the header's length comes first
+_LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 _TYPE_NAMES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -34,19 +35,20 @@ _CODES = {name: code for code, name in _TYPE_NAMES.items()}
 
 @contextmanager
 def entries(file: BinaryIO) -> Iterator[list[Entry]]:
-    safetensors.safe_open(file.name, "numpy")
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    # As pairs, because the library keeps only the last of two equal names.
+    start, size = _LENGTH_BYTES + length, os.fstat(file.fileno()).st_size
+    if length > _LONGEST_HEADER or start > size:
+        raise FormatError(f"it has {size:,} bytes, but claims a header of {length:,}")
+    # As pairs, because a dict would keep only the last of two equal names.
     header = json.loads(file.read(length), object_pairs_hook=list)
-    checked, start = dict(header), _LENGTH_BYTES + length
-    yield [
-        *(ready(*pair) for name, pairs in header if name == _METADATA for pair in pairs or ()),
-        *(
-            _tensor(file, start, name, dict(checked[name]))
-            for name, _ in header
-            if name != _METADATA
-        ),
-    ]
+    texts = [pair for name, pairs in header if name == _METADATA for pair in pairs or ()]
+    if not all(isinstance(text, str) for _, text in texts):
+        raise FormatError("its metadata is not all text")
+    tensors = [(name, dict(pairs)) for name, pairs in header if name != _METADATA]
+    spans = sorted(tensor["data_offsets"] for _, tensor in dict(tensors).items())
+    if [0, *(end for _, end in spans)] != [*(first for first, _ in spans), size - start]:
+        raise FormatError("it is truncated or damaged: its tensors do not fill the file exactly")
+    yield [*(ready(*pair) for pair in texts), *(_tensor(file, start, *each) for each in tensors)]
 
 
 def write(file: BinaryIO, bundle: Bundle) -> None:
@@ -75,11 +77,13 @@ def write(file: BinaryIO, bundle: Bundle) -> None:
 def _tensor(file: BinaryIO, start: int, name: str, tensor: dict[str, Any]) -> Entry:
     if tensor["dtype"] not in _TYPE_NAMES:
         return defective(name, f"a bundle has no type {tensor['dtype']}")
-    return Entry(name, partial(_load, file, start, tensor))
-
-
-def _load(file: BinaryIO, start: int, tensor: dict[str, Any]) -> Array:
+    dtype, shape = DTYPES[_TYPE_NAMES[tensor["dtype"]]], tensor["shape"]
     first, end = tensor["data_offsets"]
-    file.seek(start + first)
-    data = np.fromfile(file, np.uint8, end - first)
-    return data.view(DTYPES[_TYPE_NAMES[tensor["dtype"]]]).reshape(tensor["shape"])
+    if min(shape, default=0) < 0 or end - first != math.prod(shape) * dtype.itemsize:
+        return defective(name, f"it has {end - first:,} bytes, which is wrong for shape {shape}")
+
+    def load() -> Array:
+        file.seek(start + first)
+        return np.fromfile(file, np.uint8, end - first).view(dtype).reshape(shape)
+
+    return Entry(name, load, end - first, lambda: shape)

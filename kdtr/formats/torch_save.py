@@ -1,15 +1,19 @@
 """`torch.save` files: a dict of tensors, numbers, text and further dicts. They are only read."""
 
+import os
 import pickle
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from kdtr.container import Value
 from kdtr.errors import FormatError
-from kdtr.formats.entries import Entry, ready
+from kdtr.formats.entries import PAD_ROWS, Entry, check_size, load_rows, ready
 from kdtr.formats.values import Bare, as_value
 from kdtr.spec.values import to_numpy
 
@@ -18,6 +22,7 @@ _FIRST_SAFE_TORCH = "2.6"  # before it, a file could run code in spite of `weigh
 
 @contextmanager
 def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+    is_mapped = _can_be_mapped(file)
     needs = f"it needs torch {_FIRST_SAFE_TORCH} or later"
     try:
         import torch
@@ -27,7 +32,7 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         raise FormatError(f"{needs}, since {torch.__version__} may run code from the file")
     try:
         with warnings.catch_warnings(action="ignore"):
-            top = torch.load(file, map_location="cpu", weights_only=True)
+            top = torch.load(file.name, map_location="cpu", weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError:
         raise FormatError(
             "it is damaged, or holds objects that are never loaded, such as numpy arrays: "
@@ -36,6 +41,20 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
     if not isinstance(top, Mapping):
         raise FormatError(f'it holds a {type(top).__name__}: save a dict, such as {{"q": q}}')
     yield list(_flattened(top, ""))
+
+
+def _can_be_mapped(file: BinaryIO) -> bool:
+    """torch loads the other files whole, so those are held to the size limit here."""
+    if not zipfile.is_zipfile(file):
+        check_size("the file takes", os.fstat(file.fileno()).st_size)
+        return False
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+    # torch would map a compressed member too, and take its bytes for the tensor's.
+    if all(each.compress_type == zipfile.ZIP_STORED for each in members):
+        return True
+    check_size("its contents take", sum(each.file_size for each in members))
+    return False
 
 
 def _flattened(mapping: Mapping[Any, Any], prefix: str) -> Iterator[Entry]:
@@ -48,7 +67,17 @@ def _flattened(mapping: Mapping[Any, Any], prefix: str) -> Iterator[Entry]:
         elif value is None or isinstance(value, str):
             yield ready(name, value)
         else:
-            yield Entry(name, partial(_load, value), _tensor_bytes(value))
+            load, rows = partial(_load, value), partial(load_rows, _load, value)
+            yield Entry(name, load, _tensor_bytes(value), partial(_shape, value), rows)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    first, *others = dict.fromkeys(map(_shape, value)) or [()]
+    if others:
+        raise FormatError(f"its rows have the shapes {[*first]} and {[*others[0]]}: {PAD_ROWS}")
+    return len(value), *first
 
 
 def _tensor_bytes(value: Any) -> int:
@@ -60,6 +89,8 @@ def _tensor_bytes(value: Any) -> int:
 
 def _load(value: Any) -> Value:
     """A list of tensors is stacked. Python's own numbers have no type, like JSON's."""
-    array = to_numpy("it", value)
+    _shape(value)
+    # A copy, since a tensor is mapped from a file that may change.
+    array = np.array(to_numpy("it", value), copy=hasattr(value, "shape") or None, order="C")
     is_plain = array.size and not _tensor_bytes(value)
     return array.view(Bare) if is_plain else as_value(array)

@@ -217,6 +217,50 @@ def test_hdf5_attributes_are_entries(tmp_path):
     )
 
 
+def write_floats(path, patterns, exponent, mantissa, bias, order="<"):
+    """As a dataset and as an attribute, with a float layout of the file's own."""
+    width, layout = 1 + exponent + mantissa, h5py.h5t.py_create(f"{order}f4").copy()
+    layout.set_fields(width - 1, mantissa, exponent, 0, mantissa)
+    layout.set_precision(width)
+    layout.set_size(width // 8)
+    layout.set_ebias(bias)
+    array = np.array(patterns, f"{order}u{width // 8}")
+    space = h5py.h5s.create_simple(array.shape)
+    with h5py.File(path, "w") as root:
+        h5py.h5d.create(root.id, b"a", layout, space).write(space, space, array, layout)
+        h5py.h5a.create(root.id, b"b", layout, space).write(array, layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (([0x78, 0xFE, 1], 4, 3, 7), np.array([256, -448, 2**-9], ml_dtypes.float8_e4m3fn)),
+        (([0x7B, 0xFC], 5, 2, 15), np.array([57344, -np.inf], ml_dtypes.float8_e5m2)),
+        (([0xBFC0], 8, 7, 127, ">"), np.array([-1.5], ml_dtypes.bfloat16)),
+        (([0x38, 0xF8], 4, 3, 7), "256 or infinity"),
+        (([0x7E], 4, 3, 8), "a layout that no bundle has"),
+    ],
+)
+def test_hdf5_floats_of_a_custom_layout(tmp_path, layout, expected):
+    write_floats(tmp_path / "x.h5", *layout)
+    if isinstance(expected, str):
+        with pytest.raises(FormatError, match=expected):
+            read(tmp_path / "x.h5")
+    else:
+        assert encode(read(tmp_path / "x.h5")) == encode({"a": expected, "b": expected})
+
+
+def test_no_link_in_a_folder_is_passed_over(tmp_path):
+    for name in "a", "b":
+        (tmp_path / name).mkdir()
+    np.save(tmp_path / "b/k.npy", 3)
+    (tmp_path / "a/in").symlink_to("../b")
+    assert read(tmp_path / "a") == {"in/k": 3}
+    (tmp_path / "a/sinks.npy").symlink_to("nowhere")
+    with pytest.raises(FormatError, match="'sinks': it is a broken link"):
+        read(tmp_path / "a")
+
+
 def test_an_hdf5_attribute_and_dataset_of_one_name(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as root:
         root["budget"], root.attrs["budget"] = 3, 4
