@@ -5,7 +5,9 @@ from pathlib import Path
 import click
 
 from kdtr import formats
+from kdtr.check.formatting import printable
 from kdtr.cli.screen import say
+from kdtr.fixtures.coerce import some_of
 
 
 @click.command()
@@ -18,5 +20,9 @@ def convert(source: Path, destination: Path) -> None:
     SRC may also be a torch.save file (.pt or .pth) or a folder of .npy files.
     """
     formats.writer(destination)  # a bad name is refused before a large source is read
-    formats.write(destination, formats.read(source))
+    with formats.listed(source) as entries:
+        values = formats.load(source, entries)
+    formats.write(destination, {name: value for name, value in values.items() if value is not None})
+    if nulls := [name for name, value in values.items() if value is None]:
+        click.echo(printable(f"note: left out the null entries {some_of(nulls)}"), err=True)
     say(f"wrote {destination}")

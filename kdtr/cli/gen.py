@@ -14,12 +14,26 @@ from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import SUFFIX, Source, sha256, standard_suite, unfinished, write_goldens
+from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
 from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.user_files import golden_from
 
+COMPANION = ".companion"  # ends the name of the case that `Op.companion` gives
 
-@click.command()
+
+class _NoRepeats(click.Command):
+    """click would keep only the last value of a flag that takes one."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag in given:
+            if not flag.multiple and given.count(flag) > 1:
+                raise click.UsageError(f"{flag.opts[0]} may be given only once", ctx)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_NoRepeats)
 @click.argument("folder", metavar="DIR", type=GOLDEN_FOLDER)
 @op_option
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
@@ -27,10 +41,11 @@ from kdtr.fixtures.user_files import golden_from
 @profile_option
 @click.option(
     "--from",
-    "file",
+    "files",
+    multiple=True,
     type=click.Path(path_type=Path),
     help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors, JSON or "
-    "torch.save file or folder of .npy files, or from another op's golden.",
+    "torch.save file or folder of .npy files, or from another op's golden; may be repeated.",
 )
 @click.option(
     "--with",
@@ -58,7 +73,7 @@ def gen(
     seed: int | None,
     suite_number: int | None,
     profile: str,
-    file: Path | None,
+    files: tuple[Path, ...],
     more: tuple[Path, ...],
     name: str | None,
     prefix: str | None,
@@ -66,7 +81,7 @@ def gen(
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
     ops = chosen_ops(op_names)
-    if file is None:
+    if not files:
         own = {
             "--set": settings or None,
             "--with": more or None,
@@ -94,8 +109,8 @@ def gen(
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
     if suite_number is not None:
         raise InputError("--suite chooses standard cases, so it cannot go with --from")
-    name = _case_name(file, name)
-    _write_own(folder, *golden_from(ops[0], name, [file, *more], prefix, settings))
+    for case, file in _case_names(files, name).items():
+        _write_own(folder, *golden_from(ops[0], case, [file, *more], prefix, settings))
 
 
 def _made(sources: Sequence[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
@@ -105,18 +120,35 @@ def _made(sources: Sequence[Source], profile: str, advance: Callable[[], None]) 
         advance()
 
 
-def _case_name(file: Path, name: str | None) -> str:
-    if name is None:
-        return file.resolve().name if file.is_dir() else file.stem
-    if Path(name + SUFFIX).stem != name:
+def _case_names(files: Sequence[Path], name: str | None) -> dict[str, Path]:
+    if name is not None and Path(name + SUFFIX).stem != name:
         raise InputError(f"--name {name!r}: a case's name is a file's name, with no folder")
-    return name
+    named: dict[str, Path] = {}
+    for file in files:
+        case = name or (file.resolve().name if file.is_dir() else file.stem)
+        if case.endswith(COMPANION):
+            raise InputError(f"a case's name cannot end in {COMPANION}: choose another with --name")
+        if case in named:
+            raise InputError(
+                f"{named[case]} and {file} would both be the case {case}: run gen for each, "
+                "with its own --name, or use --with to make one case of both"
+            )
+        named[case] = file
+    return named
 
 
 def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
     path = folder / f"{golden.id}{SUFFIX}"
+    goldens, companion = [golden], path.with_stem(golden.name + COMPANION)
+    if (inputs := golden.op.companion(golden)) is not None:
+        goldens.append(golden.op.golden(companion.stem, golden.about, inputs))
+        notes.append(f"a wrong port could pass {golden.id} alone, so gen also wrote {companion}")
     before = sha256(path) if path.is_file() else None
-    write_goldens(folder, [golden])
+    write_goldens(folder, goldens)
+    listed = read_manifest(folder / MANIFEST)
+    if inputs is None and listed.pop(companion.relative_to(folder).as_posix(), ""):
+        companion.unlink(missing_ok=True)
+        write_manifest(folder / MANIFEST, listed)
     if before and before != sha256(path):
         notes.append(f"replaced another case called {golden.id}: to keep both, use --name")
     for note in notes:

@@ -109,8 +109,7 @@ def test_settings_add_replace_round_and_repeat():
         "target_predict=[[1,2,3],[4,5,6]]",
         "stop_tokens=4",
     ]
-    inputs, ignored = user_inputs(OPS["greedy_step"], entries, settings)
-    assert ignored == ["notes"]
+    inputs = user_inputs(OPS["greedy_step"], entries, settings)
     assert inputs["budget"] == 2
     assert inputs["root_token"].tolist() == [9, 9]
     assert inputs["min_score"] == np.float32(-0.1)
@@ -120,8 +119,7 @@ def test_settings_add_replace_round_and_repeat():
 
 def test_prefix_is_optional_and_a_scalar_may_have_an_axis():
     entries = {f"in/{name}": value for name, value in draft([3]).items()}
-    inputs, ignored = user_inputs(OPS["tree_build"], entries, ["min_score=-inf"])
-    assert not ignored
+    inputs = user_inputs(OPS["tree_build"], entries, ["min_score=-inf"])
     assert (inputs["budget"].shape, inputs["min_score"]) == ((), -np.inf)
 
 
@@ -197,7 +195,7 @@ def test_one_request_in_bare_numbers_with_a_dense_mask(op):
                 entries[field.name] = bare(unpack_mask(array, len(array)) if is_mask else array)
         return entries
 
-    inputs, _ = user_inputs(op, as_saved(op.inputs, golden.inputs))
+    inputs = user_inputs(op, as_saved(op.inputs, golden.inputs))
     outputs = user_outputs(golden, as_saved(op.outputs, golden.outputs) | {"in/x": None})
     assert (inputs.keys(), outputs.keys()) == (golden.inputs.keys(), golden.outputs.keys())
     for name, expected in golden.inputs.items():
@@ -210,7 +208,7 @@ def test_one_request_in_bare_numbers_with_a_dense_mask(op):
 def test_only_bare_decimals_and_text_are_rounded():
     table = np.full((2, 2, 2), -0.1)
     entries = draft() | {"top_log_probs": bare(table), "min_score": "-inf", "budget": "2"}
-    inputs, _ = user_inputs(OPS["tree_build"], entries)
+    inputs = user_inputs(OPS["tree_build"], entries)
     np.testing.assert_array_equal(inputs["top_log_probs"], table.astype(np.float32), strict=True)
     assert (inputs["min_score"], inputs["budget"]) == (-np.inf, 2)
     for name, value in (

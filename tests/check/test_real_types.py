@@ -60,7 +60,7 @@ def test_a_users_type_is_kept(dtype):
     golden = tiny(dtype)
     entries = {"kv_cache": None} | golden.inputs  # the cache comes before the q that types it
     entries["kv_cache"] = entries["kv_cache"].astype(">f8")
-    inputs, _ = user_inputs(golden.op, entries)
+    inputs = user_inputs(golden.op, entries)
     assert {name: a.dtype for name, a in inputs.items()} == {
         name: a.dtype for name, a in golden.inputs.items()
     }

@@ -13,6 +13,11 @@ def test_a_golden_survives_every_format_in_turn(cli, suite):
     assert Path("b.kdtr").read_bytes() == Path("a.kdtr").read_bytes()
 
 
+def test_a_null_entry_is_not_left_out_in_silence(cli):
+    Path("a.json").write_text('{"a": 1, "b": null}')
+    assert cli("convert", "a.json", "a.npz").stderr == "note: left out the null entries b\n"
+
+
 @pytest.mark.parametrize(
     ("content", "destination", "message"),
     [

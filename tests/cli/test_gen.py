@@ -8,7 +8,6 @@ from small_suite import build_golden, draft, realistic_draft
 
 import kdtr
 from kdtr import formats
-from kdtr.errors import FormatError
 from kdtr.fixtures.bundles import find_bundles
 from kdtr.fixtures.registry import OPS
 
@@ -79,6 +78,10 @@ def test_a_users_file_becomes_a_golden(cli, name, save):
         ("out --op tree_build --from absent.npz", "absent.npz: No such file"),
         ("out --op tree_accept --from mine.npz", "mine.npz: tree_accept needs tokens"),
         ("out --op tree_build --from mine.npz --set budget=-1", "budget must be from 0 to"),
+        ("out --op tree_build --from mine.npz --from a/mine.h5", "would both be the case mine"),
+        ("out --op tree_build --from mine.npz --from b.npz --name x", "would both be the case x"),
+        ("out --op tree_build --from mine.npz --name x.companion", "cannot end in .companion"),
+        ("out --op tree_build --from mine.npz --set budget=1 --set budget=2", "given twice"),
         ("mine.npz/out", "Not a directory"),
     ],
 )
@@ -101,6 +104,17 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
         assert "rename your own case" in cli("gen", folder, *second, status=2).output
         assert path.read_bytes() == before
         assert find_bundles(tmp_path / folder)
+
+
+def test_no_repeated_flag_is_dropped(cli):
+    np.savez("a.npz", **draft(budget=1))
+    np.savez("b.npz", **draft(budget=2))
+    own = ("gen", "out", "--op", "tree_build", "--from", "a.npz")
+    cli(*own, "--from", "b.npz")
+    budgets = {each.name: each.golden().inputs["budget"] for each in find_bundles(Path("out"))}
+    assert budgets == {"a": 1, "b": 2}
+    for flag in "--name", "--prefix", "--seed", "--suite":
+        assert f"{flag} may be given only once" in cli(*own, flag, "1", flag, "2", status=2).stderr
 
 
 def test_a_second_file_with_the_same_stem(cli):
@@ -130,20 +144,3 @@ def test_an_interrupted_folder_never_passes(cli, monkeypatch):
         assert "is unfinished" in cli("check", folder, "--impl", "kdtr.reference", status=2).stderr
     cli(*gen)
     assert len(find_bundles(Path("out"))) == len(OPS["tree_accept"].cases()) + 1
-
-
-@pytest.mark.parametrize(("path", "noted"), [([0, 1], True), ([0, 2], False)])
-def test_a_recorded_compaction(cli, path, noted):
-    inputs = {
-        "cache": np.arange(4, dtype=np.float32).reshape(1, 1, 4),
-        "page_table": np.int32([[0]]),
-        "prefix_len": np.int32([0]),
-        "accepted_path": np.int32([[*path, -1]]),
-        "commit_len": np.int32([2]),
-    }
-    kdtr.save("step.kdtr", {"meta/op": "kv_compact"} | {f"in/{k}": v for k, v in inputs.items()})
-    result = cli("gen", "out", "--op", "kv_compact", "--from", "step.kdtr")
-    note = "note: kv_compact leaves this cache as it is, so a port that does nothing will pass\n"
-    assert result.stderr == note * noted
-    with pytest.raises(FormatError, match="kdtr gen DIR --op kv_compact --from FILE"):
-        find_bundles(Path("step.kdtr"))

@@ -118,22 +118,6 @@ def test_show_blames_only_the_slots_that_a_saved_list_should_have_had(cli, short
     assert ("is missing or NaN, but is not padding; it is shown as" in shown) == bool(short)
 
 
-@pytest.mark.parametrize(
-    ("seeds", "said"),
-    [
-        ([1, 2], "too small to find a bias, "),
-        ([7] * 1600, "number 1 of 1,600"),
-        (range(400), "a bias under about 0.20"),
-        (range(1600), ""),
-    ],
-)
-def test_gen_notes_a_case_that_is_too_small_to_find_a_bias(cli, seeds, said):
-    inputs = {name: array[: len(seeds)] for name, array in GOLDENS["fine"].inputs.items()}
-    np.savez("mine.npz", **inputs | {"seed": np.array(seeds)})
-    notes = cli("gen", "own", "--op", "tree_sample", "--from", "mine.npz").stderr
-    assert said in notes if said else not notes
-
-
 def test_the_options_that_a_port_lacks_share_one_line(cli):
     Path("port.py").write_text(RAGGED.format(short=0))
     folder = stored("temperatures", "drawn-bad", "drawn-top-p", "allowed")

@@ -114,7 +114,7 @@ def test_a_tolerance_and_a_named_slot_axis_are_honoured():
 
 def test_one_request_gains_its_batch_axis_in_the_right_place():
     op = known_ops()["batch_second"]
-    inputs, _ = user_inputs(op, {"x": np.ones((5, 4, 3))}, ["num_nodes=2", "negate=true"])
+    inputs = user_inputs(op, {"x": np.ones((5, 4, 3))}, ["num_nodes=2", "negate=true"])
     assert inputs["x"].shape == (5, 1, 4, 3)
     golden = op.golden("one", "", inputs)
     assert (golden.outputs["y"] == -2).all()
@@ -123,7 +123,7 @@ def test_one_request_gains_its_batch_axis_in_the_right_place():
 
 def test_a_mask_with_other_axis_names_may_be_dense():
     entries = {"x": np.ones((3, 2)), "seen": np.eye(3, dtype=bool), "num_nodes": np.array(3)}
-    inputs, _ = user_inputs(known_ops()["other_batch"], entries)
+    inputs = user_inputs(known_ops()["other_batch"], entries)
     assert inputs["seen"].tolist() == [[[1], [2], [4]]]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -76,13 +77,58 @@ def test_inputs_that_no_engine_sends_get_a_note(gen):
     assert "unusual, so check them: rows whose probabilities sum to more than 1" in notes
 
 
-def test_an_additive_mask_is_refused_with_the_remedy(gen):
-    mask = np.float32([[[0, -np.inf], [0, 0]]])
+@pytest.mark.parametrize(
+    ("hidden", "expected"),
+    [
+        *((each, [[[1], [3]]]) for each in (-np.inf, np.finfo("f4").min, np.finfo("f2").min, -1e4)),
+        (-1.0, "visibility[0, 0, 1] is -1.0: a dense mask holds"),
+        (0.0, "save it as booleans"),
+    ],
+)
+def test_an_additive_mask(gen, hidden, expected):
     entries = attention() | {"q": np.ones((1, 2, 1, 2), ml_dtypes.bfloat16), "prefix_len": [0]}
-    np.savez("x.npz", **entries | {"visibility": mask})
-    assert "save `mask == 0`" in gen("verify_attn_mla", "x.npz", status=2)
-    np.savez("x.npz", **entries | {"visibility": mask == 0})
-    assert gen("verify_attn_mla", "x.npz")[0].inputs["visibility"].tolist() == [[[1], [3]]]
+    np.savez("x.npz", **entries | {"visibility": np.array([[[0, hidden], [0, 0]]], type(hidden))})
+    if isinstance(expected, str):
+        assert expected in gen("verify_attn_mla", "x.npz", status=2)
+    else:
+        assert gen("verify_attn_mla", "x.npz")[0].inputs["visibility"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("op", "path"), [("kv_compact", [[0, 2]]), ("commit_conv", [[0, 2]]), ("kv_compact", [[0], []])]
+)
+def test_a_path_that_is_not_padded(gen, op, path):
+    entries = {"cache": [[[0, 1, 2]]], "page_table": [[0]], "prefix_len": [0], "commit_len": [2]}
+    entries |= {"conv_state": [[[[0]]]], "state_slots": [0], "x": [[[[1], [2], [3]]]]}
+    Path("x.json").write_text(json.dumps(entries | {"accepted_path": path}))
+    assert "with -1" in gen(op, "x.json", status=2).partition("; pad ")[2]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "settings", "message"),
+    [
+        (
+            "tree_build",
+            {"top_log_probs": (200_000, 16, 16), "top_token_ids": (200_000, 16, 16)},
+            ["--set=budget=4096", "--set=root_token=0"],
+            "visibility would have shape [200000, 4097, 129], but a case's outputs are limited",
+        ),
+        ("draft_topk", {"logits": (1, 1, 2**28)}, ["--set=k=1"], "the vocabulary V must be"),
+        ("draft_topk", {"logits": (1, 64, 2**20)}, ["--set=k=1025"], "k must be from 0 to 1024"),
+        ("target_pick", {"logits": (2**40, 0, 1)}, [], "outputs are limited"),
+        ("target_pick", {"logits": (2, 2**7, 2**20), "num_nodes": (3,)}, [], "should be [B=2]"),
+    ],
+)
+def test_a_limit_is_applied_before_the_memory_is_spent(gen, op, shapes, settings, message):
+    with h5py.File("x.h5", "w") as file:
+        for name, shape in shapes.items():
+            file.create_dataset(name, shape, "f4")  # never written, so it takes no room
+    tracemalloc.start()
+    try:
+        assert message in gen(op, "x.h5", *settings, status=2)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_small_integers_are_still_numbers(gen):
@@ -110,8 +156,7 @@ def test_an_fp8_cache_without_scales_is_noted_or_refused(cli):
 
 def test_a_python_float_is_rounded_but_not_to_infinity(gen):
     np.savez("x.npz", **attention())
-    golden, notes = gen("verify_attn_mla", "x.npz")
-    assert (golden.inputs["scale"], notes) == (np.float32(0.1), "")
+    assert gen("verify_attn_mla", "x.npz")[0].inputs["scale"] == np.float32(0.1)
     np.savez("x.npz", **draft(min_score=-1e300))
     assert "cannot hold exactly" in gen("tree_build", "x.npz", status=2)
 
@@ -147,7 +192,24 @@ def test_the_only_prefix_with_the_arguments_is_found(gen, prefix):
     np.savez("x.npz", **entries, **{"old/budget": 1})
     golden, notes = gen("tree_build", "x.npz")
     assert encode(golden.inputs) == encode(realistic_draft())
-    assert notes == f"note: read the entries under {prefix.removesuffix('in/')}\n"
+    found = prefix.removesuffix("in/")
+    assert (
+        notes
+        == f"note: read the entries under {found}\nnote: ignored old/budget, outside {found}\n"
+    )
+
+
+@pytest.mark.parametrize("prefix", ["s/", "s."])
+def test_a_later_file_wins_over_a_group(gen, prefix):
+    np.savez("x.npz", **{prefix + name: array for name, array in draft(budget=1).items()})
+    Path("w.json").write_text('{"budget": 2, "min_score": -9}')
+    inputs = gen("tree_build", "x.npz", "--prefix", "s", "--with", "w.json")[0].inputs
+    assert (inputs["budget"], inputs["min_score"]) == (2, -9)
+
+
+def test_a_longer_name_is_not_a_prefix(gen):
+    np.savez("x.npz", logits=np.zeros((1, 1, 2)), top_k=1)
+    assert "draft_topk needs k" in gen("draft_topk", "x.npz", status=2)
 
 
 def test_one_of_several_groups_is_chosen(gen):
@@ -160,8 +222,8 @@ def test_one_of_several_groups_is_chosen(gen):
     for prefix, expected in ("step1", (1, 3)), ("/step10/", (10, 2)):
         golden, notes = gen("tree_build", "x.h5", "--prefix", prefix)
         assert (golden.inputs["root_token"][0], golden.inputs["budget"]) == expected
-        assert "min_score" not in golden.inputs
-        assert "ignored min_score, outside step1" in notes
+        assert golden.inputs["min_score"] == np.float32(-0.3)
+        assert "min_score from outside step1" in notes
 
 
 def test_the_top_level_comes_before_any_group(gen):
@@ -186,6 +248,9 @@ def test_torch_save(gen, monkeypatch):
     assert encode(golden.inputs) == encode(draft(min_score=np.float32(-0.6)))
     assert formats.read("x.pt")["steps/0/fp8"].dtype == ml_dtypes.float8_e4m3fn
 
+    torch.save(entries | {"root_token": [torch.ones(2), torch.ones(1)]}, "x.pt")
+    assert "shapes [2] and [1]: pad the rows" in gen("tree_build", "x.pt", status=2)
+    assert len(formats.read_only("x.pt", ["root_token"], "", ragged=True)["root_token"]) == 2
     for content, cause in ({"a": Path()}, "never loaded"), (table, "save a dict"):
         torch.save(content, "x.pt")
         assert cause in gen("tree_build", "x.pt", status=2)
