@@ -31,7 +31,7 @@ def breaks(old, new, path=""):
             yield from (f"{path} gained the required {key}" for key in required)
     elif isinstance(old, list) and not path.endswith(("arguments", "default")):
         yield from (f"{path} lost {each}" for each in old if each not in new)
-    elif old != new:
+    elif old != new and not (path.endswith("/multiple") and new):  # a flag may come to repeat
         yield f"{path} was {old!r} and is {new!r}"
 
 

@@ -45,12 +45,12 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
     if not found or not _rows_fit_tensor_cores(plan, params):
         rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
-        return [Launch(general_kernel(heads), grid, 32, (params.struct,))]
+        return [plan.launch(general_kernel(heads), grid, 32, p=params.struct)]
     tiling = min(found, key=lambda each: estimated_time(plan, params, each))
     if not tiling.kernel.architecture:
         return tiled_launches(plan, params, tiling)
     maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
-    return tiled_launches(plan, params, tiling, maps)
+    return tiled_launches(plan, params, tiling, maps=maps)
 
 
 def _is_short_window(plan: Plan, params: Params) -> bool:

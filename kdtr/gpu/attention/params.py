@@ -1,7 +1,7 @@
 """An attention call's arguments, as the struct that every attention kernel takes."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,12 @@ from kdtr.spec.values import integer
 LOG2_E = math.log2(math.e)
 
 DIVIDER = np.dtype((np.uint32, 2))  # a multiplier and a shift
-_POINTERS = "prefix_len visibility num_nodes sinks output lse"
 PARAMS = c_struct(
     "AttentionParams",
     {
         "q q_rope keys values": (np.int64, 4),  # a pointer and three strides
         "page_table": PAGE_TABLE,
-        _POINTERS: np.uint64,
+        "prefix_len visibility num_nodes sinks output lse": np.uint64,
         "batch slots kv_heads group q_size key_size value_size": np.int32,
         "pages page_size max_pages": np.int32,
         "page_index node": DIVIDER,
@@ -76,16 +75,26 @@ class Params:
         self.base_2_scale = _finite("softcap" if cap else label, cap or scale, LOG2_E)
         cap_scale = _finite(f"{label} / softcap", scale / cap) if cap else 0
 
-        members = (
-            *map(_pointer_and_strides, (self.q, self.q_rope, self.keys, self.values)),
-            page_table(plan),
-            *plan.parameters(_POINTERS),
-            *(batch, slots, kv_heads, group, self.q.shape[-1], sizes["C"], sizes["v_dim"]),
-            *(min(sizes["pages"], INT32_MAX), page_size, sizes["max_pages"]),
-            *(divider(page_size), divider(group), window),
-            *(self.base_2_scale, cap_scale, plan["v_scale"] or 1),
+        arrays = {"q": self.q, "q_rope": self.q_rope, "keys": self.keys, "values": self.values}
+        self.struct = plan.struct(
+            PARAMS,
+            **{name: _pointer_and_strides(array) for name, array in arrays.items()},
+            page_table=page_table(plan),
+            batch=batch,
+            slots=slots,
+            kv_heads=kv_heads,
+            group=group,
+            q_size=self.q.shape[-1],
+            key_size=sizes["C"],
+            value_size=sizes["v_dim"],
+            pages=min(sizes["pages"], INT32_MAX),
+            page_index=divider(page_size),
+            node=divider(group),
+            window=window,
+            scale=self.base_2_scale,
+            cap_scale=cap_scale,
+            value_scale=plan["v_scale"] or 1,
         )
-        self.struct: Any = np.array([members], PARAMS)
 
 
 def _query_parts(plan: Plan, split: int) -> tuple[ArrayView, ArrayView]:

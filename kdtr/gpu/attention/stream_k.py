@@ -9,7 +9,7 @@ import numpy as np
 from kdtr.gpu.attention.params import DIVIDER, Heads, Params, divider, type_defines
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import Launch, c_struct, filled
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.spec.limits import INT32_MAX
 from kdtr.spec.values import integer
@@ -103,7 +103,7 @@ def estimated_time(plan: Plan, params: Params, tiling: Tiling) -> float:
     return tiling.split_time + max(waves * tiles, 1) * tiling.time
 
 
-def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> list[Launch]:
+def tiled_launches(plan: Plan, params: Params, tiling: Tiling, **more: Any) -> list[Launch]:
     """The tiling's kernel, with any further arguments, and the merge of what it split."""
     heads = params.heads
     row_tiles = -(-params.rows // tiling.rows)
@@ -124,21 +124,29 @@ def tiled_launches(plan: Plan, params: Params, tiling: Tiling, *more: Any) -> li
     output_bytes, lse_bytes, boundary_bytes = _workspace_parts(heads, tiling)
     partial_output = plan.workspace(output_bytes + lse_bytes + boundary_bytes)
     partial_lse = partial_output + output_bytes
-    pointers = partial_output, partial_lse, partial_lse + lse_bytes
     parts = max(count // max(units, 1) * may_split, 1)
-    members = *pointers, size, count, passes, overhead, may_split, parts, -(-units // count)
-    dividers = map(divider, (parts, count, passes))
-    arguments = params.struct, np.array([(*members, *dividers)], STREAM_K)
+    scheduler = filled(
+        STREAM_K,
+        partial_output=partial_output,
+        partial_lse=partial_lse,
+        boundaries=partial_lse + lse_bytes,
+        group_size=size,
+        group_count=count,
+        passes=passes,
+        overhead_tiles=overhead,
+        may_split=may_split,
+        parts=parts,
+        turns=-(-units // count),
+        by_parts=divider(parts),
+        by_groups=divider(count),
+        by_passes=divider(passes),
+    )
     threads = MERGE_THREADS_PER_SM * device_properties(plan.device).sm_count
-    slices = max(1, threads // MERGE_THREADS // tiling.ctas)
+    merge_grid = size, (count - 1) * may_split, max(1, threads // MERGE_THREADS // tiling.ctas)
     if not units:
         return []
+    given = {"p": params.struct, "sk": scheduler}
     return [
-        Launch(tiling.kernel, (size, count), tiling.threads, (*arguments, *more)),
-        Launch(
-            merge_kernel(heads, tiling),
-            (size, (count - 1) * may_split, slices),
-            MERGE_THREADS,
-            arguments,
-        ),
+        plan.launch(tiling.kernel, (size, count), tiling.threads, **given, **more),
+        plan.launch(merge_kernel(heads, tiling), merge_grid, MERGE_THREADS, **given),
     ]

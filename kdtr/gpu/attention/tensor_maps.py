@@ -9,7 +9,7 @@ import numpy as np
 
 from kdtr.gpu.runtime.arrays import ArrayView
 from kdtr.gpu.runtime.device import checked, driver, using
-from kdtr.gpu.runtime.launch import c_struct
+from kdtr.gpu.runtime.launch import c_struct, filled
 from kdtr.gpu.runtime.plan import VECTOR_BYTES
 
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
@@ -67,5 +67,5 @@ def tensor_maps(keys: ArrayView, values: ArrayView, tile_keys: int, device: int)
     if box_rows >= LEAST_BOX_ROWS:
         maps = [_encoded(c.pointer, _shape(c), c.strides, box_rows, device) for c in (keys, values)]
         if all(each is not None for each in maps):
-            return np.array([(*maps, box_rows)], TENSOR_MAPS)
+            return filled(TENSOR_MAPS, keys=maps[0], values=maps[1], box_rows=box_rows)
     return np.zeros(1, TENSOR_MAPS)

@@ -9,7 +9,7 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.arrays import ArrayView, CudaArray, require_rows
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import Launch, c_struct, filled
 from kdtr.gpu.runtime.page_table import PAGE_TABLE, page_table
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime.repeat import run_op
@@ -60,7 +60,7 @@ KERNELS = {
 class _Layout(NamedTuple):
     """In bytes. A row is `run` contiguous ones, repeated along further axes."""
 
-    paging: tuple[Any, ...]  # the members of `PAGING`
+    paging: bytes  # a `PAGING`, in a form that can be hashed
     strides: tuple[int, ...]  # of a page, a slot and those axes
     sizes: tuple[int, ...]
     run: int
@@ -69,7 +69,7 @@ class _Layout(NamedTuple):
 _Tensor = tuple[int, _Layout]  # with its address
 
 
-def _layout(name: str, array: ArrayView, paging: tuple[Any, ...]) -> _Layout:
+def _layout(name: str, array: ArrayView, paging: bytes) -> _Layout:
     axes = list(zip(array.shape, array.strides, strict=True))
     page_axis = int(name == "cache")
     if len(axes) > page_axis + 2:
@@ -100,24 +100,29 @@ def _batches(tensors: list[_Tensor]) -> Iterator[list[_Tensor]]:
         yield batch
 
 
-def _launch(tensors: list[_Tensor], batch: int, arguments: tuple[Any, ...]) -> Launch:
+def _launch(plan: Plan, tensors: list[_Tensor], advanced: bool) -> Launch:
     addresses, layout_of = zip(*tensors, strict=True)
     layouts = list(dict.fromkeys(layout_of))
-    steps = (step for layout in layouts for step in (*layout.strides, layout.run))
-    unit = math.gcd(VECTOR_BYTES, *addresses, *steps)
+    every_step = (step for layout in layouts for step in (*layout.strides, layout.run))
+    unit = math.gcd(VECTOR_BYTES, *addresses, *every_step)
     packed = np.zeros(1, TENSORS)
     for i, (paging, strides, sizes, run) in enumerate(layouts):
         page, slot, *others = (stride // unit for stride in strides)
-        packed["layouts"][0, i] = paging, page, slot, others, sizes, run // unit
+        steps = {"page_stride": page, "slot_stride": slot, "strides": others, "run": run // unit}
+        packed["layouts"][:, i] = filled(
+            LAYOUT, paging=np.frombuffer(paging, PAGING), sizes=sizes, **steps
+        )
     packed["data"][0, : len(tensors)] = addresses
     packed["layout_of"][0, : len(tensors)] = [layouts.index(layout) for layout in layout_of]
     columns = max(math.prod(layout.sizes) * layout.run // unit for layout in layouts)
-    grid = (batch, len(tensors), min(-(-columns // BLOCK_COLUMNS), MAX_PARTS))
-    return Launch(KERNELS[unit], grid, THREADS, (packed, *arguments))
+    grid = (plan.sizes["B"], len(tensors), min(-(-columns // BLOCK_COLUMNS), MAX_PARTS))
+    return plan.launch(
+        KERNELS[unit], grid, THREADS, tensors=packed, slots=plan.size("N"), advanced=advanced
+    )
 
 
 def _tensors(plan: Plan) -> Iterator[_Tensor]:
-    paging = page_table(plan), *plan.parameters("pages page_size max_pages")
+    paging = plan.struct(PAGING, table=page_table(plan)).tobytes()
     for name, array in plan.arrays["cache"].items():
         layout = _layout(name, array, paging)
         if array.nbytes:
@@ -131,8 +136,7 @@ def compact_launches(plan: Plan, *groups: Plan, advanced: bool = False) -> list[
     """
     # Layers that share a cache list it twice, and it must move only once.
     distinct = list(dict.fromkeys(tensor for each in (plan, *groups) for tensor in _tensors(each)))
-    arguments = *plan.parameters("prefix_len accepted_path commit_len N"), np.int32(advanced)
-    return [_launch(some, plan.sizes["B"], arguments) for some in _batches(distinct)]
+    return [_launch(plan, some, advanced) for some in _batches(distinct)]
 
 
 def kv_compact(

@@ -7,7 +7,6 @@ to its range, and a node index that is out of range counts as -1.
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
@@ -50,35 +49,30 @@ DENSE = {
 }
 
 
-def _window(plan: Plan) -> np.int32:
-    return np.int32(plan["window"] or 0)
-
-
 def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:
     def launches(plan: Plan) -> list[Launch]:
-        inputs = plan.parameters("num_nodes N visibility prefix_len max_prefix B")
-        parameters = (*inputs, _window(plan), *plan.parameters("mask indptr"))
         grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset
-        return [Launch(RAGGED[form], grid, THREADS, parameters)]
+        return [
+            plan.launch(RAGGED[form], grid, THREADS, slots=plan.size("N"), batch=plan.size("B"))
+        ]
 
     return run_op(form.spec, spec.from_result(form.spec, "tree", arguments), launches, RaggedMask)
 
 
-def _dense(plan: Plan, values: NDArray[Any], prefix: tuple[Any, ...], *outputs: Any) -> Launch:
+def _dense(plan: Plan, values: NDArray[Any], **given: Any) -> list[Launch]:
     """`values` are those of a hidden entry and a visible one."""
-    bits = values.view(f"u{values.itemsize}").astype(np.uint32)
-    parameters = (*plan.parameters("num_nodes N visibility"), *prefix, *bits, *outputs)
-    return Launch(DENSE[values.itemsize], (plan.sizes["B"], plan.sizes["N"]), THREADS, parameters)
+    hidden, seen = values.view(f"u{values.itemsize}")
+    kernel, grid = DENSE[values.itemsize], (plan.sizes["B"], plan.sizes["N"])
+    return [plan.launch(kernel, grid, THREADS, slots=grid[1], hidden=hidden, seen=seen, **given)]
 
 
 def _tree_only(
     form: OpSpec, values: NDArray[Any], arguments: Mapping[str, Any]
 ) -> TreeMask[CupyArray]:
+    unused = "depths", "prefix_len", "max_prefix", "left_padded", "window", "positions"
+
     def launches(plan: Plan) -> list[Launch]:
-        null, zero = np.uint64(0), np.int32(0)
-        return [
-            _dense(plan, values, (null, null, zero, zero, zero), *plan.parameters("mask"), null)
-        ]
+        return _dense(plan, values, **dict.fromkeys(unused, 0))
 
     return run_op(form, spec.from_result(form, "tree", arguments), launches, TreeMask)
 
@@ -137,9 +131,8 @@ def transformers_inputs(
     form, bias = spec.transformers_form(arguments.pop("dtype"))
 
     def launches(plan: Plan) -> list[Launch]:
-        options = np.int32(bool(left_padded)), _window(plan)
-        prefix = (*plan.parameters("depths prefix_len max_prefix"), *options)
-        return [_dense(plan, bias, prefix, *plan.parameters("attention_mask position_ids"))]
+        mask, positions = plan.address("attention_mask"), plan.address("position_ids")
+        return _dense(plan, bias, left_padded=bool(left_padded), mask=mask, positions=positions)
 
     return run_op(form, spec.from_result(form, "tree", arguments), launches, TransformersInputs)
 
@@ -151,11 +144,10 @@ PER_NODE = {
 
 
 def _per_node(
-    form: OpSpec, source: str, arguments: Mapping[str, Any], inputs: str, result: type[Result]
+    form: OpSpec, source: str, arguments: Mapping[str, Any], result: type[Result]
 ) -> Result:
     def launches(plan: Plan) -> list[Launch]:
-        parameters = plan.parameters(" ".join([inputs, *plan.outputs]))
-        return [Launch(PER_NODE[form.name], (plan.sizes["B"],), THREADS, parameters)]
+        return [plan.launch(PER_NODE[form.name], (plan.sizes["B"],), THREADS, slots=plan.size("N"))]
 
     return run_op(form, spec.from_result(form, source, arguments), launches, result)
 
@@ -164,8 +156,7 @@ def sglang_tree(
     tree: Tree[Any], prefix_len: CudaArray, *, out: object = None, stream: object = None
 ) -> SglangTree[CupyArray]:
     """`kdtr.layouts.sglang_tree` in one launch."""
-    inputs = "num_nodes N tokens depths next_token next_sibling prefix_len"
-    return _per_node(spec.SGLANG_TREE, "tree", locals(), inputs, SglangTree)
+    return _per_node(spec.SGLANG_TREE, "tree", locals(), SglangTree)
 
 
 def sglang_accept(
@@ -176,14 +167,11 @@ def sglang_accept(
     stream: object = None,
 ) -> SglangAccept[CupyArray]:
     """`kdtr.layouts.sglang_accept` in one launch."""
-    inputs = "accepted_path proposed commit_len N width"
-    return _per_node(spec.SGLANG_ACCEPT, "acceptance", locals(), inputs, SglangAccept)
+    return _per_node(spec.SGLANG_ACCEPT, "acceptance", locals(), SglangAccept)
 
 
 def trtllm_tree(
     tree: Tree[Any], *, out: object = None, stream: object = None
 ) -> TrtllmTree[CupyArray]:
     """`kdtr.layouts.trtllm_tree` in one launch."""
-    return _per_node(
-        spec.TRTLLM_TREE, "tree", locals(), "num_nodes N visibility depths", TrtllmTree
-    )
+    return _per_node(spec.TRTLLM_TREE, "tree", locals(), TrtllmTree)

@@ -1,13 +1,12 @@
 """Launcher of `pick_scan.cu`, `pick_select.cu` and `pick_filter.cu`."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
+from kdtr.gpu.logits.rows import SCAN_THREADS, SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import Launch, Struct, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Pick
@@ -31,9 +30,8 @@ def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
     )
 
 
-def sampling(plan: Plan) -> NDArray[np.void]:
-    pointers = (plan.parameters(n)[0] if n in plan.values else 0 for n in _POINTERS.split())
-    return np.array([(*pointers, plan["joint_filters"])], SAMPLING)
+def sampling(plan: Plan) -> Struct:
+    return plan.struct(SAMPLING, uniform=plan.address("uniform"), seed=plan.address("seed"))
 
 
 def row_threads(rows: Rows, shared_sm: bool = False) -> int:
@@ -44,17 +42,16 @@ def row_threads(rows: Rows, shared_sm: bool = False) -> int:
 def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
     """`summaries` is the address of scratch memory, and `picks` that of the answer."""
     scan, select, filtered = kernels(rows.logits.dtype, plan["allowed"] is not None)
-    shared = sampling(plan), np.uint64(summaries)
-    arguments = rows.struct, *shared, np.uint64(picks)
+    given = {"logits": rows.struct, "sampling": sampling(plan), "span_stats": summaries}
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
         # Top-k waits on latency, which other CTAs on the SM hide. Top-p alone reads a flat row
         # twice, and with more CTAs the rows in flight would not fit in the L2 cache.
         waves = rows.count > device_properties(plan.device).sm_count
         threads = row_threads(rows, shared_sm=waves and plan["top_k"] is not None)
-        second = Launch(filtered, (rows.count,), threads, arguments)
+        second = plan.launch(filtered, (rows.count,), threads, **given, target_predict=picks)
     else:
-        second = Launch(select, (rows.count,), 32, arguments)
-    return [rows.scan(scan, *shared), second]
+        second = plan.launch(select, (rows.count,), 32, **given, target_predict=picks)
+    return [plan.launch(scan, rows.scan_grid, SCAN_THREADS, **given), second]
 
 
 def pick_launches(plan: Plan, rows: Rows) -> list[Launch]:

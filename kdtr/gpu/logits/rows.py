@@ -1,12 +1,9 @@
 """Rows of logits, cut into spans as `rows.cuh` reads them."""
 
-from typing import Any
-
 import numpy as np
 
 from kdtr.gpu.runtime.arrays import ArrayView
-from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import c_struct, filled
 from kdtr.spec.limits import MAX_VOCABULARY, MAX_WIDTH
 from kdtr.spec.values import integer
 
@@ -15,7 +12,7 @@ MOST_SHIFT = 7
 SUMMARY_BYTES = 8
 GROUP_TOPS_BYTES = 64  # of one span
 TABLE_ENTRY_BYTES = 8  # a log-prob and an id, between `draft_tree`'s stages
-SCAN_WARPS = 4
+SCAN_THREADS = 128
 
 LOGITS = c_struct(
     "Logits",
@@ -49,9 +46,17 @@ class Rows:
         self.row_spans = spans
         self.count = batch * rows
         self.spans = integer("the logits' size in blocks of 1,024", self.count * spans, 0)
-        strides = (stride // logits.itemsize for stride in logits.strides[:2])
-        members = logits.pointer, *strides, rows, self.count, vocabulary, spans
-        self.struct = np.array([members], LOGITS)
+        self.scan_grid = (-(-self.spans * 32 // SCAN_THREADS),)  # a warp for each span
+        self.struct = filled(
+            LOGITS,
+            data=logits.pointer,
+            request_stride=logits.strides[0] // logits.itemsize,
+            row_stride=logits.strides[1] // logits.itemsize,
+            rows=rows,
+            total_rows=self.count,
+            vocabulary=vocabulary,
+            spans=spans,
+        )
         self._address = self.struct["data"]
 
     def move_to(self, logits: ArrayView) -> bool:
@@ -60,8 +65,3 @@ class Rows:
             return False
         self.logits, self._address[0] = logits, logits.pointer
         return True
-
-    def scan(self, kernel: Kernel, *arguments: Any) -> Launch:
-        """A launch with a warp for each span."""
-        blocks = -(-self.spans // SCAN_WARPS)
-        return Launch(kernel, (blocks,), 32 * SCAN_WARPS, (self.struct, *arguments))

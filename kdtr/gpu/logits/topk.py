@@ -1,8 +1,6 @@
 """Launcher of `topk_scan.cu` and `topk_select.cu`."""
 
-import numpy as np
-
-from kdtr.gpu.logits.rows import GROUP_TOPS_BYTES, SUMMARY_BYTES, Rows
+from kdtr.gpu.logits.rows import GROUP_TOPS_BYTES, SCAN_THREADS, SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
@@ -23,12 +21,12 @@ def kernels(dtype: str) -> tuple[Kernel, Kernel]:
 
 def topk_launches(plan: Plan, rows: Rows) -> list[Launch]:
     maxima = plan.workspace(rows.spans * (GROUP_TOPS_BYTES + SUMMARY_BYTES))
-    scratch = (np.uint64(maxima + rows.spans * GROUP_TOPS_BYTES), np.uint64(maxima))
+    summaries = maxima + rows.spans * GROUP_TOPS_BYTES
+    given = {"logits": rows.struct, "span_stats": summaries, "group_maxima": maxima}
     scan, select = kernels(rows.logits.dtype)
-    arguments = (rows.struct, *scratch, *plan.parameters("k top_log_probs top_token_ids"))
     return [
-        rows.scan(scan, *scratch),
-        Launch(select, (rows.count if plan.sizes["k"] else 0,), SELECT_THREADS, arguments),
+        plan.launch(scan, rows.scan_grid, SCAN_THREADS, **given),
+        plan.launch(select, (rows.count if plan.sizes["k"] else 0,), SELECT_THREADS, **given),
     ]
 
 

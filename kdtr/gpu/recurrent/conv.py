@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kdtr.gpu.recurrent.layers import (
     MAX_LAYERS,
@@ -18,7 +17,7 @@ from kdtr.gpu.recurrent.layers import (
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray, require_alignment
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import Launch, Struct, c_struct
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import ConvState, LayerOutput
@@ -77,9 +76,14 @@ def _width(layers: list[Layer]) -> int:
     return VECTOR_BYTES // layers[0]["x"].itemsize
 
 
-def _shape(plan: Plan, layer: Layer) -> NDArray[np.void]:
-    strides = element_strides(layer["conv_state"]), element_strides(layer["x"])[:2]
-    return np.array((*strides, *plan.parameters("N C slots")), CONV_SHAPE)
+def _shape(plan: Plan, layer: Layer) -> Struct:
+    return plan.struct(
+        CONV_SHAPE,
+        conv_state=element_strides(layer["conv_state"]),
+        x=element_strides(layer["x"])[:2],
+        nodes=plan.size("N"),
+        channels=plan.size("C"),
+    )
 
 
 def verify_conv_launches(plan: Plan) -> list[Launch]:
@@ -87,13 +91,9 @@ def verify_conv_launches(plan: Plan) -> list[Launch]:
     width = _width([layer])
     ranges, most_shares = -(-sizes["C"] // (32 * width)), -(-sizes["N"] // WARPS)
     room = CTAS_PER_SM * device_properties(plan.device).sm_count // max(sizes["B"] * ranges, 1)
-    arguments = (
-        addresses(CONV_LAYER, [layer]),
-        _shape(plan, layer),
-        *plan.parameters("weight bias state_slots parents num_nodes output"),
-    )
+    given = {"layer": addresses(CONV_LAYER, [layer]), "shape": _shape(plan, layer)}
     grid = sizes["B"], ranges, max(1, min(most_shares, room))
-    return [Launch(verify_kernel(layer["x"].dtype, sizes["T"], width), grid, THREADS, arguments)]
+    return [plan.launch(verify_kernel(layer["x"].dtype, sizes["T"], width), grid, THREADS, **given)]
 
 
 def commit_conv_launches(plan: Plan) -> list[Launch]:
@@ -101,12 +101,8 @@ def commit_conv_launches(plan: Plan) -> list[Launch]:
         width = _width(layers)
         kernel = commit_kernel(layers[0]["x"].itemsize, plan.sizes["history"] + 1, width)
         grid = plan.sizes["B"], -(-plan.sizes["C"] // (THREADS * width)), len(layers)
-        arguments = (
-            addresses(CONV_LAYER, layers, MAX_LAYERS),
-            _shape(plan, layers[0]),
-            *plan.parameters("state_slots accepted_path commit_len"),
-        )
-        return Launch(kernel, grid, THREADS, arguments)
+        packed, shape = addresses(CONV_LAYER, layers, MAX_LAYERS), _shape(plan, layers[0])
+        return plan.launch(kernel, grid, THREADS, layers=packed, shape=shape)
 
     return [launch(layers) for layers in layer_batches(plan)]
 

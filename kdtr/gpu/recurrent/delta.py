@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kdtr.gpu.recurrent.layers import (
     MAX_LAYERS,
@@ -18,7 +17,7 @@ from kdtr.gpu.recurrent.layers import (
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.runtime.launch import Launch, c_struct
+from kdtr.gpu.runtime.launch import Launch, Struct, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import DeltaState, LayerOutput
@@ -98,16 +97,17 @@ class Recurrence(NamedTuple):
         return Kernel(f"recurrent/{name}", tuple(defines.items()), shared_bytes, pdl=True)
 
 
-def _shape(plan: Plan, layer: Layer) -> NDArray[np.void]:
-    arrays = layer["state"], layer.get("q", layer["k"]), layer["k"], layer["v"]
-    members = (
-        *(element_strides(array)[:3] for array in arrays),
-        *plan.parameters("N slots"),
-        plan.sizes["HV"] // plan.sizes["H"],
-        *plan.parameters("HV CK CV"),
-        has_vector_rows(layer["state"]),
+def _shape(plan: Plan, layer: Layer) -> Struct:
+    return plan.struct(
+        DELTA_SHAPE,
+        **{n: element_strides(layer.get(n, layer["k"]))[:3] for n in ("state", "q", "k", "v")},
+        nodes=plan.size("N"),
+        group=plan.sizes["HV"] // plan.sizes["H"],
+        heads=plan.size("HV"),
+        key_dim=plan.size("CK"),
+        value_dim=plan.size("CV"),
+        state_is_aligned=has_vector_rows(layer["state"]),
     )
-    return np.array(members, DELTA_SHAPE)
 
 
 def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
@@ -126,32 +126,23 @@ def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
 
 def verify_delta_launches(plan: Plan) -> list[Launch]:
     layer, sizes = only_layer(plan), plan.sizes
-    arguments = (
-        addresses(DELTA_LAYER, [layer]),
-        _shape(plan, layer),
-        *plan.parameters("q state_slots parents num_nodes output"),
-        np.float32(plan["scale"]),
-    )
+    given = {"layer": addresses(DELTA_LAYER, [layer]), "shape": _shape(plan, layer)}
     if variant := _mma_variant(plan, layer):
         grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.channel_warps)
-        return [Launch(variant.kernel(layer["v"].dtype), grid, MMA_THREADS, arguments)]
+        return [plan.launch(variant.kernel(layer["v"].dtype), grid, MMA_THREADS, **given)]
     recurrence = Recurrence(layer["v"].dtype, sizes["CK"])
     blocks = recurrence.blocks(plan)
     room = GENERAL_CTAS_PER_SM * device_properties(plan.device).sm_count // max(blocks, 1)
     grid = blocks, max(1, min(sizes["N"], room))
-    return [Launch(recurrence.verify_kernel(), grid, RECURRENCE_THREADS, arguments)]
+    return [plan.launch(recurrence.verify_kernel(), grid, RECURRENCE_THREADS, **given)]
 
 
 def commit_delta_launches(plan: Plan) -> list[Launch]:
     def launch(layers: list[Layer]) -> Launch:
         recurrence = Recurrence(layers[0]["v"].dtype, plan.sizes["CK"])
-        arguments = (
-            addresses(DELTA_LAYER, layers, MAX_LAYERS),
-            _shape(plan, layers[0]),
-            *plan.parameters("state_slots accepted_path commit_len"),
-        )
-        grid = recurrence.blocks(plan), len(layers)
-        return Launch(recurrence.commit_kernel(), grid, RECURRENCE_THREADS, arguments)
+        packed, shape = addresses(DELTA_LAYER, layers, MAX_LAYERS), _shape(plan, layers[0])
+        kernel, grid = recurrence.commit_kernel(), (recurrence.blocks(plan), len(layers))
+        return plan.launch(kernel, grid, RECURRENCE_THREADS, layers=packed, shape=shape)
 
     return [launch(layers) for layers in layer_batches(plan)]
 

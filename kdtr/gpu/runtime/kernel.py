@@ -29,6 +29,14 @@ def _with_includes(filename: str, seen: set[str]) -> str:
     return _INCLUDE.sub(lambda match: _with_includes(match[1], seen), text)
 
 
+@functools.cache
+def _parameters(path: str) -> dict[str, str]:
+    source = _with_includes(f"{path}.cu", set())
+    declared = source.partition(f" {path.replace('/', '_')}(")[2].partition(")")[0]
+    words = (each.replace("__restrict__", "").split() for each in declared.split(","))
+    return {name: c_type for *_, c_type, name in words}
+
+
 class Kernel(NamedTuple):
     """The function in `<path>.cu`, compiled with these preprocessor definitions."""
 
@@ -41,6 +49,11 @@ class Kernel(NamedTuple):
     @property
     def name(self) -> str:
         return self.path.replace("/", "_")
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """Each one's name and C type, in order, as the source declares them."""
+        return _parameters(self.path)
 
     def source(self) -> str:
         """One self-contained text, since CuPy's disk cache does not notice a changed header."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from kdtr.gpu.runtime.device import (
     checked,
@@ -21,6 +21,8 @@ from kdtr.gpu.runtime.device import (
 )
 from kdtr.gpu.runtime.kernel import Kernel, loaded
 
+Struct = NDArray[np.void]
+
 LEAST_PDL_DRIVER = 12030  # older ones cannot capture PDL in a graph
 
 
@@ -28,8 +30,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, ...]
     threads: int
-    # numpy scalars and structs of exactly the parameters' types. An array is not copied, so the
-    # next launch sees a change to it.
+    # From `Plan.launch`. A struct is not copied, so the next launch sees a change to it.
     arguments: tuple[Any, ...]
 
 
@@ -43,6 +44,14 @@ def c_struct(name: str, members: Mapping[str, DTypeLike], size: int = 0) -> np.d
     layout |= {"itemsize": size} if size else {}
     dtype: np.dtype[np.void] = np.dtype(layout, align=True, metadata={"struct": name})
     return dtype
+
+
+def filled(struct: np.dtype[np.void], **members: Any) -> Struct:
+    """One `c_struct`, from a value for each of its members."""
+    array = np.zeros(1, struct)
+    for name in struct.names or ():
+        array[name] = members[name]
+    return array
 
 
 @functools.cache

@@ -1,10 +1,8 @@
 """A call's page table, as `page_table.cuh` reads it."""
 
-from typing import Any
-
 import numpy as np
 
-from kdtr.gpu.runtime.launch import c_struct
+from kdtr.gpu.runtime.launch import Struct, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.spec.values import integer
 
@@ -13,9 +11,12 @@ PAGE_TABLE = c_struct(
 )
 
 
-def page_table(plan: Plan) -> tuple[Any, ...]:
-    """The members of `PAGE_TABLE`."""
+def page_table(plan: Plan) -> Struct:
     table = plan["page_table"]
-    request_rows = plan.parameters("request_rows") if "request_rows" in plan.values else (0,)
-    rows = integer("the page table's row count", table.shape[0])
-    return *plan.parameters("page_table"), *request_rows, table.strides[0] // table.itemsize, rows
+    return plan.struct(
+        PAGE_TABLE,
+        entries=plan.address("page_table"),
+        request_rows=plan.address("request_rows"),
+        row_stride=table.strides[0] // table.itemsize,
+        rows=integer("the page table's row count", table.shape[0]),
+    )

@@ -9,6 +9,8 @@ import numpy as np
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.arrays import ArrayView, device_of, require_alignment, require_rows, view
 from kdtr.gpu.runtime.device import is_torch, load_cupy
+from kdtr.gpu.runtime.kernel import Kernel
+from kdtr.gpu.runtime.launch import Launch, Struct, filled
 from kdtr.gpu.runtime.memory import allocate, scratch
 from kdtr.gpu.runtime.streams import resolve_stream
 from kdtr.spec import Call, Field, OpSpec, Role
@@ -18,6 +20,7 @@ from kdtr.spec.values import bind_axes, integer
 Result = TypeVar("Result")
 
 VECTOR_BYTES = 16  # the widest load or store
+_SCALAR_TYPES = {"int": np.int32, "u32": np.uint32, "float": np.float32, "double": np.float64}
 
 
 def _out_buffers(spec: OpSpec, out: object) -> dict[str, Any]:
@@ -126,19 +129,42 @@ class Plan(Call):
         """Give the plan scratch memory that lasts as long as it does."""
         self._workspace = allocate((size,), "uint8", self.device, self.stream)
 
-    def parameters(self, names: str) -> tuple[np.generic, ...]:
-        """Kernel arguments by name: sizes as int32, and arrays as pointers, null if left out.
+    def launch(
+        self, kernel: Kernel, grid: tuple[int, ...], threads: int, /, **given: Any
+    ) -> Launch:
+        """Each of the kernel's parameters gets the value of its name in `given`, or in this call.
 
-        A kernel must take an integer argument as `Ints`.
+        A kernel must take an integer array as `Ints`.
         """
-        return tuple(map(self._parameter, names.split()))
+        arguments = []
+        for name, c_type in kernel.parameters.items():
+            value = self._value(name, given)
+            if not isinstance(value, np.ndarray):  # a struct
+                is_address = c_type == "Ints" or c_type.endswith("*")
+                value = np.array(value, np.uint64 if is_address else _SCALAR_TYPES[c_type])
+            arguments.append(value)
+        return Launch(kernel, grid, threads, tuple(arguments))
 
-    def _parameter(self, name: str) -> np.generic:
-        is_size = name not in self.values or name in self.spec.derived
-        value = self.sizes[name] if is_size else self[name]
-        if isinstance(value, int):
-            return np.int32(integer(name, value))
-        return np.uint64(0 if value is None else value.pointer | (name in self._wide))
+    def struct(self, struct: np.dtype[np.void], /, **given: Any) -> Struct:
+        """Likewise for the members of a `c_struct`."""
+        return filled(struct, **{name: self._value(name, given) for name in struct.names or ()})
+
+    def _value(self, name: str, given: Mapping[str, Any]) -> Any:
+        """An option that was left out is 0."""
+        if name in given:
+            return given[name]
+        if name not in self.values or name in self.spec.derived:
+            return self.size(name)
+        return self.address(name) if isinstance(self[name], ArrayView | None) else self[name]
+
+    def address(self, name: str) -> int:
+        """An array's address as a kernel takes it, or 0 if this call has no such array."""
+        array = self.values.get(name)
+        return 0 if array is None else int(array.pointer | (name in self._wide))
+
+    def size(self, axis: str) -> int:
+        """For a kernel's `int`."""
+        return integer(axis, self.sizes[axis])
 
     def result(self, result_type: type[Result]) -> Result:
         """The outputs that the dataclass `result_type` names."""

@@ -1,7 +1,5 @@
 """Launcher of `accept.cu`."""
 
-import numpy as np
-
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
@@ -20,15 +18,11 @@ def accept_launches(plan: Plan, picks: int | None = None, advance: bool = False)
 
     With `advance`, the kernel also updates the plan's `prefix_len` and `root_token`.
     """
-    arguments = (
-        *plan.parameters("tokens next_token next_sibling num_nodes"),
-        plan.parameters("target_predict")[0] if picks is None else np.uint64(picks),
-        *plan.parameters("stop_tokens max_commit N"),
-        np.int32(plan.sizes.get("S", 0)),
-        *plan.parameters("accepted_path accept_len proposed commit_len"),
-        *(plan.parameters("prefix_len root_token") if advance else [np.uint64(0)] * 2),
-    )
-    return [Launch(KERNEL, (plan.sizes["B"],), min(plan.sizes["N"], MAX_THREADS), arguments)]
+    given = {"target_predict": picks or plan.address("target_predict")}
+    given |= {"slots": plan.size("N"), "num_stop_tokens": plan.sizes.get("S", 0)}
+    if not advance:
+        given |= {"prefix_len": 0, "root_token": 0}
+    return [plan.launch(KERNEL, (plan.sizes["B"],), min(plan.sizes["N"], MAX_THREADS), **given)]
 
 
 def tree_accept(

@@ -1,6 +1,6 @@
 """Launcher of `build.cu`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from kdtr.results import Tree
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD
 
-_STEP_NAMES = "prefix_len max_commit positions"
-STEP_ARRAYS = c_struct("StepArrays", {_STEP_NAMES: np.uint64})
+STEP_ARRAYS = c_struct("StepArrays", {"prefix_len max_commit positions": np.uint64})
 
 
 class _Variant(NamedTuple):
@@ -45,24 +44,23 @@ VARIANTS = (
 )
 
 
-def build_arguments(plan: Plan, log_probs: str) -> tuple[Any, ...]:
-    """The parameters that `build.cu` and `build_lattice.cu` share."""
-    step = plan.parameters(_STEP_NAMES) if "positions" in plan.outputs else (0, 0, 0)
-    return (
-        *plan.parameters(f"{log_probs} top_token_ids root_token"),
-        *(plan.parameters("max_nodes") if "max_nodes" in plan.values else [np.uint64(0)]),
-        *plan.parameters("D K budget"),
-        np.float64(np.nan if plan["min_score"] is None else plan["min_score"]),
-        *plan.parameters("pad_token num_nodes tokens parents depths scores"),
-        *plan.parameters("next_token next_sibling visibility"),
-        np.array([step], STEP_ARRAYS),
+def build_launch(plan: Plan, kernel: Kernel, threads: int) -> Launch:
+    """Of `build.cu` or `build_lattice.cu`."""
+    return plan.launch(
+        kernel,
+        (plan.sizes["B"],),
+        threads,
+        max_nodes=plan.address("max_nodes"),
+        depth=plan.size("D"),
+        width=plan.size("K"),
+        min_score=np.nan if plan["min_score"] is None else plan["min_score"],
+        step=plan.struct(STEP_ARRAYS) if "positions" in plan.outputs else np.zeros(1, STEP_ARRAYS),
     )
 
 
 def build_launches(plan: Plan) -> list[Launch]:
-    arguments = build_arguments(plan, "top_log_probs")
     variant = next(each for each in VARIANTS if plan["budget"] <= each.most_budget)
-    return [Launch(variant.kernel, (plan.sizes["B"],), variant.threads, arguments)]
+    return [build_launch(plan, variant.kernel, variant.threads)]
 
 
 def tree_build(

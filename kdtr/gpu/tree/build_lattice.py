@@ -5,7 +5,7 @@ from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
-from kdtr.gpu.tree.build import build_arguments
+from kdtr.gpu.tree.build import build_launch
 from kdtr.results import Tree
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD_LATTICE
@@ -31,7 +31,7 @@ KERNELS = {budget: _kernel(budget) for budget in (127, MAX_GPU_BUDGET)}
 
 def lattice_launches(plan: Plan) -> list[Launch]:
     kernel = next(kernel for most, kernel in KERNELS.items() if plan["budget"] <= most)
-    return [Launch(kernel, (plan.sizes["B"],), THREADS, build_arguments(plan, "edge_log_probs"))]
+    return [build_launch(plan, kernel, THREADS)]
 
 
 def tree_build_lattice(

@@ -1,7 +1,5 @@
 """Launcher of `tree_sample`: picks from `sample.cu` or from `target_pick`'s kernels, and a walk."""
 
-import numpy as np
-
 from kdtr.gpu.logits import pick
 from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
@@ -32,16 +30,13 @@ def kernel(dtype: str, masked: bool) -> Kernel:
 def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Launch]:
     batch = plan.sizes["B"]
     ctas = min(-(-CTAS_PER_SM * sms // batch), MAX_CTAS_PER_REQUEST)
-    tree = plan.parameters("tokens next_token next_sibling max_commit")
-    blocks = -(-rows.count // RESET_THREADS)
+    given = {"logits": rows.struct, "sampling": pick.sampling(plan), "picks": picks}
+    walk = kernel(rows.logits.dtype, plan["allowed"] is not None)
     return [
-        Launch(RESET, (blocks,), RESET_THREADS, (np.int32(rows.count), np.uint64(picks))),
-        Launch(
-            kernel(rows.logits.dtype, plan["allowed"] is not None),
-            (batch, ctas),
-            pick.row_threads(rows),
-            (rows.struct, pick.sampling(plan), *tree, np.uint64(picks)),
+        plan.launch(
+            RESET, (-(-rows.count // RESET_THREADS),), RESET_THREADS, count=rows.count, picks=picks
         ),
+        plan.launch(walk, (batch, ctas), pick.row_threads(rows), **given),
     ]
 
 
