@@ -3,19 +3,21 @@
 import hashlib
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.strategies import SearchStrategy
 
-from kdtr.check.examiner import Examiner, Outcome
-from kdtr.check.runner import Result, missing_op, size_of
+from kdtr.check.examiner import Examiner, Outcome, is_trivial
+from kdtr.check.runner import Result, missing_op, not_taken, size_of, without_numbers
 from kdtr.container import encode
+from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.profiles import mended_inputs
 from kdtr.fixtures.strategies import all_strategies
@@ -25,6 +27,11 @@ SHRINK_SECONDS = 30.0
 _DIAGNOSED = 3  # inexact passes to diagnose for each strategy; a diagnosis is slow
 _MOST_REMEMBERED_BYTES = 1 << 18  # of an example that is kept, in case a later one fails after it
 
+# A draw that gives no example is a miss. A large one takes longer, so it counts as several.
+_BYTES_PER_MISS = 1 << 20
+_MISSES_PER_TURN = 100  # then the other strategies, which may suit the target better, go on
+_MISSES_PER_EXAMPLE = 400  # a strategy that needs more is given up
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -33,12 +40,19 @@ class Finding:
     returned: Arrays | None  # the target's answer to those inputs, unless a later call failed
 
 
+@dataclass(frozen=True)
+class Shortfall:
+    """The sweep could not draw enough that the target takes, so it is no pass."""
+
+    message: str
+
+
 class _Mismatch(Exception):
     """Tells Hypothesis that an example failed."""
 
 
-class _StopShrinking(BaseException):
-    """Not an `Exception`, so that Hypothesis lets it through instead of shrinking on."""
+class _EndOfTurn(BaseException):
+    """Not an `Exception`, so that Hypothesis lets it through instead of shrinking it."""
 
 
 @dataclass(frozen=True)
@@ -49,39 +63,48 @@ class Stress:
     shrink_seconds: float = SHRINK_SECONDS
     on_example: Callable[[], None] = lambda: None
 
-    def sweep(self, op: Op, examples: int) -> Iterator[Result | Finding]:
-        """Spread `examples` over the op's strategies, up to the first failure or past them all.
+    def sweep(self, op: Op, examples: int) -> Iterator[Result | Finding | Shortfall]:
+        """Run `examples` from the op's strategies, up to the first failure or past them all.
 
-        Gives results that count each strategy's examples by grade and by reason for a skip, and
-        the smallest failure that was found for each cause.
+        Gives results that count each strategy's examples by grade, the smallest failure that was
+        found for each cause, and a skip of no examples for each thing that the target doesn't take.
         """
+        skip = Result(op.name, "stress", Grade.SKIPPED, examples=0)
         if op.name not in self.examiner.target.ops:
-            skip = Result(op.name, "stress", Grade.SKIPPED, examples=examples)
-            yield missing_op(self.examiner.target, skip)
+            yield missing_op(self.examiner.target, replace(skip, examples=examples))
             return
+        taken = self.examiner.target.ops[op.name]
+        shared = _Sweep(op, [f.name for f in op.inputs if f.optional and f.name not in taken])
         with _temporary_hypothesis_home():
-            strategies = all_strategies(op)
-        causes: set[object] = set()
-        left, lap = examples, 0
-        # A later lap makes up for the examples that a failure or a refused draw cut short.
-        while left > 0 and strategies:
-            for done, (name, strategy) in enumerate(lapped := list(strategies.items())):
-                if left <= 0:
+            searches = [_Search(self, shared, *each) for each in all_strategies(op).items()]
+            yield from map(self._confirm, self._take_turns(searches, shared, examples))
+        for search in searches:
+            yield from search.tallies.values()
+        if shared.lacking:
+            yield replace(skip, detail=not_taken(shared.lacking, ()))
+        for kind, count in shared.declined.items():
+            yield replace(skip, detail=f"{shared.reasons[kind]} ({count:,} of the draws)")
+        refused = shared.declined.total() + shared.refused
+        if not shared.causes and shared.ran < min(examples, refused):
+            yield Shortfall(
+                f"only {shared.ran:,} of {examples:,} examples of {op.name} ran, since the target "
+                f"does not take {refused:,} other draws"
+            )
+
+    def _take_turns(
+        self, searches: list["_Search"], shared: "_Sweep", examples: int
+    ) -> Iterator[Outcome]:
+        """Each strategy gets an equal share of the examples that the earlier turns have left."""
+        while searches:
+            for done, search in enumerate(searches):
+                if shared.ran >= examples:
                     return
-                # A strategy that runs out of distinct examples leaves its share to the rest.
-                search = _Search(self, op, name, causes)
-                with _temporary_hypothesis_home():
-                    search.run(strategy, -(-left // (len(lapped) - done)), lap)
-                left -= (ran := sum(result.examples for result in search.tallies.values()))
-                yield from search.tallies.values()
+                search.take_turn(-((shared.ran - examples) // (len(searches) - done)))
                 if search.smallest:
-                    yield self._confirm(search.smallest)
-                    left -= 1
+                    yield search.smallest
                     if not self.keep_going:
                         return
-                elif not (ran and (search.refused or causes or lap)):
-                    del strategies[name]
-            lap += 1
+            searches = [search for search in searches if not search.is_spent]
 
     def _confirm(self, failure: Outcome) -> Finding:
         """Retry a failure, and name it by its inputs' hash so that saving it replaces no other."""
@@ -101,21 +124,42 @@ class Stress:
 
 
 @dataclass
+class _Sweep:
+    """What the strategies of one op share."""
+
+    op: Op
+    lacking: list[str]  # the options that the target does not take
+    ran: int = 0
+    trivial: int = 0  # of those that ran
+    seen: set[int] = field(default_factory=set)  # hashes of inputs
+    causes: set[object] = field(default_factory=set)  # of the findings so far
+    refused: int = 0  # draws outside the limits, the profile or the target's options
+    declined: Counter[str] = field(default_factory=Counter)  # draws, by the kind of reason
+    reasons: dict[str, str] = field(default_factory=dict)  # the first of each kind
+
+
+@dataclass
 class _Search:
-    """One strategy's share of a sweep."""
+    """One strategy's part in a sweep."""
 
     stress: Stress
-    op: Op
-    strategy_name: str
-    causes: set[object]  # of the sweep's findings so far
+    shared: _Sweep
+    name: str
+    strategy: SearchStrategy[Arrays]
     tallies: dict[object, Result] = field(default_factory=dict)
+    turns: int = 0
+    ran: int = 0
     inexact: int = 0
-    refused: bool = False  # whether a draw was outside the profile or the limits
-    smallest: Outcome | None = None
+    misses: int = 0
+    most_misses: int = 0  # at which this turn ends
+    is_spent: bool = False
+    smallest: Outcome | None = None  # of this turn's failures
     deadline: float = 0.0
 
-    def run(self, strategy: SearchStrategy[Arrays], examples: int, lap: int) -> None:
-        @hypothesis.seed(f"{self.stress.seed}:{self.op.name}/{self.strategy_name}{'+' * lap}")
+    def take_turn(self, examples: int) -> None:
+        """Run that many new examples, unless one fails or too many draws miss."""
+
+        @hypothesis.seed(f"{self.stress.seed}:{self.shared.op.name}/{self.name}{'+' * self.turns}")
         @hypothesis.settings(
             max_examples=examples,
             database=None,
@@ -125,44 +169,80 @@ class _Search:
             report_multiple_bugs=False,
             verbosity=hypothesis.Verbosity.quiet,
         )
-        @hypothesis.given(strategy)
+        @hypothesis.given(self.strategy)
         def attempt(inputs: Arrays) -> None:
             # Raised in one place, since Hypothesis tells failures apart by their place.
             if self._fails(inputs):
                 raise _Mismatch
 
+        goal, self.turns = self.ran + examples, self.turns + 1
+        self.smallest, self.most_misses = None, self.misses + _MISSES_PER_TURN
         try:
-            with suppress(_Mismatch, _StopShrinking, Unsatisfiable):
+            with suppress(_Mismatch, _EndOfTurn, Unsatisfiable):
                 attempt()
         except Flaky:
             if self.smallest is None:  # then the strategy is at fault, not the target
                 raise
+        is_exhausted = self.ran < goal and self.misses < self.most_misses and not self.smallest
+        self.is_spent = is_exhausted or self.misses >= _MISSES_PER_EXAMPLE * (self.ran + 1)
 
-    def _golden(self, drawn: Arrays) -> Golden:
-        settings, op = self.stress.examiner.settings, self.op
-        typed = op.typed(drawn)
-        inputs = mended_inputs(op, typed) if settings.profile == "realistic" else typed
-        if inputs is None or settings.excess(op, inputs):
-            self.refused = True
-            hypothesis.reject()
-        about = f"Found by the {self.strategy_name} strategy with seed {self.stress.seed}."
-        return op.golden(f"stress-{self.strategy_name}", about, inputs)
+    def _miss(self, inputs: Arrays) -> NoReturn:
+        self.misses += 1 + sum(array.nbytes for array in inputs.values()) // _BYTES_PER_MISS
+        if self.misses >= self.most_misses and not self.smallest:
+            raise _EndOfTurn
+        hypothesis.reject()
 
-    def _fails(self, inputs: Arrays) -> bool:
+    def _golden(self, drawn: Arrays) -> Golden | None:
+        """The draw without the options that the target lacks, if the run's settings allow that."""
+        settings, op = self.stress.examiner.settings, self.shared.op
+        kept = {name: array for name, array in drawn.items() if name not in self.shared.lacking}
+        is_cut = len(kept) < len(drawn)
+        # Without an option such as `window`, the op may read slots that the draw has poisoned.
+        kinds = [k for k in op.unusual if settings.profile == "realistic" or (is_cut and k.unused)]
+        about = f"Found by the {self.name} strategy with seed {self.stress.seed}."
+        try:
+            inputs = mended_inputs(op, kept, kinds)
+            if inputs is None or settings.excess(op, inputs):
+                return None
+            return op.golden(f"stress-{self.name}", about, inputs)
+        except InputError:
+            if not is_cut:
+                raise
+            return None  # the rest needs such an option, as an fp8 cache needs its scales
+
+    def _fails(self, drawn: Arrays) -> bool:
+        examiner, shared = self.stress.examiner, self.shared
         if self.smallest and time.monotonic() >= self.deadline:
-            raise _StopShrinking
-        examiner, golden = self.stress.examiner, self._golden(inputs)
+            raise _EndOfTurn
+        golden = self._golden(drawn := shared.op.typed(drawn))
+        if golden is None:
+            shared.refused += 1
+            self._miss(drawn)
         if self.smallest:
             return self._shrink(self.smallest, examiner.examine(golden))
+        key = hash(tuple((n, a.shape, hash(a.tobytes())) for n, a in golden.inputs.items()))
+        trivial, is_choosy = is_trivial(golden), shared.declined or shared.refused
+        # A target that takes nothing else must not make up its count with trivial examples.
+        is_filler = trivial and is_choosy and 2 * shared.trivial >= shared.ran
+        if is_filler or key in shared.seen:
+            self._miss(drawn)
+        shared.seen.add(key)
         kept = golden if size_of(golden) <= _MOST_REMEMBERED_BYTES else None
         outcome = examiner.examine(golden, lambda: kept)
         result = outcome.result
-        if examiner.fails(result) and _cause(result) not in self.causes:
-            self.causes.add(_cause(result))
+        if result.grade is Grade.SKIPPED:
+            shared.declined[kind := without_numbers(result.detail)] += 1
+            shared.reasons.setdefault(kind, result.detail)
+            self._miss(drawn)
+        self.ran += 1
+        shared.ran += 1
+        shared.trivial += trivial
+        if examiner.fails(result) and _cause(result) not in shared.causes:
+            shared.causes.add(_cause(result))
             self.smallest = outcome
             self.deadline = time.monotonic() + self.stress.shrink_seconds
             if not outcome.is_repeatable:
-                raise _StopShrinking
+                raise _EndOfTurn
             return True
         if result.grade in (Grade.OPTIMAL, Grade.VALID) and not examiner.fails(result):
             self.inexact += 1
@@ -182,9 +262,7 @@ class _Search:
         return failed
 
     def _count(self, result: Result) -> None:
-        key: object = result.detail if result.grade is Grade.SKIPPED else result.diagnoses
-        if self.stress.examiner.fails(result):
-            key = _cause(result)
+        key = _cause(result) if self.stress.examiner.fails(result) else result.diagnoses
         tally = self.tallies.get((result.grade, key)) or replace(result, about="", examples=0)
         if (result.mass_lost or 0) > (tally.mass_lost or 0):
             tally = replace(tally, mass_lost=result.mass_lost, detail=result.detail)

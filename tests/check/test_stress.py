@@ -3,6 +3,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 from hypothesis import strategies as st
 from small_suite import draft
+from standard_goldens import quick_strategies
 
 from kdtr.check.examiner import Examiner
 from kdtr.check.settings import Settings
@@ -11,6 +12,7 @@ from kdtr.check.targets.route import Route
 from kdtr.container import encode
 from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
+from kdtr.porting import Unsupported
 
 
 def op_with(**budgets):
@@ -40,8 +42,8 @@ class Recording:
 def sweep(target, op, examples, **options):
     examiner = Examiner(target, Settings(Route("--impl", "")), lambda r: r.grade == "wrong")
     results = list(Stress(examiner, **options).sweep(op, examples))
-    if isinstance(results[-1], Finding):
-        return results[:-1], (results[-1].result, results[-1].goldens[-1])
+    if isinstance(results[0], Finding):
+        return results[1:], (results[0].result, results[0].goldens[-1])
     return results, None
 
 
@@ -50,7 +52,7 @@ def test_examples_are_spread_over_the_strategies(examples, shares):
     target = Recording()
     results, finding = sweep(target, op_with(**dict.fromkeys("abc", st.integers(0, 200))), examples)
     assert finding is None
-    assert [result.examples for result in results] == shares
+    assert [result.examples for result in results if result.examples] == shares
     assert len(target.seen) == examples
 
 
@@ -60,11 +62,39 @@ def test_the_count_is_of_examples_that_really_ran():
     assert sum(result.examples for result in results) == len(target.seen) < 50
 
 
-def test_skipped_examples_are_counted_apart():
+def test_options_that_the_target_lacks_are_not_drawn():
     target = Recording()
-    results, _ = sweep(target, OPS["tree_build"], 70)
-    ran = sum(result.examples for result in results if result.grade == "exact")
-    assert 0 < ran == len(target.seen) < sum(result.examples for result in results) == 70
+    (*ran, gap), _ = sweep(target, OPS["tree_build"], 70)
+    assert sum(result.examples for result in ran) == len(set(target.seen)) == 70
+    assert (gap.grade, gap.examples) == ("skipped", 0)
+    assert gap.detail.endswith("min_score, pad_token, max_nodes")
+
+
+def test_draws_that_need_a_lacking_option_are_drawn_again():
+    target = Recording()
+    target.ops = {"target_pick": ["temperature", "top_k"]}  # a temperature needs `uniform`
+    target.call = lambda op, inputs: vars(OPS[op].reference(**keywords(inputs)))
+    op = replace(OPS["target_pick"], strategies=lambda: quick_strategies("target_pick"))
+    results, _ = sweep(target, replace(op, crossing=None), 10)
+    assert sum(result.examples for result in results if result.grade == "exact") == 10
+
+
+def declining(most, wrong=None):
+    def is_wrong(budget, call):
+        if budget > most:
+            raise Unsupported(f"a budget of {budget}")
+        return budget == wrong
+
+    return Recording(is_wrong)
+
+
+def test_only_distinct_examples_that_ran_fill_the_count():
+    op = op_with(a=st.integers(500, 1000), b=st.sampled_from(range(1, 300)))
+    (*ran, _, declined), _ = sweep(declining(40), op, 30)
+    assert sum(result.examples for result in ran) == 30
+    assert (declined.examples, declined.detail[:21]) == (0, "unsupported: a budget")
+    assert sweep(declining(40, wrong=33), op, 40)[1][1].inputs["budget"] == 33
+    assert "only 3 of 30" in sweep(declining(3), op, 30)[0][-1].message
 
 
 def test_the_seed_decides_the_examples():

@@ -135,7 +135,7 @@ def test_stress_prints_each_op_as_it_ends(tmp_path):
     port = write_port(tmp_path, top=f"import time\n{top}")
     command = [*KDTR, "stress", "--impl", port, "--examples", "7"]
     result = run(command, tmp_path, preexec_fn=allow_interrupts)
-    assert (result.returncode, result.stdout) == (130, "tree_build: 7 exact\n")
+    assert (result.returncode, result.stdout.splitlines()[0]) == (130, "tree_build: 7 exact")
 
 
 def test_a_port_given_as_the_goldens_gets_the_missing_flag(cli, tmp_path):
