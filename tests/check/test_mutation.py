@@ -21,8 +21,7 @@ MUTANTS = {f"{op.name}/{m.name}": m for op in OPS.values() for m in op.mutants()
 NEED_UNUSUAL_INPUT = {
     "budget-0-drafts",  # a size of 0
     *("rows-sorted-alone", "scores-clamped", "clamp-above-0"),  # unsorted or positive rows
-    *("limit-zero-commits", "limit-zero-unset", "empty-request-walked", "zero-is-all"),  # padding
-    "padding-commits",
+    "empty-request-walked",  # a walk of no nodes
     *("mask-lower-triangle", "mask-own-tile", "empty-row-nan", "sinks-empty-row-lse"),  # no tree
     "scale-after-mask",  # a scale of 0 or less
     *("path-sorted", "root-assumed", "last-in-place", "rows-1024", "in-path-order"),  # tangled

@@ -237,6 +237,40 @@ def test_stress_draws_only_what_the_profile_and_the_limits_allow(cli):
     )
 
 
+@pytest.mark.parametrize(("most", "status"), [(0, 2), (20, 0)])
+def test_stress_is_no_pass_for_a_port_that_takes_only_trivial_input(cli, monkeypatch, most, status):
+    monkeypatch.setattr("kdtr.check.stress._MISSES_PER_TURN", 10)
+    monkeypatch.setattr("kdtr.check.stress._MISSES_PER_EXAMPLE", 10)
+    body = f"if a['budget'] > {most}: raise Unsupported('too large')"
+    port("tree_build", body, "from kdtr.porting import Unsupported")
+    output = cli("stress", "--impl", "port.py", "--examples", "10", status=status).output
+    assert "not tried: unsupported: too large" in output
+    assert ("PASSED: 10 examples" in output) == (not status)
+
+
+SHIFTS_WHEN_IDLE = """
+for slot in a["state_slots"][(a["commit_len"] == 0) & (a["state_slots"] >= 0)]:
+    a["conv_state"][:, slot] = np.roll(a["conv_state"][:, slot], -1, axis=-1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("op", "body", "status"),
+    [
+        ("draft_tree", "assert a['budget'] < a['logits'].shape[2]", 0),
+        ("tree_build", "assert np.isfinite(a['top_log_probs']).any(axis=2).all()", 0),
+        ("commit_conv", SHIFTS_WHEN_IDLE, 1),
+        ("tree_accept", "assert np.all(a.get('max_commit', 1))", 1),
+        ("tree_accept", "assert a['tokens'].shape[1] > 1", 1),
+        ("verify_conv", "assert a['num_nodes'].all()", 1),
+        ("kv_compact", "assert a['page_table'].min() >= 0", 1),
+    ],
+    ids=range(7),
+)
+def test_the_realistic_profile_is_what_engines_send(cli, op, body, status):
+    cli("check", *port(op, body), "--profile", "realistic", status=status)
+
+
 def test_keep_going_saves_one_failure_for_each_cause(cli):
     body = "assert a['budget'] % 2\nassert a['top_log_probs'].shape[1] % 2"
     flags = "--keep-going", "--examples", "30", "--profile", "realistic", "--limit", "N=200"
