@@ -57,6 +57,7 @@ def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: 
     ):
         examiner = Examiner(target, settings, report.fails)
         report.unknown_ops, report.stopped_early = examiner.unknown_ops, not keep_going
+        report.target_ops = list(target.ops)
         shortfalls = []
         for op in chosen_ops(judging.op_names):
             with progress(op.name, examples) as advance:
