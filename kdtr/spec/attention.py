@@ -97,7 +97,7 @@ VERIFY_ATTN_GQA = replace(
         _cache("k_cache", "pages page_size H_kv C"),
         _cache("v_cache", "pages page_size H_kv v_dim"),
         *_REQUESTS,
-        Field("window", np.int32, optional=True, released=True),
+        Field("window", np.int32, optional=True),
         Field("v_dim", np.int32, optional=True),
         *_OPTIONS,
     ),

@@ -52,9 +52,9 @@ TARGET_PICK = OpSpec(
     "target_pick",
     inputs=(
         Field("logits", np.float32, "B N V", other_types=HALF_TYPES, strided=True),
-        Field("num_nodes", np.int32, "B", optional=True, released=True),
-        Field("temperature", np.float32, "B", optional=True, released=True),
-        Field("uniform", np.float32, "B N", optional=True, released=True, advice=OWN_GENERATOR),
+        Field("num_nodes", np.int32, "B", optional=True),
+        Field("temperature", np.float32, "B", optional=True),
+        Field("uniform", np.float32, "B N", optional=True, advice=OWN_GENERATOR),
         *FILTERS,
     ),
     outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),

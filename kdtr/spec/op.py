@@ -53,8 +53,6 @@ class Field:
     slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis
     padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
     indexes: str = ""  # the axis of a pool, such as "pages", that this argument's entries index
-    # An option of the first release, which `**kwargs` receives. A port must name any later one.
-    released: bool = False
     requirable: bool = False  # a port that gives this option no default skips the cases without it
     advice: str = ""  # for a port that skips a case for want of this option alone
     # A port may leave this output out if it returns all of one of these groups, which imply it.

@@ -29,7 +29,7 @@ DEPTHS = Field("depths", np.int32, "B N")
 LINKS = Field("next_token", np.int32, "B N"), Field("next_sibling", np.int32, "B N")
 VISIBILITY = Field("visibility", np.uint32, "B N W", Role.MASK)
 ROOT_TOKEN = Field("root_token", np.int32, "B")
-MAX_COMMIT = Field("max_commit", np.int32, "B", optional=True, released=True)
+MAX_COMMIT = Field("max_commit", np.int32, "B", optional=True)
 MAX_NODES = Field("max_nodes", np.int32, "B", optional=True)
 ACCEPTED_PATH = Field("accepted_path", np.int32, "B N")
 PROPOSED = Field("proposed", np.int32, "B N")
@@ -59,8 +59,8 @@ TREE_BUILD = OpSpec(
         Field("top_token_ids", np.int32, "B D K"),
         ROOT_TOKEN,
         Field("budget", np.int32),
-        Field("min_score", np.float32, optional=True, released=True),
-        Field("pad_token", np.int32, optional=True, default=-1, released=True),
+        Field("min_score", np.float32, optional=True),
+        Field("pad_token", np.int32, optional=True, default=-1),
         MAX_NODES,
     ),
     outputs=(
@@ -104,7 +104,7 @@ TREE_ACCEPT = OpSpec(
         *LINKS,
         NUM_NODES,
         Field("target_predict", np.int32, "B N"),
-        Field("stop_tokens", np.int32, "S", Role.SET, optional=True, released=True),
+        Field("stop_tokens", np.int32, "S", Role.SET, optional=True),
         MAX_COMMIT,
     ),
     outputs=(
