@@ -22,6 +22,7 @@ from kdtr.formats.values import data_size, widened_size
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
 _SMALL = 1 << 20  # bytes
+_MAPPED = 1 << 28  # bytes; a larger KDTR file is not read before its header is checked
 
 Loaded = TypeVar("Loaded")
 
@@ -36,7 +37,7 @@ class _Format(NamedTuple):
 @contextmanager
 def _kdtr_entries(file: BinaryIO) -> Iterator[list[Entry]]:
     # A mapping needs no memory, but keeps the file open for as long as its arrays live.
-    is_large = os.fstat(file.fileno()).st_size > MAX_BYTES
+    is_large = os.fstat(file.fileno()).st_size > _MAPPED
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
     yield [ready(name, value) for name, value in container.decode(memoryview(content)).items()]
 
