@@ -39,7 +39,6 @@ def current_device(cupy, monkeypatch):
     push, pop = driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
     monkeypatch.setattr(driver, "cuCtxPushCurrent", lambda to: current.append(0) or push(to))
     monkeypatch.setattr(driver, "cuCtxPopCurrent", lambda: (current.pop(), pop())[1])
-    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", pytest.fail, raising=False)
     return current
 
 

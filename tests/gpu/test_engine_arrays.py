@@ -51,7 +51,7 @@ def test_an_int64_outside_int32_is_taken_as_the_nearest_inside(op):
             far = inputs[name].astype(np.int64)
             far[0] = far[0] & 0xFFFFFFFF | high << 32
             near = far.clip(-(2**31), 2**31 - 1).astype(np.int32)
-            found, wanted = (run(op, inputs | {name: each}) for each in (far, near))
+            found, wanted = run(op, widened(inputs) | {name: far}), run(op, inputs | {name: near})
             assert all(found[n].tobytes() == wanted[n].tobytes() for n in wanted), (name, high)
 
 

@@ -26,9 +26,6 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
-struct alignas(8) int2 {
-  int x, y;
-};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };

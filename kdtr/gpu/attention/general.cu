@@ -29,7 +29,7 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
   float row_max = -infinity(), row_sum = 0.0f, acc[kLaneChannels] = {};
   const int end = node < request.nodes ? request.end_key() : 0;
   for (int begin = request.first_key(p); begin < end; begin += kWarpSize) {
-    const int page = request.page(p, begin + lane).id(), slot = p.slot(begin + lane);
+    const int page = request.page(p, begin + lane), slot = p.slot(begin + lane);
     const bool seen = request.visible(p, node, begin) >> lane & 1 && in_range(page, p.pages);
     float score = -infinity();
     if (seen) {

@@ -49,7 +49,7 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
   for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end, kv_head = segment.kv_head;
-    PageEntry next_page = loader.page(request, segment.begin);
+    PageTable::Entry next_page = loader.page(request, segment.begin);
     pipe.queries_empty.wait({0, query_phase});
     query_phase ^= 1;
 #pragma unroll 1
@@ -70,7 +70,7 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
     const auto widen_keys = [&] { loader.widen<KEY_SIZE>(behind.advance(), pipe.full); };
     const auto widen_values = [&] { loader.widen<VALUE_SIZE>(behind.advance(), pipe.full); };
     for (int key = segment.begin; key < end + kFloat8 * TILE_KEYS; key += TILE_KEYS) {
-      const PageEntry page = next_page;
+      const auto page = next_page;
       const bool loads = !kFloat8 || key < end, widens = kFloat8 && key > segment.begin;
       next_page = loader.page(request, key + TILE_KEYS);
       if (loads) loader.keys(acquire(), request, kv_head, key, page);

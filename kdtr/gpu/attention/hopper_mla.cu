@@ -157,7 +157,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end;
-    const auto load_keys = [&](PipeState into, PageEntry page, int key) {
+    const auto load_keys = [&](PipeState into, PageTable::Entry page, int key) {
       if (key < end) loader.keys(into, request, 0, key, page);
     };
     // Float8 keys are widened two tiles ahead, while P V runs.
@@ -166,7 +166,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     };
 
     const int begin = segment.begin;
-    PageEntry pages[STAGES];
+    PageTable::Entry pages[STAGES];
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) pages[i] = loader.page(request, begin + i * TILE_KEYS);
     // The queries' stage needs no mbarrier, but the phases must keep in step.
@@ -186,7 +186,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     float factor[2];
     for (int key = begin; key < end; key += TILE_KEYS) {
       const int next_key = key + STAGES * TILE_KEYS;
-      const PageEntry page = loader.page(request, next_key);
+      const auto page = loader.page(request, next_key);
       read_rows(shared.rescale, factor);
       rescale_output(acc, factor);
       kHandOver.sync();

@@ -39,9 +39,9 @@ struct AttentionParams {
   Rows<Element> q, q_rope;  // the first q_size channels, and the rest
   Rows<CacheElement> keys, values;
   PageTable page_table;
-  Ints prefix_len;
+  INTS(prefix_len);
   const u32* visibility;
-  Ints num_nodes;
+  INTS(num_nodes);
   const float* sinks;  // null for none
   Element* output;
   float* lse;
@@ -94,8 +94,8 @@ struct Request {
   __device__ int end_key() const { return prefix + nodes; }
 
   // The page that holds a key, or -1 if the key must not be read.
-  __device__ PageEntry page(const AttentionParams& p, int key) const {
-    if (key < first_key(p) || key >= end_key()) return {{-1, 0}};
+  __device__ PageTable::Entry page(const AttentionParams& p, int key) const {
+    if (key < first_key(p) || key >= end_key()) return {-1};
     return p.page_table.page(table_row, p.page_index(key));
   }
 

@@ -60,7 +60,7 @@ class Pipeline {
 
   const AttentionParams& p;
   const int table_row, kv_head, first, last;  // the keys that may be read, inclusive
-  PageEntry entry;
+  PageTable::Entry entry;
   u64 source;  // of this lane's row in the next item to copy
   bool valid;
   u32 filling = 0;  // the offset of the buffer that is not in use
@@ -95,7 +95,7 @@ class Pipeline {
   template <int kItem>
   __device__ void prepare(int key) {
     key += kItem / kItems * TILE_KEYS;
-    const int own = key + own_row(), page = entry.id();
+    const int own = key + own_row(), page = entry;
     const Rows<CacheElement>& cache = kItem % kItems ? p.values : p.keys;
     valid = in_range(page, p.pages) & (own >= first) & (own <= last);
     source = u64(cache.data + u32(valid ? page : 0) * cache.outer_stride +

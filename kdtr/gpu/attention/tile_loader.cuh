@@ -66,18 +66,18 @@ struct TileLoader {
 
   // The page of this lane's box, or without TMA of its row, in the tile at `key`. Callers read it
   // ahead of the load, to hide the page table's latency.
-  __device__ PageEntry page(Request request, int key) const {
+  __device__ PageTable::Entry page(Request request, int key) const {
     return request.page(p, key + (maps.box_rows ? box_row() % TILE_KEYS : row()));
   }
 
   __device__ void keys(PipeState state, Request request, int kv_head, int key,
-                       PageEntry page) const {
-    load<KEY_SIZE>(p.keys, maps.keys, state, request, kv_head, key, page.id());
+                       PageTable::Entry page) const {
+    load<KEY_SIZE>(p.keys, maps.keys, state, request, kv_head, key, page);
   }
 
   __device__ void values(PipeState state, Request request, int kv_head, int key,
-                         PageEntry page) const {
-    load<VALUE_SIZE>(p.values, maps.values, state, request, kv_head, key, page.id());
+                         PageTable::Entry page) const {
+    load<VALUE_SIZE>(p.values, maps.values, state, request, kv_head, key, page);
   }
 
   // Waits for a float8 tile, widens this warp's rows of it, and signals `full`.
@@ -137,7 +137,7 @@ struct TileLoader {
         }
         return arrived.arrive(state);
       }
-      page = request.page(p, key + row()).id();
+      page = request.page(p, key + row());
     }
     copy_rows<TILE_KEYS, kLoaderRows, kChannels>(
         state.tile(), warp * kLoaderRows,

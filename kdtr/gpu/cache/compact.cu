@@ -53,8 +53,8 @@ struct Move {
 };
 
 extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors,
-                                         const Ints prefix_len, const Ints accepted_path,
-                                         const Ints commit_len, int slots, int advanced) {
+                                         const INTS(prefix_len), const INTS(accepted_path),
+                                         const INTS(commit_len), int slots, int advanced) {
   constexpr int kStaged = 1536;
   static_assert(kStaged >= MAX_NODES);
   __shared__ Move moves[MAX_NODES];
@@ -65,7 +65,7 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
   const PageTable& page_table = layout.paging.table;
   const int page_size = layout.paging.page_size;
   Unit* const data = tensors.data[blockIdx.y];
-  const Ints path = accepted_path + request * slots;
+  const auto path = accepted_path + request * slots;
   pdl_wait();
   pdl_launch_dependents();
   // Loaded before the length is known, so that the two loads' latencies overlap.
@@ -80,7 +80,7 @@ extern "C" __global__ void cache_compact(const __grid_constant__ Tensors tensors
     const i64 position = i64(prefix) + node;
     if (node < 0 || prefix < 0 || position >= i64(layout.paging.max_pages) * page_size)
       return false;
-    const int page = page_table.page(table_row, u32(position) / page_size).id();
+    const int page = page_table.page(table_row, u32(position) / page_size);
     row = page * layout.page_stride + u32(position) % page_size * layout.slot_stride;
     return in_range(page, layout.paging.pages);
   };

@@ -134,9 +134,15 @@ def compact_launches(plan: Plan, *groups: Plan, advanced: bool = False) -> list[
 
     `advanced` says that `prefix_len` already includes the committed tokens.
     """
-    # Layers that share a cache list it twice, and it must move only once.
-    distinct = list(dict.fromkeys(tensor for each in (plan, *groups) for tensor in _tensors(each)))
-    return [_launch(plan, some, advanced) for some in _batches(distinct)]
+    by_type: dict[str, list[Plan]] = {}  # a kernel is compiled for one type of page table
+    for each in plan, *groups:
+        by_type.setdefault(each["page_table"].dtype, []).append(each)
+    launches = []
+    for plans in by_type.values():
+        # Layers that share a cache list it twice, and it must move only once.
+        distinct = list(dict.fromkeys(tensor for each in plans for tensor in _tensors(each)))
+        launches += [_launch(plans[0], some, advanced) for some in _batches(distinct)]
+    return launches
 
 
 def kv_compact(

@@ -5,9 +5,9 @@
 
 #include "layouts/trees.cuh"
 
-extern "C" __global__ void layouts_dense(const Ints num_nodes, int slots,
-                                         const u32* __restrict__ visibility, const Ints depths,
-                                         const Ints prefix_len, int max_prefix, int left_padded,
+extern "C" __global__ void layouts_dense(const INTS(num_nodes), int slots,
+                                         const u32* __restrict__ visibility, const INTS(depths),
+                                         const INTS(prefix_len), int max_prefix, int left_padded,
                                          int window, u32 hidden, u32 seen, ENTRY* __restrict__ mask,
                                          i64* __restrict__ positions) {
   const TreeView tree(num_nodes, slots);

@@ -13,7 +13,7 @@ __device__ inline i64 bytes_for(int rows, i64 columns) {
 }
 
 // The size of all earlier requests, which each warp adds up for itself.
-__device__ inline i64 bytes_before(const Ints prefix_len, int max_prefix, int slots) {
+__device__ inline i64 bytes_before(const INTS(prefix_len), int max_prefix, int slots) {
   i64 sum = 0;
   for (u32 request = threadIdx.x % kWarpSize; request < blockIdx.x; request += kWarpSize)
     sum += bytes_for(slots, i64(clamp(prefix_len[request], 0, max_prefix)) + slots);
@@ -36,10 +36,10 @@ __device__ inline u32 mask_byte(const TreeView& tree, const u32* visibility, i64
   return byte;
 }
 
-extern "C" __global__ void layouts_ragged(const Ints num_nodes, int slots,
-                                          const u32* __restrict__ visibility, const Ints prefix_len,
-                                          int max_prefix, int batch, int window,
-                                          unsigned char* __restrict__ mask,
+extern "C" __global__ void layouts_ragged(const INTS(num_nodes), int slots,
+                                          const u32* __restrict__ visibility,
+                                          const INTS(prefix_len), int max_prefix, int batch,
+                                          int window, unsigned char* __restrict__ mask,
                                           INDEX* __restrict__ indptr) {
   const int node = blockIdx.y;
   if (blockIdx.x == 0 && node == 0 && threadIdx.x == 0) indptr[0] = 0;

@@ -3,8 +3,8 @@
 
 #include "runtime/common.cuh"
 
-extern "C" __global__ void layouts_sglang_accept(const Ints accepted_path, const Ints proposed,
-                                                 const Ints commit_len, int slots, int width,
+extern "C" __global__ void layouts_sglang_accept(const INTS(accepted_path), const INTS(proposed),
+                                                 const INTS(commit_len), int slots, int width,
                                                  int* predicts, int* __restrict__ accept_index,
                                                  int* __restrict__ accept_token_num) {
   const i64 request = blockIdx.x;

@@ -4,9 +4,9 @@
 #include "layouts/trees.cuh"
 
 extern "C" __global__ void layouts_sglang_tree(
-    const Ints num_nodes, int slots, const Ints tokens, const Ints depths, const Ints next_token,
-    const Ints next_sibling, const Ints prefix_len, i64* __restrict__ draft_token,
-    i64* __restrict__ positions, i64* __restrict__ retrive_index,
+    const INTS(num_nodes), int slots, const INTS(tokens), const INTS(depths),
+    const INTS(next_token), const INTS(next_sibling), const INTS(prefix_len),
+    i64* __restrict__ draft_token, i64* __restrict__ positions, i64* __restrict__ retrive_index,
     i64* __restrict__ retrive_next_token, i64* __restrict__ retrive_next_sibling) {
   const TreeView tree(num_nodes, slots);
   const i64 prefix = max(prefix_len[blockIdx.x], 0);

@@ -11,18 +11,20 @@ struct TreeView {
   int slots;
   int count;
 
-  __device__ TreeView(const Ints num_nodes, int slots)
+  __device__ TreeView(const INTS(num_nodes), int slots)
       : first(i64(blockIdx.x) * slots),
         slots(slots),
         count(clamp(num_nodes[blockIdx.x], 0, slots)) {}
 
   __device__ int words() const { return ceil_div(slots, kWordBits); }
 
-  __device__ int value(const Ints values, int node) const {
+  template <typename Int>
+  __device__ int value(Ints<Int> values, int node) const {
     return node < count ? values[first + node] : 0;
   }
 
-  __device__ int link(const Ints links, int node) const {
+  template <typename Int>
+  __device__ int link(Ints<Int> links, int node) const {
     return node < count && in_range(links[first + node], count) ? links[first + node] : -1;
   }
 

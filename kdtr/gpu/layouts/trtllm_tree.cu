@@ -3,9 +3,9 @@
 
 #include "layouts/trees.cuh"
 
-extern "C" __global__ void layouts_trtllm_tree(const Ints num_nodes, int slots,
+extern "C" __global__ void layouts_trtllm_tree(const INTS(num_nodes), int slots,
                                                const u32* __restrict__ visibility,
-                                               const Ints depths, u32* __restrict__ packed_mask,
+                                               const INTS(depths), u32* __restrict__ packed_mask,
                                                int* __restrict__ position_offsets) {
   const TreeView tree(num_nodes, slots);
   const int words = tree.words();

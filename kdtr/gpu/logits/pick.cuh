@@ -8,11 +8,11 @@
 // Filled by the launcher, so the layout must match its declaration in Python. Any may be null.
 struct Sampling {
   const u32* allowed;
-  Ints num_nodes;
+  INTS(num_nodes);
   const float* temperature;
   const float* uniform;
-  Ints seed;  // takes the place of `uniform`
-  Ints top_k;
+  INTS(seed);  // takes the place of `uniform`
+  INTS(top_k);
   const float* top_p;
   const float* min_p;
   int joint_filters;
@@ -43,9 +43,9 @@ __device__ inline u64 splitmix_finalizer(u64 z) {
 // The random number of a sampled row. From a seed it is the reference's `seeded_uniform`.
 __device__ inline float row_uniform(const Sampling& sampling, const PickMode& mode, int row) {
   if (!sampling.seed) return sampling.uniform[row];
-  const auto [low, high] = sampling.seed.words(mode.request);
-  const u64 state = splitmix_finalizer(high == low >> 31 ? 0 : u32(high));
-  const u64 count = (u64(u32(low)) << 32 | mode.node) + 1;
+  const i64 seed = sampling.seed.data[mode.request];
+  const u64 state = splitmix_finalizer(seed == int(seed) ? 0 : u64(seed) >> 32);
+  const u64 count = (u64(seed) << 32 | mode.node) + 1;
   return float(u32(splitmix_finalizer(state + count * 0x9e3779b97f4a7c15ull) >> 40)) * 0x1p-24f;
 }
 

@@ -12,7 +12,8 @@ struct ConvLayers {
 };
 
 // The history of a thread's channels after the first `length` nodes of `path`.
-__device__ inline History shifted(const T* stored, const T* x, const ConvShape& shape, Ints path,
+template <typename Path>
+__device__ inline History shifted(const T* stored, const T* x, const ConvShape& shape, Path path,
                                   int length) {
   History before{}, after;
   if (length < kHistory) before.load(stored, shape);
@@ -28,8 +29,9 @@ __device__ inline History shifted(const T* stored, const T* x, const ConvShape& 
 }
 
 extern "C" __global__ void recurrent_commit_conv(const __grid_constant__ ConvLayers layers,
-                                                 const ConvShape shape, const Ints state_slots,
-                                                 const Ints accepted_path, const Ints commit_len) {
+                                                 const ConvShape shape, const INTS(state_slots),
+                                                 const INTS(accepted_path),
+                                                 const INTS(commit_len)) {
   pdl_wait();
   pdl_launch_dependents();
   const i64 request = blockIdx.x;
@@ -43,7 +45,7 @@ extern "C" __global__ void recurrent_commit_conv(const __grid_constant__ ConvLay
   const T* const x = layer.x + request * shape.x[0] + first;
   T* const stored = layer.conv_state + slot * shape.conv_state[0] + first * shape.conv_state[1];
   T* const own = stored + mine * shape.conv_state[1];
-  const Ints path = accepted_path + request * shape.nodes;
+  const auto path = accepted_path + request * shape.nodes;
   if (!History::is_packed(shape)) {
     if (mine >= channels) return;
     const History after = shifted(own, x + mine, shape, path, length);

@@ -13,11 +13,11 @@ struct DeltaLayers {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     recurrent_commit_delta(const __grid_constant__ DeltaLayers layers,
-                           const __grid_constant__ DeltaShape shape, const Ints state_slots,
-                           const Ints accepted_path, const Ints commit_len) {
+                           const __grid_constant__ DeltaShape shape, const INTS(state_slots),
+                           const INTS(accepted_path), const INTS(commit_len)) {
   pdl_wait();
   StateBlock block(layers.at[blockIdx.y], shape, blockIdx.x);
-  const Ints path = accepted_path + block.request * shape.nodes;
+  const auto path = accepted_path + block.request * shape.nodes;
   const int slot = state_slots[block.request];
   const int length = live_nodes(commit_len[block.request], shape.nodes, slot, shape.slots);
   if (length == 0) return;

@@ -13,8 +13,8 @@ __device__ inline float silu(float value) {
 
 extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
     recurrent_verify_conv(const ConvLayer layer, const ConvShape shape, const T* weight,
-                          const T* bias, const Ints state_slots, Ints parents, const Ints num_nodes,
-                          T* __restrict__ output) {
+                          const T* bias, const INTS(state_slots), INTS(parents),
+                          const INTS(num_nodes), T* __restrict__ output) {
   pdl_wait();
   pdl_launch_dependents();
   const i64 request = blockIdx.x;
@@ -24,8 +24,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
   const T* const x = layer.x + request * shape.x[0] + channel;
   parents = parents + request * shape.nodes;
 
-  const int slot = state_slots[request];
-  const int count = live_nodes(num_nodes[request], shape.nodes, slot, shape.slots);
+  const auto given_slot = state_slots.load(request);
+  const auto given_count = num_nodes.load(request);
   Row weight_rows[TAPS], bias_row{};
 #pragma unroll
   for (int i = 0; i < TAPS; ++i) weight_rows[i] = load_row(weight + channel * TAPS + i * WIDTH);
@@ -44,6 +44,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
   };
   // The first node's come before the history, so that their latencies overlap.
   load_taps();
+  const int slot = given_slot;
+  const int count = live_nodes(given_count, shape.nodes, slot, shape.slots);
   History history{};
   if (count > 0) {
     const i64* const strides = shape.conv_state;

@@ -11,8 +11,8 @@
 extern "C" __global__ void __launch_bounds__(kThreads)
     recurrent_verify_delta_general(const __grid_constant__ DeltaLayer layer,
                                    const __grid_constant__ DeltaShape shape, const T* q,
-                                   const Ints state_slots, const Ints parents, const Ints num_nodes,
-                                   T* __restrict__ output, float scale) {
+                                   const INTS(state_slots), const INTS(parents),
+                                   const INTS(num_nodes), T* __restrict__ output, float scale) {
   __shared__ int parent[MAX_NODES], first_child[MAX_NODES];
   __shared__ int path[MAX_NODES], length, outputs;  // the path runs from the leaf up
 

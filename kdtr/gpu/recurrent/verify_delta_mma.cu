@@ -242,7 +242,7 @@ __device__ inline void find_panel(Shared& shared, int first_tile, int tiles) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
     recurrent_verify_delta_mma(const DeltaLayer layer, const DeltaShape shape, const T* q,
-                               const Ints state_slots, const Ints parents, const Ints num_nodes,
+                               const INTS(state_slots), const INTS(parents), const INTS(num_nodes),
                                T* __restrict__ output, float scale) {
   static_assert(kNodes <= kThreads);
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
@@ -258,9 +258,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
 
   // Only the state's loads wait for another. The rest include padding nodes, whose values are
   // discarded later.
-  const int slot = state_slots[request], given_count = num_nodes[request];
+  const int slot = state_slots[request];
+  const auto given_count = num_nodes.load(request);
   const i64 mine = request * shape.nodes + min(int(threadIdx.x), last);
-  const int parent = parents[mine];
+  const auto parent = parents.load(mine);
   const float g = layer.g[mine * shape.heads + head], beta = layer.beta[mine * shape.heads + head];
 #pragma unroll 1
   for (int tile = warp; tile < TILES; tile += kWarps) {

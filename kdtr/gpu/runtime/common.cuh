@@ -42,33 +42,47 @@ __device__ inline Vector<T> load_vector(const T* from) {
   return vector;
 }
 
-// An argument's integers, which may be int32 or int64. For int64 the launcher sets the address's
-// lowest bit. An element outside int32's range reads as the nearest one inside it.
-struct Ints {
-  char* tagged;
+// An element of `Ints` as it was loaded. Nothing waits for the load until it is taken as an int, so
+// a kernel can start several loads together, or read ahead. An int64 outside int32's range counts
+// as the nearest value inside it.
+template <typename Int>
+struct LoadedInt {
+  Int value;
 
-  __device__ bool wide() const { return reinterpret_cast<u64>(tagged) & 1; }
-  __device__ int* address() const { return reinterpret_cast<int*>(tagged - wide()); }
-  __device__ explicit operator bool() const { return tagged; }
-  __device__ Ints operator+(i64 count) const { return {tagged + count * (4 << wide())}; }
-
-  // An element's low word and its high word, which is 0 for int32. Both loads go out together.
-  __device__ int2 words(i64 index) const {
-    const int* const at = (*this + index).address();
-    return {at[0], wide() ? at[1] : 0};
-  }
-
-  __device__ int operator[](i64 index) const {
-    const auto [low, high] = words(index);
-    return wide() & (high != low >> 31) ? high >> 31 ^ kIntMax : low;
-  }
-
-  __device__ void store(i64 index, int value) const {
-    int* const at = (*this + index).address();
-    at[0] = value;
-    if (wide()) at[1] = value >> 31;
+  __device__ operator int() const {
+    return value == int(value) ? int(value) : value < 0 ? -kIntMax - 1 : kIntMax;
   }
 };
+
+// An argument's integers. They are null if it was left out.
+template <typename Int>
+struct Ints {
+  using Loaded = LoadedInt<Int>;
+  Int* data;
+
+  __device__ explicit operator bool() const { return data; }
+  __device__ Ints operator+(i64 count) const { return {data + count}; }
+  __device__ int operator[](i64 index) const { return load(index); }
+  __device__ Loaded load(i64 index) const { return {data[index]}; }
+  __device__ Loaded load(i64 index, int otherwise) const {
+    return {data ? data[index] : otherwise};
+  }
+};
+
+template <int kLength>
+struct IntByFlag {
+  using Type = int;
+};
+template <>
+struct IntByFlag<sizeof "1"> {
+  using Type = i64;
+};
+
+// Declares the integers of the argument `name`: int32, or int64 if the launcher defines
+// INT64_<name> as 1. Choosing at run time would cost the small kernels up to a fifth of their time.
+#define INTS(name) Ints<IntByFlag<sizeof EXPANDED_TEXT(INT64_##name)>::Type> name
+#define EXPANDED_TEXT(macro) TEXT(macro)
+#define TEXT(tokens) #tokens
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 

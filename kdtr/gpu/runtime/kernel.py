@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import resources
@@ -30,10 +31,15 @@ def _with_includes(filename: str, seen: set[str]) -> str:
 
 
 @functools.cache
+def _source(path: str) -> str:
+    return _with_includes(f"{path}.cu", set())
+
+
+@functools.cache
 def _parameters(path: str) -> dict[str, str]:
-    source = _with_includes(f"{path}.cu", set())
-    declared = source.partition(f" {path.replace('/', '_')}(")[2].partition(")")[0]
-    words = (each.replace("__restrict__", "").split() for each in declared.split(","))
+    declared = _source(path).partition(f" {path.replace('/', '_')}(")[2].partition(") {")[0]
+    declared = re.sub(r"INTS\((\w+)\)", r"Ints* \1", declared).replace("__restrict__", "")
+    words = (each.split() for each in declared.split(","))
     return {name: c_type for *_, c_type, name in words}
 
 
@@ -55,9 +61,14 @@ class Kernel(NamedTuple):
         """Each one's name and C type, in order, as the source declares them."""
         return _parameters(self.path)
 
+    def with_int64(self, arguments: Iterable[str]) -> "Kernel":
+        """The variant that reads these arguments as int64."""
+        flags = ((f"INT64_{n}", 1) for n in sorted(arguments) if f"INTS({n})" in self.source())
+        return self._replace(defines=(*self.defines, *flags))
+
     def source(self) -> str:
         """One self-contained text, since CuPy's disk cache does not notice a changed header."""
-        return _with_includes(f"{self.path}.cu", set())
+        return _source(self.path)
 
     def options(self) -> tuple[str, ...]:
         """Where CuPy is the one to compile, it adds its own `-arch` and `CUPY_OPTIONS`."""

@@ -7,7 +7,7 @@ from kdtr.gpu.runtime.plan import Plan
 from kdtr.spec.values import integer
 
 PAGE_TABLE = c_struct(
-    "PageTable", {"entries request_rows": np.uint64, "row_stride": np.int64, "rows": np.int32}
+    "PageTable", {"page_table request_rows": np.uint64, "row_stride": np.int64, "rows": np.int32}
 )
 
 
@@ -15,7 +15,6 @@ def page_table(plan: Plan) -> Struct:
     table = plan["page_table"]
     return plan.struct(
         PAGE_TABLE,
-        entries=plan.address("page_table"),
         request_rows=plan.address("request_rows"),
         row_stride=table.strides[0] // table.itemsize,
         rows=integer("the page table's row count", table.shape[0]),

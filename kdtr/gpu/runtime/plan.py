@@ -69,7 +69,7 @@ class Plan(Call):
         self.stream = resolve_stream(arguments.get("stream"), self.device, self.uses_torch)
 
         super().__init__(spec, arguments)
-        self._wide: set[str] = set()  # int64 arguments, which kernels read in place of int32
+        self.int64: set[str] = set()  # the arguments that came as int64 in place of int32
         for field in spec.inputs:
             self.check_input(field)
         self.outputs = {
@@ -85,7 +85,7 @@ class Plan(Call):
     def check_input(self, field: Field) -> None:
         for label, array in self.arrays.get(field.name, {}).items():
             if array.dtype == "int64" and field.type_names == ("int32",):
-                self._wide.add(field.name)
+                self.int64.add(field.name)
             else:
                 self.check_type(field, label, array)
             if field.role is not Role.BYTES:
@@ -134,16 +134,15 @@ class Plan(Call):
     ) -> Launch:
         """Each of the kernel's parameters gets the value of its name in `given`, or in this call.
 
-        A kernel must take an integer array as `Ints`.
+        A kernel must declare an integer argument by `INTS`.
         """
         arguments = []
         for name, c_type in kernel.parameters.items():
             value = self._value(name, given)
             if not isinstance(value, np.ndarray):  # a struct
-                is_address = c_type == "Ints" or c_type.endswith("*")
-                value = np.array(value, np.uint64 if is_address else _SCALAR_TYPES[c_type])
+                value = np.array(value, np.uint64 if "*" in c_type else _SCALAR_TYPES[c_type])
             arguments.append(value)
-        return Launch(kernel, grid, threads, tuple(arguments))
+        return Launch(kernel.with_int64(self.int64), grid, threads, tuple(arguments))
 
     def struct(self, struct: np.dtype[np.void], /, **given: Any) -> Struct:
         """Likewise for the members of a `c_struct`."""
@@ -158,9 +157,9 @@ class Plan(Call):
         return self.address(name) if isinstance(self[name], ArrayView | None) else self[name]
 
     def address(self, name: str) -> int:
-        """An array's address as a kernel takes it, or 0 if this call has no such array."""
+        """An array's address, or 0 if this call has no such array."""
         array = self.values.get(name)
-        return 0 if array is None else int(array.pointer | (name in self._wide))
+        return 0 if array is None else int(array.pointer)
 
     def size(self, axis: str) -> int:
         """For a kernel's `int`."""

@@ -11,14 +11,14 @@
 #include "runtime/ptx/ptx.cuh"
 #include "tree/siblings.cuh"
 
-extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
-                                       const Ints next_sibling, const Ints num_nodes,
-                                       const Ints target_predict, const Ints stop_tokens,
-                                       const Ints max_commit, int slots, int num_stop_tokens,
+extern "C" __global__ void tree_accept(const INTS(tokens), const INTS(next_token),
+                                       const INTS(next_sibling), const INTS(num_nodes),
+                                       const INTS(target_predict), const INTS(stop_tokens),
+                                       const INTS(max_commit), int slots, int num_stop_tokens,
                                        int* __restrict__ accepted_path,
                                        int* __restrict__ accept_len, int* __restrict__ proposed,
-                                       int* __restrict__ commit_len, const Ints prefix_len,
-                                       const Ints root_token) {
+                                       int* __restrict__ commit_len, const INTS(prefix_len),
+                                       const INTS(root_token)) {
   __shared__ Sibling siblings[MAX_NODES];
   __shared__ int predicted[MAX_NODES];
   __shared__ int step[MAX_NODES];  // each node's first child, and then the one that the walk takes
@@ -29,9 +29,9 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
   pdl_launch_dependents();
   const i64 request = blockIdx.x;
   const i64 start = request * slots;
-  const int limit = max_commit ? max_commit[request] : slots;
-  const int given_count = num_nodes[request];
-  const u32 prefix = prefix_len ? prefix_len[request] : 0;
+  const auto limit = max_commit.load(request, slots);
+  const auto given_count = num_nodes.load(request);
+  const auto prefix = prefix_len.load(request, 0);
 
   // Padding is staged too, so that these loads need not wait for the count.
   for (int i = threadIdx.x; i < slots; i += blockDim.x) {
@@ -39,7 +39,7 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
     predicted[i] = target_predict[start + i];
     step[i] = next_token[start + i];
   }
-  const int count = limit > 0 ? clamp(given_count, 0, slots) : 0;
+  const int count = limit > 0 ? clamp<int>(given_count, 0, slots) : 0;
   __syncthreads();
 
   for (int i = threadIdx.x; i < count; i += blockDim.x)
@@ -50,7 +50,7 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
     int length = 0;
     for (int node = 0; node >= 0 && length < count; node = step[node]) path[length++] = node;
     path_length = length;
-    committed = clamp(limit, 0, length);
+    committed = clamp<int>(limit, 0, length);
   }
   __syncthreads();
 
@@ -73,8 +73,8 @@ extern "C" __global__ void tree_accept(const Ints tokens, const Ints next_token,
     accept_len[request] = length;
     commit_len[request] = committed;
     if (prefix_len && committed > 0) {
-      prefix_len.store(request, prefix + committed);
-      root_token.store(request, predicted[path[committed - 1]]);
+      prefix_len.data[request] = int(u32(prefix) + committed);
+      root_token.data[request] = predicted[path[committed - 1]];
     }
   }
 }

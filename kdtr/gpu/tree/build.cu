@@ -52,8 +52,8 @@ __device__ inline int find_nodes(DraftTable& table, int budget, double min_score
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    tree_build(const float* top_log_probs, const Ints top_token_ids, const Ints root_token,
-               const Ints max_nodes, int depth, int width, int budget, double min_score,
+    tree_build(const float* top_log_probs, const INTS(top_token_ids), const INTS(root_token),
+               const INTS(max_nodes), int depth, int width, int budget, double min_score,
                int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
                int* __restrict__ parents, int* __restrict__ depths, double* __restrict__ scores,
                int* __restrict__ next_token, int* __restrict__ next_sibling,
@@ -64,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const i64 table_start = i64(blockIdx.x) * depth * width;
   pdl_wait();
   pdl_launch_dependents();
-  const int root = root_token[blockIdx.x];
-  const int limit = max_nodes ? max_nodes[blockIdx.x] : kIntMax;
+  const auto root = root_token.load(blockIdx.x);
+  const auto limit = max_nodes.load(blockIdx.x, kIntMax);
 
   DraftTable table{top_log_probs + table_start, shared.staged, depth, width, min(width, budget)};
 #if PARALLEL
@@ -77,6 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
 
   // Under a lower limit, the search would end sooner with the same nodes.
-  const int count = clamp(limit, 1, find_nodes(table, budget, min_score, shared));
+  const int count = clamp<int>(limit, 1, find_nodes(table, budget, min_score, shared));
   writer.write(shared.nodes, count, top_token_ids + table_start, width, root, pad_token);
 }

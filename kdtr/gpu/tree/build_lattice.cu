@@ -160,13 +160,13 @@ __device__ inline int search(const float* entries, int depth, int width, int lim
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    tree_build_lattice(const float* edge_log_probs, const Ints top_token_ids, const Ints root_token,
-                       const Ints max_nodes, int depth, int width, int budget, double min_score,
-                       int pad_token, int* __restrict__ num_nodes, int* __restrict__ tokens,
-                       int* __restrict__ parents, int* __restrict__ depths,
-                       double* __restrict__ scores, int* __restrict__ next_token,
-                       int* __restrict__ next_sibling, u32* __restrict__ visibility,
-                       const StepArrays step) {
+    tree_build_lattice(const float* edge_log_probs, const INTS(top_token_ids),
+                       const INTS(root_token), const INTS(max_nodes), int depth, int width,
+                       int budget, double min_score, int pad_token, int* __restrict__ num_nodes,
+                       int* __restrict__ tokens, int* __restrict__ parents,
+                       int* __restrict__ depths, double* __restrict__ scores,
+                       int* __restrict__ next_token, int* __restrict__ next_sibling,
+                       u32* __restrict__ visibility, const StepArrays step) {
   constexpr int kLoadsAtOnce = 8;
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(dynamic_shared());
   TreeWriter writer{shared.links, step,   budget + 1, num_nodes,    tokens,    parents,
@@ -176,8 +176,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const bool is_staged = width <= kWarpSize && size <= STAGED_ENTRIES;
   pdl_wait();
   pdl_launch_dependents();
-  const int root = root_token[blockIdx.x];
-  const int most = max_nodes ? max_nodes[blockIdx.x] : kIntMax;
+  const auto root = root_token.load(blockIdx.x);
+  const auto most = max_nodes.load(blockIdx.x, kIntMax);
 
 #pragma unroll 1
   for (int first = threadIdx.x; is_staged && first < size; first += kLoadsAtOnce * THREADS) {
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __syncthreads();
 
   if (threadIdx.x < kWarpSize) {
-    const int limit = clamp(most, 1, budget + 1);
+    const int limit = clamp<int>(most, 1, budget + 1);
     int count = 1;
     if (size > 0 && limit > 1) {
       // A pop adds at most one entry to the frontier, which is also cut to the slots that are left.
@@ -207,6 +207,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) shared.count = count;
   }
   __syncthreads();
-  const Ints token_ids = top_token_ids + i64(blockIdx.x) * depth * width;
+  const auto token_ids = top_token_ids + i64(blockIdx.x) * depth * width;
   writer.write(shared.list, shared.count, token_ids, width, root, pad_token);
 }

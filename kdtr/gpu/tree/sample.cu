@@ -23,7 +23,7 @@ struct ClaimMemory {
 
 // Claims a node for this CTA, or returns -1 if the path can reach no unclaimed one. The arrays are
 // the request's. Called by the whole CTA.
-__device__ inline int claim_node(Ints tokens, Ints next_token, Ints next_sibling, int count,
+__device__ inline int claim_node(INTS(tokens), INTS(next_token), INTS(next_sibling), int count,
                                  int* picks, ClaimMemory& memory) {
   __shared__ int claimed;
   __syncthreads();
@@ -78,8 +78,9 @@ __device__ inline int claim_node(Ints tokens, Ints next_token, Ints next_sibling
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
-    tree_sample(const Logits logits, const Sampling sampling, const Ints tokens,
-                const Ints next_token, const Ints next_sibling, const Ints max_commit, int* picks) {
+    tree_sample(const Logits logits, const Sampling sampling, const INTS(tokens),
+                const INTS(next_token), const INTS(next_sibling), const INTS(max_commit),
+                int* picks) {
   __shared__ union {
     ClaimMemory claim;
     FilterMemory filter;

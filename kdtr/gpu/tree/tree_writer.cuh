@@ -53,7 +53,8 @@ struct Links {
 // of a padding request. Otherwise all are null. Filled by the launcher, so the layout must match
 // its declaration in Python.
 struct StepArrays {
-  Ints prefix_len, max_commit;
+  INTS(prefix_len);
+  INTS(max_commit);
   int* positions;
 };
 
@@ -69,14 +70,15 @@ struct TreeWriter {
   int* __restrict__ next_token;
   int* __restrict__ next_sibling;
   u32* __restrict__ visibility;
-  int prefix = 0, max_commit = 1;
+  decltype(step.prefix_len)::Loaded prefix;
+  decltype(step.max_commit)::Loaded max_commit;
 
   __device__ int words() const { return (slots + 31) / 32; }
 
   // Called by the whole CTA, which must synchronise before `write`.
   __device__ void begin() {
-    if (step.positions) prefix = step.prefix_len[blockIdx.x];
-    if (step.max_commit) max_commit = step.max_commit[blockIdx.x];
+    prefix = step.prefix_len.load(blockIdx.x, 0);
+    max_commit = step.max_commit.load(blockIdx.x, 1);
 #pragma unroll 1
     for (int i = threadIdx.x; i < slots; i += THREADS) links.clear(i);
     // Most of a large mask is 0, so it is cleared here with coalesced stores.
@@ -85,8 +87,8 @@ struct TreeWriter {
   }
 
   // Called by the whole CTA. `token_ids` is the request's own [D, width] table.
-  template <typename Node>
-  __device__ void write(const Node* nodes, int count, const Ints token_ids, int width, int root,
+  template <typename Node, typename Int>
+  __device__ void write(const Node* nodes, int count, Ints<Int> token_ids, int width, int root,
                         int pad_token) {
     const i64 request = blockIdx.x;
     if (threadIdx.x == 0) num_nodes[request] = max_commit > 0 ? count : 0;
@@ -97,10 +99,10 @@ struct TreeWriter {
 #pragma unroll 1
     for (int i = threadIdx.x; i < slots; i += THREADS) {
       Node node = {i == 0 ? 0.0 : minus_infinity(), 0, 0};
-      int token = i == 0 ? root : pad_token;
+      LoadedInt<Int> token{i == 0 ? root : pad_token};
       if (0 < i && i < count) {
         node = nodes[i];
-        token = token_ids[(node.depth() - 1) * width + node.column()];
+        token = token_ids.load((node.depth() - 1) * width + node.column());
       }
       const i64 at = request * slots + i;
       parents[at] = 0 < i && i < count ? node.parent() : -1;
