@@ -10,11 +10,13 @@ from kdtr.reference.attention.paged import locate
 from kdtr.results import Compacted
 from kdtr.spec import HostCall
 from kdtr.spec.cache import KV_COMPACT
+from kdtr.spec.docs import documented
 from kdtr.spec.values import HostArray, refuse
 
 Cache = TypeVar("Cache", bound=HostArray | Sequence[HostArray])
 
 
+@documented(KV_COMPACT)
 def kv_compact(
     cache: Cache,
     page_table: ArrayLike,
@@ -25,16 +27,6 @@ def kv_compact(
     """For j < `commit_len`, position `prefix_len + j` gets what the path's j-th node held.
 
     `cache` changes in place, and not at all if the call is refused.
-
-    Args:
-        cache: [layers, pages, page_size, ...] of any type, or a sequence of its layers.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to keep.
-
-    Returns:
-        cache: [layers, pages, page_size, ...], the argument itself.
     """
     call = HostCall(KV_COMPACT, locals())
     layers = [each[None] for each in cache] if isinstance(cache, Sequence) else [call["cache"]]

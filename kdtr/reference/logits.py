@@ -7,6 +7,7 @@ from kdtr.errors import InputError
 from kdtr.reference.filters import check_sampling, filtered, masked, request_filters, weights
 from kdtr.results import Pick, TopK
 from kdtr.spec import HostCall
+from kdtr.spec.docs import documented
 from kdtr.spec.logits import DRAFT_TOPK, TARGET_PICK
 from kdtr.spec.values import HostArray, refuse
 
@@ -23,17 +24,9 @@ def legal_row(logits: HostArray, index: tuple[int, ...]) -> NDArray[np.float64]:
     return row
 
 
+@documented(DRAFT_TOPK)
 def draft_topk(logits: ArrayLike, k: int) -> TopK[HostArray]:
-    """The `k` best tokens of each row, with ties to the lower id.
-
-    Args:
-        logits: [B, D, V] bfloat16, float16 or float32.
-        k: the tokens to keep of each row.
-
-    Returns:
-        top_log_probs: [B, D, k] float32, best first.
-        top_token_ids: [B, D, k] int32.
-    """
+    """The `k` best tokens of each row, with ties to the lower id."""
     call = HostCall(DRAFT_TOPK, locals())
     out = TopK(**call.padded_outputs())
     for index in np.ndindex(call["logits"].shape[:2]):
@@ -51,6 +44,7 @@ def cumulative(row: NDArray[np.float64], temperature: float) -> NDArray[np.float
     return np.asarray(sums / sums[..., -1:])
 
 
+@documented(TARGET_PICK)
 def target_pick(
     logits: ArrayLike,
     *,
@@ -69,20 +63,6 @@ def target_pick(
     the first token at which the distribution function passes the row's `uniform`.
 
     The order is mask, temperature, top-k, top-p, min-p. Ties with the last token kept are kept.
-
-    Args:
-        logits: [B, N, V] bfloat16, float16 or float32.
-        num_nodes: [B] int32; later rows are padding.
-        temperature: [B] float32; 0 picks the argmax.
-        uniform: [B, N] float32 in [0, 1), the random numbers to draw by.
-        allowed: [B, N, VW] uint32 or int32, a grammar mask: token t is bit t % 32 of word t // 32.
-        top_k: [B] int32: keep this many of the best tokens; 0 is off.
-        top_p: [B] float32: keep the fewest best tokens that hold this share of the rest; 1 is off.
-        min_p: [B] float32: keep the tokens with this share of the best one's probability; 0 is off.
-        joint_filters: measure top-p before top-k cuts.
-
-    Returns:
-        target_predict: [B, N] int32, -1 in padding rows.
     """
     call = HostCall(TARGET_PICK, locals())
     batch, slots, _ = call["logits"].shape

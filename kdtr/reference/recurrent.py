@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kdtr.results import ConvState, DeltaState, LayerOutput
 from kdtr.spec import HostCall
+from kdtr.spec.docs import documented
 from kdtr.spec.recurrent import (
     COMMIT_CONV,
     COMMIT_DELTA_RULE,
@@ -21,6 +22,7 @@ Pool = TypeVar("Pool", bound=HostArray | Sequence[HostArray])
 Reals = NDArray[np.float64]
 
 
+@documented(VERIFY_CONV)
 def verify_conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -31,21 +33,7 @@ def verify_conv(
     *,
     bias: ArrayLike | None = None,
 ) -> LayerOutput[HostArray]:
-    """SiLU of a causal convolution whose taps are a node, its ancestors, and then the history.
-
-    Args:
-        x: [B, N, C] bfloat16, float16 or float32.
-        weight: [C, T] in the type of `x`, oldest tap first. T is from 2 to 4.
-        conv_state: [slots, C, history] in the type of `x`: the T - 1 inputs before the root,
-            oldest first. It is not changed.
-        state_slots: [B] int32, each request's row of `conv_state`.
-        parents: [B, N] int32. A parent comes before its children; the root's entry is not read.
-        num_nodes: [B] int32.
-        bias: [C] in the type of `x`.
-
-    Returns:
-        output: [B, N, C] in the type of `x`.
-    """
+    """SiLU of a causal convolution whose taps are a node, its ancestors, and then the history."""
     call = HostCall(VERIFY_CONV, locals())
     out, weights = LayerOutput(**call.padded_outputs()), call["weight"].astype(np.float64)
     for request, slot, tree in _trees(call):
@@ -58,6 +46,7 @@ def verify_conv(
     return out
 
 
+@documented(VERIFY_DELTA_RULE)
 def verify_delta_rule(
     q: ArrayLike,
     k: ArrayLike,
@@ -72,23 +61,7 @@ def verify_delta_rule(
     *,
     channel_g: ArrayLike | None = None,
 ) -> LayerOutput[HostArray]:
-    """The gated delta rule, with each node continuing from its parent's state.
-
-    Args:
-        q, k: [B, N, H, CK] in the type of `v`. The op scales them to unit length.
-        v: [B, N, HV, CV] bfloat16, float16 or float32. Head h uses key head h // (HV / H).
-        g: [B, N, HV] float32, the log of the decay: finite and at most 0.
-        beta: [B, N, HV] float32, the strength of the update.
-        state: [slots, HV, CV, CK] float32, the state before the root. It is not changed.
-        state_slots: [B] int32, each request's row of `state`.
-        parents: [B, N] int32. A parent comes before its children; the root's entry is not read.
-        num_nodes: [B] int32.
-        scale: multiplies the output.
-        channel_g: [B, N, HV, CK] float32, at most 0, added to `g` for each key channel.
-
-    Returns:
-        output: [B, N, HV, CV] in the type of `v`.
-    """
+    """The gated delta rule, with each node continuing from its parent's state."""
     call = HostCall(VERIFY_DELTA_RULE, locals())
     out = LayerOutput(**call.padded_outputs())
     _check_decays(call.values, np.arange(call.sizes["N"]) < call["num_nodes"][:, None])
@@ -106,6 +79,7 @@ def verify_delta_rule(
     return out
 
 
+@documented(COMMIT_CONV)
 def commit_conv(
     conv_state: Pool,
     state_slots: ArrayLike,
@@ -116,16 +90,6 @@ def commit_conv(
     """The history becomes the last T - 1 of the old one followed by the committed nodes' `x`.
 
     `conv_state` changes in place, and not at all if the call is refused.
-
-    Args:
-        conv_state: [layers, slots, C, history] in the type of `x`, or a sequence of its layers.
-        state_slots: [B] int32, each request's own row of `conv_state`.
-        x: [layers, B, N, C] bfloat16, float16 or float32, or a sequence of its layers.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to absorb.
-
-    Returns:
-        conv_state: [layers, slots, C, history], the argument itself.
     """
     call = HostCall(COMMIT_CONV, locals())
     for request, slot, path in _paths(call):
@@ -134,6 +98,7 @@ def commit_conv(
     return ConvState(conv_state)
 
 
+@documented(COMMIT_DELTA_RULE)
 def commit_delta_rule(
     state: Pool,
     state_slots: ArrayLike,
@@ -150,19 +115,6 @@ def commit_delta_rule(
 
     `state` changes in place, and not at all if the call is refused. Each argument with a layer
     axis may also be a sequence of its layers.
-
-    Args:
-        state: [layers, slots, HV, CV, CK] float32.
-        state_slots: [B] int32, each request's own row of `state`.
-        k: [layers, B, N, H, CK] in the type of `v`.
-        v: [layers, B, N, HV, CV] bfloat16, float16 or float32.
-        g, beta: [layers, B, N, HV] float32.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to absorb.
-        channel_g: [layers, B, N, HV, CK] float32.
-
-    Returns:
-        state: [layers, slots, HV, CV, CK], the argument itself.
     """
     call = HostCall(COMMIT_DELTA_RULE, locals())
     paths = list(_paths(call))

@@ -13,7 +13,7 @@ from kdtr.spec.call import Call, HostCall
 from kdtr.spec.op import Field, Limit, OpSpec
 from kdtr.spec.values import refuse
 
-_Q_ROPE = Field("q_rope", np.float32, "B N H R", optional=True, strided=True)
+_Q_ROPE = Field("q_rope", np.float32, "B N H R", optional=True, typed_by="q", strided=True)
 _REQUEST_ROWS = Field("request_rows", np.int32, "B", optional=True)
 ENGINE_ARRAYS = _Q_ROPE, _REQUEST_ROWS
 

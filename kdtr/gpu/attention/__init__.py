@@ -13,6 +13,7 @@ from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Attention
 from kdtr.spec import OpSpec
 from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec.docs import documented
 from kdtr.spec.values import integer
 
 FORCE_PORTABLE = "KDTR_PORTABLE"
@@ -44,6 +45,7 @@ def _attend(spec: OpSpec, arguments: dict[str, Any]) -> Attention[CupyArray]:
     return run_op(spec, arguments | {"portable": portable}, launches, Attention)
 
 
+@documented(VERIFY_ATTN_MLA)
 def verify_attn_mla(
     q: CudaArray,
     kv_cache: CudaArray,
@@ -65,31 +67,11 @@ def verify_attn_mla(
     workspace: CudaArray | None = None,
     portable: bool = False,
 ) -> Attention[CupyArray]:
-    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512.
-
-    Args:
-        q: [B, N, H, C] bfloat16, float16 or float32.
-        kv_cache: [pages, page_size, C] in the type of `q`, or float8 e4m3fn or e5m2.
-            All heads share it.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
-        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
-        num_nodes: [B] int32.
-        scale: multiplies the scores.
-        v_dim: a cached row is the key, and its first `v_dim` elements are the value.
-        softcap: a scaled score z becomes softcap * tanh(z / softcap).
-        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
-        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
-        q_rope: [B, N, H, R], the query's last R channels. `q` then has only the first C - R.
-        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
-
-    Returns:
-        output: [B, N, H, v_dim] in the type of `q`.
-        lse: [B, N, H] float32.
-    """
+    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512."""
     return _attend(VERIFY_ATTN_MLA, locals())
 
 
+@documented(VERIFY_ATTN_GQA)
 def verify_attn_gqa(
     q: CudaArray,
     k_cache: CudaArray,
@@ -112,26 +94,5 @@ def verify_attn_gqa(
     workspace: CudaArray | None = None,
     portable: bool = False,
 ) -> Attention[CupyArray]:
-    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types with the usual head sizes.
-
-    Args:
-        q: [B, N, H, C] bfloat16, float16 or float32.
-        k_cache: [pages, page_size, H_kv, C] in the type of `q`, or float8 e4m3fn or e5m2.
-        v_cache: [pages, page_size, H_kv, v_dim] in the type of `k_cache`.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
-        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
-        num_nodes: [B] int32.
-        scale: multiplies the scores.
-        window: a node at position p sees only positions above p - window.
-        v_dim: the values' size, by default C.
-        softcap: a scaled score z becomes softcap * tanh(z / softcap).
-        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
-        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
-        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
-
-    Returns:
-        output: [B, N, H, v_dim] in the type of `q`.
-        lse: [B, N, H] float32.
-    """
+    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types and usual sizes."""
     return _attend(VERIFY_ATTN_GQA, locals())

@@ -15,6 +15,7 @@ from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Compacted
 from kdtr.spec.cache import KV_COMPACT
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.values import integer
 
@@ -145,6 +146,7 @@ def compact_launches(plan: Plan, *groups: Plan, advanced: bool = False) -> list[
     return launches
 
 
+@documented(KV_COMPACT)
 def kv_compact(
     cache: CudaArray | Sequence[CudaArray],
     page_table: CudaArray,
@@ -159,16 +161,5 @@ def kv_compact(
     """`kdtr.reference.kv_compact`, in place and in one launch. `out` can only name `cache` itself.
 
     A row whose position or page is out of range is left alone.
-
-    Args:
-        cache: [layers, pages, page_size, ...] of any type, or a sequence of its layers.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to keep.
-        request_rows: [B] int32, each request's row of a `page_table` that has any number of rows.
-
-    Returns:
-        cache: [layers, pages, page_size, ...], the argument itself.
     """
     return run_op(KV_COMPACT, locals(), compact_launches, Compacted)

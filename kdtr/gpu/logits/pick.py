@@ -10,6 +10,7 @@ from kdtr.gpu.runtime.launch import Launch, Struct, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Pick
+from kdtr.spec.docs import documented
 from kdtr.spec.logits import TARGET_PICK
 
 _POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
@@ -59,6 +60,7 @@ def pick_launches(plan: Plan, rows: Rows) -> list[Launch]:
     return pick_every_row(plan, rows, summaries, plan["target_predict"].pointer)
 
 
+@documented(TARGET_PICK)
 def target_pick(
     logits: CudaArray,
     *,
@@ -77,20 +79,6 @@ def target_pick(
     """`kdtr.reference.target_pick`. Without top-k, top-p or min-p, it reads the logits once.
 
     A row that the reference refuses still gets an id in range.
-
-    Args:
-        logits: [B, N, V] bfloat16, float16 or float32.
-        num_nodes: [B] int32; later rows are padding.
-        temperature: [B] float32; 0 picks the argmax.
-        uniform: [B, N] float32 in [0, 1), the random numbers to draw by.
-        allowed: [B, N, VW] uint32 or int32, a grammar mask: token t is bit t % 32 of word t // 32.
-        top_k: [B] int32; 0 or less is off.
-        top_p: [B] float32; 1 is off.
-        min_p: [B] float32; 0 is off.
-        joint_filters: measure top-p before top-k cuts.
-
-    Returns:
-        target_predict: [B, N] int32, -1 in padding rows.
     """
     return run_op(
         TARGET_PICK, locals(), lambda plan: pick_launches(plan, Rows(plan["logits"])), Pick

@@ -7,6 +7,7 @@ from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import TopK
+from kdtr.spec.docs import documented
 from kdtr.spec.logits import DRAFT_TOPK
 
 SELECT_THREADS = 1024
@@ -30,6 +31,7 @@ def topk_launches(plan: Plan, rows: Rows) -> list[Launch]:
     ]
 
 
+@documented(DRAFT_TOPK)
 def draft_topk(
     logits: CudaArray,
     k: int,
@@ -41,14 +43,6 @@ def draft_topk(
     """`kdtr.reference.draft_topk`, reading the logits once.
 
     A row that the reference refuses still gets distinct ids in range.
-
-    Args:
-        logits: [B, D, V] bfloat16, float16 or float32.
-        k: the tokens to keep of each row.
-
-    Returns:
-        top_log_probs: [B, D, k] float32, best first.
-        top_token_ids: [B, D, k] int32.
     """
     return run_op(
         DRAFT_TOPK, locals(), lambda plan: topk_launches(plan, Rows(plan["logits"])), TopK

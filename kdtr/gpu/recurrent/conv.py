@@ -22,6 +22,7 @@ from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import ConvState, LayerOutput
 from kdtr.spec import Field
+from kdtr.spec.docs import documented
 from kdtr.spec.recurrent import COMMIT_CONV, VERIFY_CONV
 
 WARPS = 4
@@ -107,6 +108,7 @@ def commit_conv_launches(plan: Plan) -> list[Launch]:
     return [launch(layers) for layers in layer_batches(plan)]
 
 
+@documented(VERIFY_CONV)
 def verify_conv(
     x: CudaArray,
     weight: CudaArray,
@@ -122,24 +124,12 @@ def verify_conv(
     """`kdtr.reference.verify_conv` in one launch.
 
     A request whose slot is out of range is padding, and a node whose parent is not an earlier node
-    is a root.
-
-    Args:
-        x: [B, N, C] bfloat16, float16 or float32.
-        weight: [C, T] in the type of `x`, oldest tap first. T is from 2 to 4.
-        conv_state: [slots, C, history] in the type of `x`, with any strides: the T - 1 inputs
-            before the root, oldest first.
-        state_slots: [B] int32, each request's row of `conv_state`.
-        parents: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        bias: [C] in the type of `x`.
-
-    Returns:
-        output: [B, N, C] in the type of `x`.
+    is a root. `conv_state` may have any strides.
     """
     return run_op(VERIFY_CONV, locals(), verify_conv_launches, LayerOutput, ConvPlan)
 
 
+@documented(COMMIT_CONV)
 def commit_conv(
     conv_state: CudaArray | Sequence[CudaArray],
     state_slots: CudaArray,
@@ -153,16 +143,5 @@ def commit_conv(
     """`kdtr.reference.commit_conv`, in place and in one launch.
 
     A request whose slot is out of range is padding. `out` can only name `conv_state` itself.
-
-    Args:
-        conv_state: [layers, slots, C, history] in the type of `x`, with any strides, or a sequence
-            of its layers.
-        state_slots: [B] int32, each request's own row of `conv_state`.
-        x: [layers, B, N, C] bfloat16, float16 or float32, or a sequence of its layers.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to absorb.
-
-    Returns:
-        conv_state: [layers, slots, C, history], the argument itself.
     """
     return run_op(COMMIT_CONV, locals(), commit_conv_launches, ConvState, ConvPlan)

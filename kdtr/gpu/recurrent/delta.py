@@ -21,6 +21,7 @@ from kdtr.gpu.runtime.launch import Launch, Struct, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import DeltaState, LayerOutput
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.recurrent import COMMIT_DELTA_RULE, VERIFY_DELTA_RULE
 
@@ -147,6 +148,7 @@ def commit_delta_launches(plan: Plan) -> list[Launch]:
     return [launch(layers) for layers in layer_batches(plan)]
 
 
+@documented(VERIFY_DELTA_RULE)
 def verify_delta_rule(
     q: CudaArray,
     k: CudaArray,
@@ -167,25 +169,11 @@ def verify_delta_rule(
 
     A request whose slot is out of range is padding, and a node whose parent is not an earlier node
     is a root.
-
-    Args:
-        q, k: [B, N, H, CK] in the type of `v`. The op scales them to unit length.
-        v: [B, N, HV, CV] bfloat16, float16 or float32. Head h uses key head h // (HV / H).
-        g: [B, N, HV] float32, the log of the decay.
-        beta: [B, N, HV] float32, the strength of the update.
-        state: [slots, HV, CV, CK] float32, the state before the root.
-        state_slots: [B] int32, each request's row of `state`.
-        parents: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        scale: multiplies the output.
-        channel_g: [B, N, HV, CK] float32, added to `g` for each key channel.
-
-    Returns:
-        output: [B, N, HV, CV] in the type of `v`.
     """
     return run_op(VERIFY_DELTA_RULE, locals(), verify_delta_launches, LayerOutput)
 
 
+@documented(COMMIT_DELTA_RULE)
 def commit_delta_rule(
     state: CudaArray | Sequence[CudaArray],
     state_slots: CudaArray,
@@ -204,18 +192,5 @@ def commit_delta_rule(
 
     A request whose slot is out of range is padding. `out` can only name `state` itself. Each
     argument with a layer axis may also be a sequence of its layers.
-
-    Args:
-        state: [layers, slots, HV, CV, CK] float32.
-        state_slots: [B] int32, each request's own row of `state`.
-        k: [layers, B, N, H, CK] in the type of `v`.
-        v: [layers, B, N, HV, CV] bfloat16, float16 or float32.
-        g, beta: [layers, B, N, HV] float32.
-        accepted_path: [B, N] int32, from `tree_accept`.
-        commit_len: [B] int32, the nodes of the path to absorb.
-        channel_g: [layers, B, N, HV, CK] float32.
-
-    Returns:
-        state: [layers, slots, HV, CV, CK], the argument itself.
     """
     return run_op(COMMIT_DELTA_RULE, locals(), commit_delta_launches, DeltaState)

@@ -6,6 +6,7 @@ from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Acceptance
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_ACCEPT
 
@@ -25,6 +26,7 @@ def accept_launches(plan: Plan, picks: int | None = None, advance: bool = False)
     return [plan.launch(KERNEL, (plan.sizes["B"],), min(plan.sizes["N"], MAX_THREADS), **given)]
 
 
+@documented(TREE_ACCEPT)
 def tree_accept(
     tokens: CudaArray,
     next_token: CudaArray,
@@ -41,16 +43,5 @@ def tree_accept(
 
     Where the reference refuses, the kernel stays in bounds: an out-of-range link counts as -1, a
     cyclic walk ends after `num_nodes` nodes, and counts are clamped to their ranges.
-
-    Args:
-        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        target_predict: [B, N] int32, the target model's next token after each node.
-        stop_tokens: [S] int32; the commit ends after the first of these.
-        max_commit: [B] int32, the most tokens to commit.
-
-    Returns:
-        accepted_path, proposed: [B, N] int32.
-        accept_len, commit_len: [B] int32.
     """
     return run_op(TREE_ACCEPT, locals(), accept_launches, Acceptance)

@@ -10,6 +10,7 @@ from kdtr.gpu.runtime.launch import Launch, c_struct
 from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.results import Tree
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD
 
@@ -63,6 +64,7 @@ def build_launches(plan: Plan) -> list[Launch]:
     return [build_launch(plan, variant.kernel, variant.threads)]
 
 
+@documented(TREE_BUILD)
 def tree_build(
     top_log_probs: CudaArray,
     top_token_ids: CudaArray,
@@ -79,20 +81,5 @@ def tree_build(
 
     NaN and +inf in a table, which the reference refuses, count as -inf. `max_nodes` is read on the
     device, and clamped.
-
-    Args:
-        top_log_probs: [B, D, K] float32, the log-probs of each position's K best tokens.
-        top_token_ids: [B, D, K] int32, those tokens.
-        root_token: [B] int32.
-        budget: the most drafted nodes in a tree; N is budget + 1.
-        min_score: the search ends at the first best candidate that scores no more than this.
-        pad_token: the token of unused nodes.
-        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
-
-    Returns:
-        num_nodes: [B] int32, root included.
-        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
-        scores: [B, N] float64.
-        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
     return run_op(TREE_BUILD, locals(), build_launches, Tree)

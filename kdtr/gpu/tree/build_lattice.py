@@ -7,6 +7,7 @@ from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.build import build_launch
 from kdtr.results import Tree
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.tree import TREE_BUILD_LATTICE
 
@@ -34,6 +35,7 @@ def lattice_launches(plan: Plan) -> list[Launch]:
     return [build_launch(plan, kernel, THREADS)]
 
 
+@documented(TREE_BUILD_LATTICE)
 def tree_build_lattice(
     edge_log_probs: CudaArray,
     top_token_ids: CudaArray,
@@ -50,21 +52,5 @@ def tree_build_lattice(
 
     Of the entries that the reference refuses, NaN counts as -inf and a positive one as 0.
     `max_nodes` is read on the device, and clamped.
-
-    Args:
-        edge_log_probs: [B, D, K, K] float32, at most 0 and in any order. Entry [b, d, p, c] scores
-            column c of row d after column p of row d - 1. Row 0 reads only p = 0.
-        top_token_ids: [B, D, K] int32, each column's token.
-        root_token: [B] int32.
-        budget: the most drafted nodes in a tree; N is budget + 1.
-        min_score: only candidates that score above this become nodes.
-        pad_token: the token of unused nodes.
-        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
-
-    Returns:
-        num_nodes: [B] int32, root included.
-        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
-        scores: [B, N] float64.
-        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
     """
     return run_op(TREE_BUILD_LATTICE, locals(), lattice_launches, Tree)

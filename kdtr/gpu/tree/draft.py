@@ -8,6 +8,7 @@ from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Tree
+from kdtr.spec.docs import documented
 from kdtr.spec.draft import DRAFT_TREE
 
 
@@ -21,6 +22,7 @@ def _launches(plan: Plan) -> list[Launch]:
     return [*topk_launches(plan, rows), *build_launches(plan)]
 
 
+@documented(DRAFT_TREE)
 def draft_tree(
     logits: CudaArray,
     root_token: CudaArray,
@@ -33,20 +35,5 @@ def draft_tree(
     stream: object = None,
     workspace: CudaArray | None = None,
 ) -> Tree[CupyArray]:
-    """`kdtr.reference.draft_tree`: the launches of `draft_topk`, then that of `tree_build`.
-
-    Args:
-        logits: [B, D, V] bfloat16, float16 or float32.
-        root_token: [B] int32.
-        budget: the most drafted nodes in a tree; N is budget + 1.
-        k: the tokens to keep of each row; by default the least of `budget`, V and 1,024.
-        min_score: the search ends at the first best candidate that scores no more than this.
-        pad_token: the token of unused nodes.
-
-    Returns:
-        num_nodes: [B] int32, root included.
-        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
-        scores: [B, N] float64.
-        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
-    """
+    """`kdtr.reference.draft_tree`: the launches of `draft_topk`, then that of `tree_build`."""
     return run_op(DRAFT_TREE, locals(), _launches, Tree)

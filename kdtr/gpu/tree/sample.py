@@ -10,6 +10,7 @@ from kdtr.gpu.runtime.plan import Plan
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.accept import accept_launches
 from kdtr.results import Acceptance
+from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.sample import TREE_SAMPLE
 
@@ -52,6 +53,7 @@ def sample_launches(plan: Plan) -> list[Launch]:
     return [*launches, *accept_launches(plan, picks)]
 
 
+@documented(TREE_SAMPLE)
 def tree_sample(
     tokens: CudaArray,
     next_token: CudaArray,
@@ -77,23 +79,5 @@ def tree_sample(
 
     A request's answer depends on its own inputs and seed alone. Inputs that the reference refuses
     get an answer in range, as from `target_pick` and `tree_accept`.
-
-    Args:
-        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        logits: [B, N, V] bfloat16, float16 or float32, the target's after each node.
-        temperature: [B] float32; 0 picks the argmax.
-        seed: [B] int32 or int64, read on the device. Give each request a new one at each step.
-        draft_probs: [B, N, V] float32. It is not read: sampling and walking does not need it.
-        allowed: [B, N, VW] uint32 or int32, as for `target_pick`.
-        top_k: [B] int32, likewise.
-        top_p, min_p: [B] float32, likewise.
-        joint_filters: likewise.
-        stop_tokens: [S] int32, as for `tree_accept`.
-        max_commit: [B] int32, likewise.
-
-    Returns:
-        accepted_path, proposed: [B, N] int32.
-        accept_len, commit_len: [B] int32.
     """
     return run_op(TREE_SAMPLE, locals(), sample_launches, Acceptance)

@@ -9,6 +9,7 @@ from kdtr.errors import InputError
 from kdtr.reference.attention.paged import Problem, Reals, Stream
 from kdtr.results import Attention
 from kdtr.spec.attention import VERIFY_ATTN_GQA, VERIFY_ATTN_MLA
+from kdtr.spec.docs import documented
 from kdtr.spec.values import HostArray
 
 # Rows are taken a few at a time, so that a long prefix never needs the whole score matrix.
@@ -18,6 +19,7 @@ Rows = tuple[int, NDArray[np.intp], NDArray[np.intp]]
 """A request, and the node and the head of each row: an index into `q`, `output` and `lse`."""
 
 
+@documented(VERIFY_ATTN_MLA)
 def verify_attn_mla(
     q: ArrayLike,
     kv_cache: ArrayLike,
@@ -33,29 +35,11 @@ def verify_attn_mla(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> Attention[HostArray]:
-    """Multi-head latent attention in its absorbed form.
-
-    Args:
-        q: [B, N, H, C] bfloat16, float16 or float32.
-        kv_cache: [pages, page_size, C] in the type of `q`, or float8 e4m3fn or e5m2.
-            All heads share it.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
-        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
-        num_nodes: [B] int32.
-        scale: multiplies the scores.
-        v_dim: a cached row is the key, and its first `v_dim` elements are the value.
-        softcap: a scaled score z becomes softcap * tanh(z / softcap).
-        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
-        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
-
-    Returns:
-        output: [B, N, H, v_dim] in the type of `q`.
-        lse: [B, N, H] float32.
-    """
+    """Multi-head latent attention in its absorbed form."""
     return _attend(Problem(VERIFY_ATTN_MLA, locals()))
 
 
+@documented(VERIFY_ATTN_GQA)
 def verify_attn_gqa(
     q: ArrayLike,
     k_cache: ArrayLike,
@@ -73,27 +57,7 @@ def verify_attn_gqa(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> Attention[HostArray]:
-    """Grouped-query attention: head h of `q` uses head h // (H / H_kv) of the caches.
-
-    Args:
-        q: [B, N, H, C] bfloat16, float16 or float32.
-        k_cache: [pages, page_size, H_kv, C] in the type of `q`, or float8 e4m3fn or e5m2.
-        v_cache: [pages, page_size, H_kv, v_dim] in the type of `k_cache`.
-        page_table: [B, max_pages] int32.
-        prefix_len: [B] int32; node i's keys lie at position prefix_len + i.
-        visibility: [B, N, W] uint32, the nodes that each node sees, 32 to a word.
-        num_nodes: [B] int32.
-        scale: multiplies the scores.
-        window: a node at position p sees only positions above p - window.
-        v_dim: the values' size, by default C.
-        softcap: a scaled score z becomes softcap * tanh(z / softcap).
-        sinks: [H] float32, one more logit for each head: unscaled, uncapped and with no value.
-        k_scale, v_scale: multiply the keys and the values. With them a cache may be float8.
-
-    Returns:
-        output: [B, N, H, v_dim] in the type of `q`.
-        lse: [B, N, H] float32.
-    """
+    """Grouped-query attention: head h of `q` uses head h // (H / H_kv) of the caches."""
     return _attend(Problem(VERIFY_ATTN_GQA, locals()))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from kdtr.errors import InputError
 from kdtr.results import Acceptance
 from kdtr.spec import Field, HostCall, OpSpec
+from kdtr.spec.docs import documented
 from kdtr.spec.tree import TREE_ACCEPT
 from kdtr.spec.values import to_numpy
 
@@ -70,6 +71,7 @@ def children_from_links(
     return children
 
 
+@documented(TREE_ACCEPT)
 def tree_accept(
     tokens: ArrayLike,
     next_token: ArrayLike,
@@ -83,17 +85,6 @@ def tree_accept(
     """Walk each request's tree, and cut what it commits at a stop token and at `max_commit`.
 
     A request whose `num_nodes` or `max_commit` is 0 is padding: it gets lengths 0.
-
-    Args:
-        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        target_predict: [B, N] int32, the target model's next token after each node.
-        stop_tokens: [S] int32; the commit ends after the first of these.
-        max_commit: [B] int32, the most tokens to commit.
-
-    Returns:
-        accepted_path, proposed: [B, N] int32.
-        accept_len, commit_len: [B] int32.
     """
     call = HostCall(TREE_ACCEPT, locals())
     stops = [] if stop_tokens is None else call["stop_tokens"]

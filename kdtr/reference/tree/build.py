@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kdtr.results import Tree
 from kdtr.spec import HostCall
+from kdtr.spec.docs import documented
 from kdtr.spec.masks import pack_mask
 from kdtr.spec.tree import TREE_BUILD, UNIFORM_BUILD
 from kdtr.spec.values import HostArray, refuse
@@ -121,6 +122,7 @@ def _build(
     )
 
 
+@documented(TREE_BUILD)
 def tree_build(
     top_log_probs: ArrayLike,
     top_token_ids: ArrayLike,
@@ -131,23 +133,7 @@ def tree_build(
     pad_token: int = -1,
     max_nodes: ArrayLike | None = None,
 ) -> Tree[HostArray]:
-    """Build a tree for each request, padded to N nodes.
-
-    Args:
-        top_log_probs: [B, D, K] float32, the log-probs of each position's K best tokens.
-        top_token_ids: [B, D, K] int32, those tokens.
-        root_token: [B] int32.
-        budget: the most drafted nodes in a tree; N is budget + 1.
-        min_score: the search ends at the first best candidate that scores no more than this.
-        pad_token: the token of unused nodes.
-        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
-
-    Returns:
-        num_nodes: [B] int32, root included.
-        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
-        scores: [B, N] float64.
-        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
-    """
+    """Build a tree for each request, padded to N nodes."""
     call = HostCall(TREE_BUILD, locals())
     log_probs = _log_probs(call)[..., : call["budget"]]
     return padded_trees(call, lambda b: best_first(log_probs[b].tolist()))

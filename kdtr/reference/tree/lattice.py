@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from kdtr.reference.tree.build import padded_trees
 from kdtr.results import Tree
 from kdtr.spec import HostCall
+from kdtr.spec.docs import documented
 from kdtr.spec.tree import TREE_BUILD_LATTICE
 from kdtr.spec.values import HostArray, refuse
 
@@ -31,6 +32,7 @@ def best_first(edges: NDArray[np.float32]) -> Iterator[tuple[Columns, float]]:
                 heapq.heappush(frontier, (-(-negated + entry), (*columns, column)))
 
 
+@documented(TREE_BUILD_LATTICE)
 def tree_build_lattice(
     edge_log_probs: ArrayLike,
     top_token_ids: ArrayLike,
@@ -41,24 +43,7 @@ def tree_build_lattice(
     pad_token: int = -1,
     max_nodes: ArrayLike | None = None,
 ) -> Tree[HostArray]:
-    """`tree_build` for a drafter that scores each token given its parent.
-
-    Args:
-        edge_log_probs: [B, D, K, K] float32, at most 0 and in any order. Entry [b, d, p, c] scores
-            column c of row d after column p of row d - 1. Row 0 reads only p = 0.
-        top_token_ids: [B, D, K] int32, each column's token.
-        root_token: [B] int32.
-        budget: the most drafted nodes in a tree; N is budget + 1.
-        min_score: only candidates that score above this become nodes.
-        pad_token: the token of unused nodes.
-        max_nodes: [B] int32 from 1 to N, each request's own limit, root included.
-
-    Returns:
-        num_nodes: [B] int32, root included.
-        tokens, parents, depths, next_token, next_sibling: [B, N] int32.
-        scores: [B, N] float64.
-        visibility: [B, N, W] uint32, each node's ancestors and itself, 32 nodes to a word.
-    """
+    """`tree_build` for a drafter that scores each token given its parent."""
     call = HostCall(TREE_BUILD_LATTICE, locals())
     with np.errstate(over="ignore", invalid="ignore"):
         edges = call["edge_log_probs"].astype(np.float32, copy=False)

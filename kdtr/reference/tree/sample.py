@@ -14,6 +14,7 @@ from kdtr.reference.filters import OFF, Rows, check_sampling, target_probs
 from kdtr.reference.tree.accept import children_from_links
 from kdtr.results import Acceptance
 from kdtr.spec import HostCall
+from kdtr.spec.docs import documented
 from kdtr.spec.sample import TREE_SAMPLE
 from kdtr.spec.values import HostArray, refuse
 
@@ -112,6 +113,7 @@ def _check_drafts(tokens: HostArray, parents: HostArray, draft_probs: HostArray)
     refuse("tokens", tokens, bad, "drawing from draft_probs without replacement cannot give it")
 
 
+@documented(TREE_SAMPLE)
 def tree_sample(
     tokens: ArrayLike,
     next_token: ArrayLike,
@@ -134,25 +136,6 @@ def tree_sample(
 
     This is one right answer. A port may use any rule and any generator, as long as the tokens that
     it commits, continued by the target's own probabilities, have the target's distribution.
-
-    Args:
-        tokens, next_token, next_sibling: [B, N] int32, from `tree_build`.
-        num_nodes: [B] int32.
-        logits: [B, N, V] bfloat16, float16 or float32, the target's after each node.
-        temperature: [B] float32; 0 picks the argmax.
-        seed: [B] int32 or int64. Give each request a new one at each step.
-        draft_probs: [B, N, V] float32, if node i's children were drawn from row i without
-            replacement, in sibling order. Sampling and walking does not need it.
-        allowed: [B, N, VW] uint32, as for `target_pick`.
-        top_k: [B] int32, likewise.
-        top_p, min_p: [B] float32, likewise.
-        joint_filters: likewise.
-        stop_tokens: [S] int32, as for `tree_accept`.
-        max_commit: [B] int32, likewise.
-
-    Returns:
-        accepted_path, proposed: [B, N] int32.
-        accept_len, commit_len: [B] int32.
     """
     call = HostCall(TREE_SAMPLE, locals())
     real, parents = real_nodes(call.values), parents_from_links(call.values)
