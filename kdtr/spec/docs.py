@@ -98,6 +98,8 @@ def _entry(spec: OpSpec, field: Field) -> str:
     types += ", or a sequence of its layers" * field.layered
     form = f"[{', '.join(field.axes.split())}] {types}; " if field.axes else ""
     meaning = MEANINGS.get(f"{spec.name}.{field.name}") or MEANINGS[field.name]
+    if field in spec.outputs and any(each.name == field.name for each in spec.inputs):
+        meaning = "the argument itself"
     line = f"{field.name}: {form}{meaning}."
     return textwrap.fill(line, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
 
@@ -109,12 +111,7 @@ def documented(spec: OpSpec) -> Callable[[Function], Function]:
         fields = {field.name: field for field in (*ENGINE_ARRAYS, *spec.inputs)}
         names = (name for name in inspect.signature(function).parameters if name in fields)
         arguments = "\n".join(_entry(spec, fields[name]) for name in names)
-        outputs = "\n".join(
-            f"    {field.name}: the argument itself."
-            if field.name in fields
-            else _entry(spec, field)
-            for field in spec.outputs
-        )
+        outputs = "\n".join(_entry(spec, field) for field in spec.outputs)
         function.__doc__ = (
             f"{inspect.getdoc(function)}\n\nArgs:\n{arguments}\n\nReturns:\n{outputs}"
         )
