@@ -14,7 +14,8 @@ from time import process_time
 import numpy as np
 
 from kdtr.check.matching import Answer
-from kdtr.fixtures.op import Arrays, Golden, Mutant, Op
+from kdtr.fixtures.mutant import Mutant
+from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.verdict import Grade
 
 MOST_ELEMENTS = 2**22  # of a case's inputs and outputs; no mutant answers a larger one

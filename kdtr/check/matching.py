@@ -8,7 +8,8 @@ import numpy as np
 
 from kdtr.check.mutation import answer
 from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, real_slots
-from kdtr.fixtures.op import Arrays, Golden, Mutant
+from kdtr.fixtures.mutant import Mutant
+from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.verdict import Grade, Verdict
 from kdtr.spec import Field, Role
 from kdtr.spec.values import is_real

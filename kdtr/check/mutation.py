@@ -7,7 +7,8 @@ from itertools import islice
 import numpy as np
 
 from kdtr.fixtures.index_mutants import index_bugs, reach
-from kdtr.fixtures.op import Arrays, Golden, Mutant
+from kdtr.fixtures.mutant import Mutant
+from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.verdict import Grade
 
 
