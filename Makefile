@@ -21,7 +21,7 @@ COMMA := ,
 # The tests start hundreds of processes. Without bytecode, each would compile kdtr again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(DEMO_STAMP)
 	$(BIN)/kdtr gen golden
@@ -33,7 +33,10 @@ else
 endif
 
 test: lint
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(BIN)/python -m pytest -n auto --dist worksteal -m 'not slow'
+
+test-slow: $(TEST_STAMP)
+	$(BIN)/python -m pytest -n auto --dist worksteal -m slow
 
 lint: $(TEST_STAMP)
 	$(BIN)/ruff check .

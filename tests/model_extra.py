@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+ADVICE = "make test-slow TEST_EXTRAS=models"
+
 
 def unavailable(reason):
     if os.environ.get("KDTR_REQUIRE_MODELS"):
@@ -15,4 +17,4 @@ def unavailable(reason):
 def require_packages(*others):
     """`others` may name `dflash`, which that command installs too."""
     if missing := [name for name in ("torch", "transformers", *others) if not find_spec(name)]:
-        unavailable(f"needs {' and '.join(missing)}: make test TEST_EXTRAS=models")
+        unavailable(f"needs {' and '.join(missing)}: {ADVICE}")

@@ -155,6 +155,7 @@ def diagnoses(op, edits, most=MOST_ELEMENTS, asked=MOST_ASKED):
     return {answer.golden.name: evidence.diagnose(answer) for answer in asked}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "name"), [(op, name) for op in PORTS for name in PORTS[op]])
 def test_a_diagnosis_is_right_or_absent(op, name):
     words, *edits = PORTS[op][name]
@@ -193,6 +194,7 @@ DRAFTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", DRAFTS)
 def test_a_builder_on_torchs_order_of_ties_is_diagnosed(words):
     pytest.importorskip("torch")

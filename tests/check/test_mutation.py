@@ -29,6 +29,7 @@ NEED_UNUSUAL_INPUT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_mutant_gets_its_grade(name):
     op = name.split("/")[0]
@@ -60,6 +61,7 @@ def test_names_and_diagnoses_are_distinct(op):
         assert mutant.diagnosis.endswith(": harmless") == (mutant.grade in ("exact", "optimal"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_mutants_answer_any_inputs_and_change_nothing(op):
     for strategy in quick_strategies(op.name).values():

@@ -114,6 +114,7 @@ def test_an_output_named_as_an_input_is_changed_in_place():
         call(lambda cache, path: path[1:].fill(7))
 
 
+@pytest.mark.slow
 def test_torch_tensors_in_and_out():
     torch = pytest.importorskip("torch")
     golden = goldens("verify_attn_mla")["tiny-bfloat16"]

@@ -46,6 +46,7 @@ def test_the_example_passes(cases, route):
     assert [case["grade"] for case in cases(*route)] == ["exact"] * 4
 
 
+@pytest.mark.slow
 def test_a_torch_port_gets_fp8_tensors(cases):
     pytest.importorskip("torch")
     Path("port.py").write_text(f"""{PORT}

@@ -115,6 +115,7 @@ def test_saved_outputs(cli, suite, tmp_path):
     assert_replays(cli(*arguments, status=1).output, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_example_suite_has_one_test_for_each_case(tmp_path):
     count = sum(source.op.name in ("tree_build", "tree_accept") for source in whole_suite(None, 0))
     done = run([*PYTEST, str(EXAMPLES / "test_port.py")], tmp_path)

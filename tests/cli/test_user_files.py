@@ -231,6 +231,7 @@ def test_the_top_level_comes_before_any_group(gen):
     assert gen("tree_build", "x.npz")[0].inputs["budget"] == 3
 
 
+@pytest.mark.slow
 def test_torch_save(gen, monkeypatch):
     torch = pytest.importorskip("torch", "2.6")
     table = torch.tensor(draft()["top_log_probs"], requires_grad=True).bfloat16()
@@ -261,6 +262,7 @@ def test_torch_save(gen, monkeypatch):
     assert "needs torch 2.6 or later, since 2.5.1" in gen("tree_build", "x.pt", status=2)
 
 
+@pytest.mark.slow
 def test_torch_save_without_torch(gen, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     Path("x.pt").touch()

@@ -50,6 +50,7 @@ def test_small_entries_of_a_huge_safetensors_file(tmp_path):
         formats.read(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", [".npz", ".h5", ".pt"])
 def test_only_the_entries_that_are_read_count(tmp_path, monkeypatch, extension):
     path, bundle = tmp_path / f"x{extension}", {"k": np.array([7]), "huge": np.zeros(1000)}
@@ -62,6 +63,7 @@ def test_only_the_entries_that_are_read_count(tmp_path, monkeypatch, extension):
     assert formats.read_only(path, ["k"], "") == {"k": 7, "huge": None}
 
 
+@pytest.mark.slow
 def test_a_torch_file_that_was_zipped_again(tmp_path, monkeypatch):
     torch, path = pytest.importorskip("torch", "2.6"), tmp_path / "x.pt"
     torch.save({"a": torch.ones(1000)}, tmp_path / "stored.pt")

@@ -283,6 +283,7 @@ def test_a_type_that_no_bundle_has(tmp_path, name, value, cause):
         read(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_safetensors_from_torch(tmp_path):
     torch = pytest.importorskip("torch")
     from safetensors.torch import save_file

@@ -1,15 +1,11 @@
 import pytest
 
-from kdtr.errors import GpuUnavailableError
 from kdtr.gpu.runtime.device import load_cupy
 
 
 @pytest.fixture(autouse=True)
 def cupy(request):
-    try:
-        cupy = load_cupy()
-    except GpuUnavailableError:
-        pytest.skip("needs CuPy and an NVIDIA GPU")
+    cupy = load_cupy()
     if request.node.get_closest_marker("hardware"):
         yield cupy
         return

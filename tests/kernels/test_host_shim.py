@@ -10,6 +10,8 @@ from host_shim import ROOT, shim_environment
 
 from kdtr.fixtures.registry import OPS
 
+pytestmark = pytest.mark.slow
+
 MARKED_FAMILIES = [pytest.param(each, marks=getattr(pytest.mark, each)) for each in FAMILIES]
 FILES = sorted(
     path.name

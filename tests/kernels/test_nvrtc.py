@@ -23,9 +23,13 @@ GPUS = [
     HOPPER,
     DeviceProperties(120, 188, 100 << 10),
 ]
+# One variant of each kernel is enough for `make test`.
+QUICK = [("installed", HOPPER, each) for each in {k.name: k for k in kernels(HOPPER)}.values()]
 BUILDS = [
     pytest.param(
-        kernel, target, compiler, id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}"
+        *(kernel, target, compiler),
+        id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}",
+        marks=() if (compiler, target, kernel) in QUICK else pytest.mark.slow,
     )
     for compiler, targets in (("installed", GPUS), ("oldest", [HOPPER]))
     for target in targets
@@ -48,12 +52,14 @@ def test_compiles_without_warnings_and_fits(kernel, target, compiler):
     assert kernel.shared_bytes <= target.shared_bytes - 1024
 
 
+@pytest.mark.slow
 def test_the_oldest_compiler_refuses_a_second_architecture():
     """Which is why CuPy, with an `-arch` of its own, cannot compile the sm_90a kernels."""
     with pytest.raises(AssertionError, match="defined more than once"):
         nvrtc.compile_source(nvrtc.oldest(), "", ("-arch=sm_90a", "-arch=sm_90"))
 
 
+@pytest.mark.slow
 def test_loading_a_kernel_keeps_the_text_encoding(monkeypatch):
     def compile_with_the_oldest(_):
         program, library = ctypes.c_void_p(), nvrtc.oldest()

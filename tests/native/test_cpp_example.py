@@ -1,10 +1,12 @@
 """examples/cpp is exact on every suite 1 golden of its ops, under the sanitizers."""
 
+import pytest
 from standard_goldens import ATTENTION_OPS, TREE_OPS
 
 from kdtr.fixtures.registry import OPS
 
 
+@pytest.mark.slow
 def test_every_golden(tools):
     sources = sorted(tools.root.glob("examples/cpp/*.cpp"))
     port = tools.compile("g++", "-std=c++17", "-O1", *tools.strict, *tools.sanitized, *sources)

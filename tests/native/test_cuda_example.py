@@ -9,6 +9,8 @@ import pytest
 
 from kdtr.fixtures.registry import OPS
 
+pytestmark = pytest.mark.slow
+
 GOLDENS = [
     f"{op}/{case.name}" for op in ("tree_build", "tree_accept") for case in OPS[op].standard_cases()
 ]

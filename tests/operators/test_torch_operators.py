@@ -25,11 +25,10 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 
 import kdtr.torch  # noqa: E402
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 IN_PLACE = {name: op.spec.outputs[0].name for name, op in OPS.items() if op.spec.outputs[0].layered}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     torch.compiler.reset()
     return request.param
@@ -82,7 +81,7 @@ def test_it_traces_whole_and_gives_the_goldens(op, device):
     assert_right(expected, compiled(tensors(expected.inputs, device)))
 
 
-@NO_GPU
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
 def test_a_repeated_call_is_not_planned_again(op, monkeypatch):
     expected, function = golden(f"{op}/default"), getattr(kdtr.torch, op)
@@ -97,7 +96,7 @@ def test_a_repeated_call_is_not_planned_again(op, monkeypatch):
     assert_right(expected, function(**arguments))
 
 
-@NO_GPU
+@pytest.mark.gpu
 def test_results_that_are_kept_stay_as_they_were():
     logits, kept = torch.empty(2, 3, 50, device="cuda"), []
     for _ in range(4):
@@ -198,7 +197,7 @@ def test_small_arguments_may_have_any_strides(device):
         assert_right(expected, kdtr.torch.tree_accept(**views))
 
 
-@NO_GPU
+@pytest.mark.gpu
 def test_a_deleted_graph_frees_its_scratch_memory():
     expected = golden("verify_attn_mla/default")
     arguments, pool = tensors(expected.inputs, "cuda"), load_cupy().get_default_memory_pool()
@@ -214,7 +213,7 @@ def test_a_deleted_graph_frees_its_scratch_memory():
     assert len(set(used)) == 1
 
 
-@NO_GPU
+@pytest.mark.gpu
 def test_no_private_name_of_torchs_is_needed(monkeypatch):
     monkeypatch.delattr(torch._C._dynamo, "guards")
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream")
@@ -224,7 +223,7 @@ def test_no_private_name_of_torchs_is_needed(monkeypatch):
         assert_right(expected, getattr(kdtr.torch, op)(**arguments))
 
 
-@NO_GPU
+@pytest.mark.gpu
 def test_a_tensor_without_storage_is_unwrapped_or_refused():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 

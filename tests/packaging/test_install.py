@@ -63,6 +63,7 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_install_generates_and_checks(tmp_path, checkout, libraries, source):
     site = tmp_path / "site"

@@ -29,6 +29,7 @@ def test_by_hand(row, filters, kept):
     assert np.flatnonzero(filtered(np.array(row, float), 1.0, **filters) > -np.inf).tolist() == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joint", [False, True])
 def test_against_transformers(joint):
     require_packages()
