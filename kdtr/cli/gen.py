@@ -14,12 +14,13 @@ from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import SUFFIX, Source, sha256, standard_suite, unfinished, write_goldens
+from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
 from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.user_files import golden_from
 
-COMPANION = ".companion"  # ends the name of the case that `Op.companion` gives
+COMPANION = ".companion"  # ends the name of a companion case
 
 
 class _NoRepeats(click.Command):
@@ -44,8 +45,8 @@ class _NoRepeats(click.Command):
     "files",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="One case of one --op, from the inputs in this KDTR, HDF5, npz, safetensors, JSON or "
-    "torch.save file or folder of .npy files, or from another op's golden; may be repeated.",
+    help="Make a case of one --op from your own inputs: a KDTR, HDF5, npz, safetensors, JSON or "
+    "torch.save file, a folder of .npy files, or another op's golden. Repeat it for more cases.",
 )
 @click.option(
     "--with",
@@ -81,36 +82,28 @@ def gen(
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
     ops = chosen_ops(op_names)
-    if not files:
-        own = {
-            "--set": settings or None,
-            "--with": more or None,
-            "--name": name,
-            "--prefix": prefix,
-        }
-        for flag, value in own.items():
-            if value is not None:
-                raise InputError(f"{flag} is for a case of your own, so it needs --from")
-        sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
-        with (
-            unfinished(folder, sources),
-            prefetched(sources) as ready,
-            progress("gen", len(sources)) as advance,
-        ):
-            paths = write_goldens(folder, _made(ready, profile, advance))
-        megabytes = sum(path.stat().st_size for path in paths) / 1e6
-        say(f"wrote {counted(len(paths), 'case')} ({megabytes:.1f} MB) to {folder}")
+    own = {"--set": settings or None, "--with": more or None, "--name": name, "--prefix": prefix}
+    standard = {"--seed": seed, "--suite": suite_number, "--profile": profile != "full" or None}
+    for flag, value in (standard if files else own).items():
+        if value is not None and files:
+            raise InputError(f"{flag} is for the standard cases, so it cannot go with --from")
+        if value is not None:
+            raise InputError(f"{flag} is for a case of your own, so it needs --from")
+    if files:
+        if len(set(op_names)) != 1:
+            raise InputError("--from needs exactly one --op, to say what the inputs are for")
+        for case, file in _case_names(files, name).items():
+            _write_own(folder, *golden_from(ops[0], case, [file, *more], prefix, settings))
         return
-    if len(set(op_names)) != 1:
-        raise InputError("--from needs exactly one --op, to say what the inputs are for")
-    if profile != "full":
-        raise InputError("--profile chooses standard cases, so it cannot go with --from")
-    if seed is not None:
-        raise InputError("--seed chooses the standard suite's inputs, so it cannot go with --from")
-    if suite_number is not None:
-        raise InputError("--suite chooses standard cases, so it cannot go with --from")
-    for case, file in _case_names(files, name).items():
-        _write_own(folder, *golden_from(ops[0], case, [file, *more], prefix, settings))
+    sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
+    with (
+        unfinished(folder, sources),
+        prefetched(sources) as ready,
+        progress("gen", len(sources)) as advance,
+    ):
+        paths = write_goldens(folder, _made(ready, profile, advance))
+    megabytes = sum(path.stat().st_size for path in paths) / 1e6
+    say(f"wrote {counted(len(paths), 'case')} ({megabytes:.1f} MB) to {folder}")
 
 
 def _made(sources: Sequence[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
@@ -140,7 +133,8 @@ def _case_names(files: Sequence[Path], name: str | None) -> dict[str, Path]:
 def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
     path = folder / f"{golden.id}{SUFFIX}"
     goldens, companion = [golden], path.with_stem(golden.name + COMPANION)
-    if (inputs := golden.op.companion(golden)) is not None:
+    inputs = COMPANIONS[golden.op.name](golden) if golden.op.name in COMPANIONS else None
+    if inputs is not None:
         goldens.append(golden.op.golden(companion.stem, golden.about, inputs))
         notes.append(f"a wrong port could pass {golden.id} alone, so gen also wrote {companion}")
     before = sha256(path) if path.is_file() else None

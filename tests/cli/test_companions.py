@@ -10,7 +10,7 @@ from standard_goldens import goldens
 import kdtr
 from kdtr import FormatError
 from kdtr.fixtures.bundles import find_bundles
-from kdtr.fixtures.op import keywords
+from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec.masks import pack_mask
@@ -29,8 +29,14 @@ def gen(cli):
     return run
 
 
-def answer(golden, **changes):
-    return vars(golden.op.reference(**keywords(golden.inputs | changes)))
+def assert_only_sound_ports_pass(golden, *wrong_inputs, only=None):
+    """The reference on each of `wrong_inputs` stands for a wrong port."""
+    for changes in wrong_inputs:
+        answer = golden.op.golden("", "", golden.inputs | changes).outputs
+        answer = {only: answer[only]} if only else answer
+        assert golden.op.judge(golden, answer, False).grade is Grade.WRONG
+    for sound in (each for each in golden.op.mutants() if each.grade is Grade.EXACT):
+        assert golden.op.judge(golden, sound.run(golden), False).grade is Grade.EXACT, sound.name
 
 
 def gaussian(op, prefix, dtype=ml_dtypes.bfloat16, cache_type=None, mask=TREE, **options):
@@ -57,11 +63,8 @@ def test_attention_that_ignores_the_tree(gen, op, prefix, options):
     golden = gen(op, gaussian(op, prefix, **options))["x.companion"]
     assert golden.inputs["prefix_len"] == prefix
     assert Path(f"out/{golden.id}.kdtr").stat().st_size < 20_000
-    for mask in CAUSAL, np.ones_like(CAUSAL), np.zeros_like(CAUSAL):
-        output = answer(golden, visibility=pack_mask(mask[None]))["output"]
-        assert golden.op.judge(golden, {"output": output}, False).grade is Grade.WRONG
-    for sound in (each for each in golden.op.mutants() if each.grade is Grade.EXACT):
-        assert golden.op.judge(golden, sound.run(golden), False).grade is Grade.EXACT, sound.name
+    wrong = ({"visibility": pack_mask(mask[None])} for mask in (CAUSAL, TREE | True, TREE & False))
+    assert_only_sound_ports_pass(golden, *wrong, only="output")
 
 
 def test_a_companion_follows_its_case(gen, cli):
@@ -78,21 +81,35 @@ def test_a_biased_sampler(gen, case):
     cases = gen("tree_sample", some_requests(large.op.spec, large.inputs, np.arange(2)))
     golden = cases["x.companion"]
     assert golden.inputs.keys() == large.inputs.keys()
-    hot = answer(golden, temperature=2 * golden.inputs["temperature"])
-    assert golden.op.judge(golden, hot, False).grade is Grade.WRONG
-    for sound in (each for each in golden.op.mutants() if each.grade is Grade.EXACT):
-        assert golden.op.judge(golden, sound.run(golden), False).grade is Grade.EXACT, sound.name
-    assert large.op.companion(large) is None
+    assert_only_sound_ports_pass(golden, {"temperature": 2 * golden.inputs["temperature"]})
+    assert COMPANIONS["tree_sample"](large) is None
 
 
-@pytest.mark.parametrize("dtype", [bool, ml_dtypes.float8_e5m2, np.float32])
-def test_a_compaction_that_does_nothing(gen, dtype):
-    inputs = {"cache": np.array([[[0, 0, 1]]], dtype), "page_table": [[0]], "prefix_len": [0]}
-    golden = gen("kv_compact", inputs | {"accepted_path": [[0, 1, -1]], "commit_len": [2]})
-    golden = golden["x.companion"]
-    assert golden.inputs["cache"].dtype == dtype
-    assert golden.op.judge(golden, {"cache": golden.inputs["cache"]}, False).grade is Grade.WRONG
-    moving = inputs | {"accepted_path": [[0, 2, -1]], "commit_len": [2]}
-    assert list(gen("kv_compact", moving)) == ["x"]
-    with pytest.raises(FormatError, match="kdtr gen DIR --op kv_compact --from FILE"):
+def step(op, dtype):
+    nodes = np.reshape([0, 0, 1], (1, 1, 3, 1)).astype(dtype)
+    if op == "kv_compact":
+        return {"cache": nodes[..., 0], "page_table": [[0]], "prefix_len": [0]}
+    if op == "commit_conv":
+        return {"conv_state": nodes[:, :, :1], "state_slots": [0], "x": nodes}
+    keys = {"k": nodes[..., None], "v": nodes[..., None], "channel_g": -nodes[..., None]}
+    return keys | {"state": [[[[[0]]]]], "state_slots": [0], "g": -nodes, "beta": nodes}
+
+
+@pytest.mark.parametrize(("path", "length"), [([0, 2, -1], 0), ([0, 1, 2], 3)])
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [
+        *(("kv_compact", dtype) for dtype in (bool, ml_dtypes.float8_e5m2, np.float32)),
+        *((op, ml_dtypes.bfloat16) for op in ("commit_conv", "commit_delta_rule")),
+    ],
+)
+def test_a_commit_that_does_nothing_or_ignores_the_path(gen, op, dtype, path, length):
+    cases = gen(op, step(op, dtype) | {"accepted_path": [path], "commit_len": [length]})
+    own, companion = ({n: a.dtype for n, a in each.inputs.items()} for each in cases.values())
+    assert own == companion
+    wrong = {"commit_len": [0]}, {"accepted_path": [[0, 1, -1]]}
+    assert_only_sound_ports_pass(cases["x.companion"], *wrong)
+    skipping = {"accepted_path": [[0, 2, -1]], "commit_len": [2]}
+    assert list(gen(op, step(op, dtype) | skipping)) == ["x"]
+    with pytest.raises(FormatError, match=f"kdtr gen DIR --op {op} --from FILE"):
         find_bundles(Path("x.kdtr"))
