@@ -2,6 +2,9 @@
 
 import gc
 from collections import Counter
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 from families import FAMILIES, families_of_test
@@ -37,15 +40,24 @@ def pytest_make_collect_report():
     return report
 
 
+@cache
+def lacks(with_torch):
+    """What keeps a GPU test from running here, if anything."""
+    try:
+        load_cupy()
+    except GpuUnavailableError:
+        return "CuPy and an NVIDIA GPU"
+    if with_torch and not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        return "a CUDA build of torch"
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if on_a_gpu := [item for item in items if item.get_closest_marker("gpu")]:
-        try:
-            load_cupy()
-        except GpuUnavailableError:
-            items[:] = [item for item in items if not item.get_closest_marker("gpu")]
-            config.hook.pytest_deselected(items=on_a_gpu)
-            LEFT_OUT["tests that need CuPy and an NVIDIA GPU"] = len(on_a_gpu)
+    for item in [item for item in items if item.get_closest_marker("gpu")]:
+        if what := lacks("torch" in (*item.fixturenames, *vars(item.module))):
+            items.remove(item)
+            config.hook.pytest_deselected(items=[item])
+            LEFT_OUT[f"tests that need {what}"] += 1
     # Under xdist only the workers collect, and each finds the same.
     getattr(config, "workeroutput", {})["left_out"] = dict(LEFT_OUT)
     # Collection imports torch and transformers, whose objects need not be searched again.

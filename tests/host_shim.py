@@ -1,6 +1,12 @@
-"""The environment in which `import cupy` gives the host shim, under the address sanitizer."""
+"""The environment in which `import cupy` gives the host shim, under the address sanitizer.
+
+To run Python in it: `python tests/host_shim.py -m kdtr check --op tree_build`.
+"""
 
 import os
+import subprocess
+import sys
+from functools import cache
 from pathlib import Path
 
 from build_cache import ROOT, cached, run_tool, version
@@ -8,6 +14,7 @@ from build_cache import ROOT, cached, run_tool, version
 SHIM = ROOT / "tests" / "shim"
 
 
+@cache
 def shim_environment():
     def library(name):
         return run_tool("g++", f"-print-file-name={name}").strip()
@@ -24,3 +31,12 @@ def shim_environment():
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "KDTR_SHIM_BUILD": str(cached("kernels", key, Path.mkdir)),
     }
+
+
+def python(*arguments, **variables):
+    command, environment = [sys.executable, *arguments], shim_environment() | variables
+    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+if __name__ == "__main__":
+    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], shim_environment())

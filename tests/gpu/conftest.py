@@ -16,10 +16,7 @@ def cupy(request):
 
 @pytest.fixture
 def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    return torch
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture(params=["fastest", pytest.param("portable", marks=pytest.mark.hardware)])

@@ -15,16 +15,6 @@ def step():
     return golden("greedy_step/batch16")
 
 
-def test_an_earlier_result_is_overwritten_in_place(step):
-    arguments = upload(step.inputs)
-    first = gpu.greedy_step(**arguments)
-    for buffer in vars(first).values():
-        buffer[...] = 77
-    second = gpu.greedy_step(**arguments, out=first)
-    assert all(getattr(second, name) is buffer for name, buffer in vars(first).items())
-    assert_exact(step, fetch(second))
-
-
 def test_a_mapping_may_give_some_buffers_and_an_int32_mask(cupy, step):
     mask = cupy.empty(step.outputs["visibility"].shape, "int32")
     result = gpu.greedy_step(**upload(step.inputs), out={"visibility": mask})

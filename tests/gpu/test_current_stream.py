@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from device import assert_exact, fetch, golden
+from device import Foreign, assert_exact, fetch, golden
 
 from kdtr import gpu
 from kdtr.bench.workload import upload
@@ -14,14 +14,6 @@ from kdtr.gpu.runtime import device
 pytestmark = pytest.mark.gpu
 
 CASES = [f"{name}/default" for name in OPS]
-
-
-class Foreign:
-    """An array that offers nothing but DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = lambda: (2, 0)
 
 
 @pytest.fixture

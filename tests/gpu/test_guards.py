@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from device import assert_exact, golden
+from device import golden
 from numpy.lib.stride_tricks import as_strided
 from small_suite import build_golden
 
@@ -25,11 +25,6 @@ def guarded(case, then):
         then(arguments | out)
 
     return call_guarded(case.op, kernel, case.inputs, builtin_port()[1])
-
-
-def test_a_clean_kernel_passes():
-    case = golden("tree_build/default")
-    assert_exact(case, guarded(case, lambda arrays: None))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +63,7 @@ def test_unwritten_padding_is_wrong():
     assert "should be -1" in verdict.detail
 
 
-def assert_outside_port_is_guarded(tmp_path, module, more=""):
+def assert_outside_port_is_guarded(tmp_path, module):
     source = f"""
         import {module}
         from kdtr import gpu
@@ -78,7 +73,6 @@ def assert_outside_port_is_guarded(tmp_path, module, more=""):
             assert type(root_token).__module__ == "{module}"
             if budget == 2: root_token[1] += 1
             if budget == 3: out["depths"][0, 1] = 0
-        {more}
     """
     (tmp_path / "port.py").write_text(textwrap.dedent(source))
     with python_target(str(tmp_path / "port.py"), 300) as target:

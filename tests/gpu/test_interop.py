@@ -4,11 +4,10 @@ import gc
 
 import numpy as np
 import pytest
-from device import assert_exact, fetch, golden
+from device import Foreign, assert_exact, fetch, golden, tensors
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
-from kdtr.fixtures.op import keywords
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
@@ -30,33 +29,19 @@ def pruned(step):
     return large, small
 
 
-def tensors(torch, arrays):
-    return {
-        name: torch.from_numpy(value.copy()).cuda() if isinstance(value, np.ndarray) else value
-        for name, value in keywords(arrays).items()
-    }
-
-
 def test_torch_in_and_out(cupy, torch, step):
-    arguments = tensors(torch, step.inputs)
+    arguments = tensors(step.inputs)
     assert isinstance(gpu.greedy_step(**arguments).tokens, cupy.ndarray)
-    out = tensors(torch, {name: np.full_like(value, 77) for name, value in step.outputs.items()})
+    out = tensors({name: np.full_like(value, 77) for name, value in step.outputs.items()})
     assert gpu.greedy_step(**arguments, out=out).tokens is out["tokens"]
-    assert_exact(step, {name: value.cpu().numpy() for name, value in out.items()})
+    found = {name: value.cpu().numpy() for name, value in out.items()}
+    assert_exact(step, found | {"visibility": found["visibility"].view(np.uint32)})
 
 
 def test_a_cpu_tensor_is_refused(torch, step):
-    arguments = tensors(torch, step.inputs)
+    arguments = tensors(step.inputs)
     with pytest.raises(InputError, match="root_token is in host memory"):
         gpu.greedy_step(**arguments | {"root_token": arguments["root_token"].cpu()})
-
-
-class Foreign:
-    """An array that offers nothing but DLPack."""
-
-    def __init__(self, array, device=0):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = lambda: (2, device)
 
 
 def test_dlpack_in_and_out(cupy, step):
@@ -76,7 +61,7 @@ def test_arrays_on_two_devices_are_refused(step):
 
 @pytest.mark.parametrize("form", ["current", "torch", "cupy", "handle"])
 def test_the_kernels_queue_on_the_stream_without_waiting(cupy, torch, step, form):
-    arguments = tensors(torch, step.inputs)
+    arguments = tensors(step.inputs)
     gpu.greedy_step(**arguments)
     table = arguments["top_log_probs"].clone()
     arguments["top_log_probs"].zero_()
@@ -142,7 +127,7 @@ def test_a_cupy_graph_replays_new_contents(cupy, pruned):
 
 
 def test_a_torch_graph_may_allocate_and_keeps_what_it_allocated(cupy, torch, pruned):
-    arguments = tensors(torch, pruned[0].inputs)
+    arguments = tensors(pruned[0].inputs)
     cupy.get_default_memory_pool().free_all_blocks()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from device import tensor
 from layout_scenes import VARIANT_IDS, VARIANTS, call, changed, scene
 
 from kdtr import InputError, gpu, layouts
@@ -144,28 +145,22 @@ def test_a_cupy_graph_replays_new_trees_and_prefixes(cupy, name, options):
             assert_same(out, call(layouts, name, each, **options))
 
 
-def as_tensor(torch, array):
-    """By way of bytes, since torch takes no bfloat16 from numpy and has little for uint32."""
-    dtype = getattr(torch, array.dtype.name.replace("uint32", "int32"))
-    return torch.from_numpy(array.ravel().view(np.uint8)).view(dtype).view(array.shape).cuda()
-
-
 @pytest.mark.hardware
 @every_variant
 def test_a_torch_graph_replays_into_tensors(torch, name, options):
-    arguments = moved(lambda array: as_tensor(torch, array), rounds()[0])
+    arguments = moved(tensor, rounds()[0])
     shapes = call(layouts, name, rounds()[0], **options)
-    out = moved(lambda array: as_tensor(torch, poisoned(array)), shapes)
+    out = moved(lambda array: tensor(poisoned(array)), shapes)
     call(gpu.layouts, name, arguments, **options, out=out)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call(gpu.layouts, name, arguments, **options, out=out)
     for each in rounds()[1:]:
         for buffer, array in zip(arrays_of(arguments), arrays_of(each), strict=True):
-            buffer.copy_(as_tensor(torch, array))
+            buffer.copy_(tensor(array))
         graph.replay()
         for field, array in vars(call(layouts, name, each, **options)).items():
-            assert torch.equal(getattr(out, field), as_tensor(torch, array)), field
+            assert torch.equal(getattr(out, field), tensor(array)), field
 
 
 @pytest.mark.hardware
@@ -206,7 +201,7 @@ def test_flashinfer_attends_by_our_mask(cupy, torch):
     flashinfer = pytest.importorskip("flashinfer")
     slots, prefixes, page_size, size = 9, [5, 0, 14], 32, 128
     host = scene(slots, prefixes)
-    arguments = moved(lambda array: as_tensor(torch, array), host)
+    arguments = moved(tensor, host)
     ours = moved(torch.from_dlpack, call(gpu.layouts, "flashinfer_mask", arguments))
     pages = torch.arange(len(prefixes) + 1, dtype=torch.int32, device="cuda")
     paging = (pages * slots, pages, pages[:-1], arguments["prefix_len"] + slots)

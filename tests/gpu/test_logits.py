@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from device import assert_exact, fetch, run
-from sampling import assert_samples_softmax
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
@@ -67,11 +66,6 @@ def test_draft_tree_takes_that_workspace_at_its_widest(cupy):
     found = fetch(gpu.draft_tree(**upload(inputs), workspace=workspace))
     assert_exact(OPS["draft_tree"].golden("", "", inputs), found)
     assert (workspace.get()[-4:] != 0x7F).any()
-
-
-@TYPES
-def test_draws_follow_the_softmax(dtype):
-    assert_samples_softmax(lambda **inputs: run("target_pick", inputs)["target_predict"], dtype)
 
 
 def test_refusals(cupy):

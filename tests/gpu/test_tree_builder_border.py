@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from device import assert_exact, run
-from hypothesis import HealthCheck, given, settings
+from device import assert_exact, run, sweep
 from hypothesis import strategies as st
 
 from kdtr.fixtures.registry import OPS
@@ -74,18 +73,7 @@ def drafts(draw, change):
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("examples", [25, pytest.param(500, marks=pytest.mark.hardware)])
 def test_the_tree_is_the_references(change, examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(drafts(change))
-    def agrees(inputs):
-        assert_exact(OPS["tree_build"].golden("drawn", "", inputs), run("tree_build", inputs))
-
-    agrees()
+    sweep("tree_build", drafts(change), examples)
 
 
 @pytest.mark.parametrize("budget", [33, 100])
@@ -93,12 +81,5 @@ def test_only_the_first_chain_scores_minus_zero(budget):
     row = [-0.0, -0.0, *-np.arange(1, 11) / 2]
     inputs = tables.draft(Rng(0), [[row, row]], budget)
     outputs = run("tree_build", inputs)
-    assert np.signbit(outputs["scores"][0, 1:7]).tolist() == [
-        True,
-        True,
-        False,
-        False,
-        False,
-        False,
-    ]
+    assert np.signbit(outputs["scores"][0, 1:7]).tolist() == [True] * 2 + [False] * 4
     assert_exact(OPS["tree_build"].golden("", "", inputs), outputs)

@@ -33,6 +33,9 @@ def test_check_judges_the_kernels_by_default(kdtr):
 
 @pytest.mark.parametrize("kdtr", [GPU], indirect=True)
 def test_bench_reports_every_shape(kdtr):
-    timings = kdtr("bench", "--op", "tree_accept")["timings"]
+    report = kdtr("bench", "--op", "tree_accept")
+    timings = report["timings"]
+    assert report.keys() >= {"version", "device"}
+    assert {timing["op"] for timing in timings} == {"tree_accept"}
     assert [timing["shape"]["batch"] for timing in timings] == [1, 64]
     assert all(timing["microseconds"] > 0 for timing in timings)

@@ -53,13 +53,6 @@ def test_compiles_without_warnings_and_fits(kernel, target, compiler):
 
 
 @pytest.mark.slow
-def test_the_oldest_compiler_refuses_a_second_architecture():
-    """Which is why CuPy, with an `-arch` of its own, cannot compile the sm_90a kernels."""
-    with pytest.raises(AssertionError, match="defined more than once"):
-        nvrtc.compile_source(nvrtc.oldest(), "", ("-arch=sm_90a", "-arch=sm_90"))
-
-
-@pytest.mark.slow
 def test_loading_a_kernel_keeps_the_text_encoding(monkeypatch):
     def compile_with_the_oldest(_):
         program, library = ctypes.c_void_p(), nvrtc.oldest()

@@ -8,7 +8,25 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from bundle_spec import TYPES, build, patched, sealed, u32, u64
+from bundle_spec import (
+    DATA,
+    DEFECTS,
+    GOOD,
+    RANK,
+    SHAPE,
+    SIZE,
+    TYPE,
+    TYPES,
+    A,
+    B,
+    C,
+    D,
+    build,
+    patched,
+    sealed,
+    u32,
+    u64,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from standard_goldens import goldens
@@ -18,16 +36,6 @@ from kdtr.container import decode, encode
 from kdtr.fixtures.bundles import to_bundle
 from kdtr.fixtures.registry import OPS
 
-GOOD = build(
-    [
-        (b"a", 7, [2, 3], bytes(range(24))),
-        (b"b", 1, [2], b"\1\0"),
-        (b"c", 13, [0, 5], b""),
-        (b"d", 16, [2], "é".encode()),
-    ]
-)
-A, B, C, D, DATA = range(64, 64 + 5 * 128, 128)
-TYPE, RANK, SHAPE, OFFSET, SIZE = 56, 60, 64, 112, 120
 EDGES = [0, 1, 2, 3, 24, 64, 2**30, 2**31, 2**32, 2**60, 2**61, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
 
 
@@ -157,36 +165,10 @@ def test_utf8_at_every_boundary(codec):
     assert 0 < count_accepted(codec, bundles) < len(bundles)
 
 
-def test_both_codecs_name_the_same_defect(codec):
-    defects = {
-        "bad magic": b"PK\3\4",
-        "version 2": patched(GOOD, 8, u32(2)),
-        "reserved": patched(GOOD, 63, b"\1"),
-        "count 4097": build([(b"%04d" % index, 16, [0], b"") for index in range(4097)]),
-        "too small": patched(GOOD, 24, u32(4096)),
-        "not a multiple of 64": patched(GOOD[:-1], 16, u64(len(GOOD) - 1)),
-        "bytes after the end": GOOD + bytes(64),
-        "CRC": GOOD[:-1] + b"\1",
-        "64 bytes at the end": patched(GOOD + bytes(64), 16, u64(len(GOOD) + 64)),
-        "entry 0.*1 to 55": patched(GOOD, A, b"a" * 56),
-        "'a'.*ascending": patched(GOOD, B, b"a"),
-        "'a': unknown type 17": patched(GOOD, A + TYPE, u32(17)),
-        "'c': rank 7": patched(GOOD, C + RANK, u32(7)),
-        "'a': unused shape": patched(GOOD, A + SHAPE + 40, u64(1)),
-        "'a': size 28.*24 bytes": patched(GOOD, A + SIZE, u64(28)),
-        "'c': offset 0": patched(GOOD, C + OFFSET, u64(0)),
-        "'a'.*padding": patched(GOOD, DATA + 63, b"\1"),
-        "'b'.*neither 0 nor 1": patched(GOOD, DATA + 64, b"\2"),
-        "past the end": patched(build([(b"x", 2, [2**62], b"")]), A + SIZE, u64(2**62)),
-        "too large to index": build([(b"x", 2, [0, 2**63], b"")]),
-        "text has rank 0": build([(b"x", 16, [], b"a")]),
-        "UTF-8 at byte 1": build([(b"x", 16, [3], b"a\xc0\x80")]),
-    }
-    answers = codec("decode", defects.values())
-    for (defect, bundle), answer in zip(defects.items(), answers, strict=True):
-        assert re.match(f"!.*{defect}", answer.decode())
-        with pytest.raises(FormatError, match=defect):
-            decode(bundle)
+def test_it_names_each_defect_as_python_does(codec):
+    for bundle, defect in DEFECTS:
+        words = "too large to index" if defect.startswith("takes") else defect  # C has no 2^64
+        assert re.match(f"!.*{words}", codec("decode", [bundle])[0].decode())
 
 
 def test_building_a_bundle(codec):

@@ -8,12 +8,11 @@ import sys
 import numpy as np
 import pytest
 from build_cache import ROOT, installed_apart
-from device import assert_exact, fetch, golden
+from device import assert_exact, fetch, golden, tensors
 from doc_examples import run_example
 from model_extra import require_packages
 
 from kdtr import InputError
-from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.gpu.runtime.plan import Plan
@@ -34,15 +33,6 @@ def device(request):
     return request.param
 
 
-def tensors(inputs, device):
-    def tensor(array):
-        dtype = getattr(torch, array.dtype.name.replace("uint32", "int32"))
-        return torch.from_numpy(array.copy().view(np.uint8)).view(dtype).to(device)
-
-    values = keywords(inputs).items()
-    return {name: tensor(v) if isinstance(v, np.ndarray) else v for name, v in values}
-
-
 def assert_right(expected, result):
     outputs = fetch(result)
     if "visibility" in outputs:
@@ -53,10 +43,6 @@ def assert_right(expected, result):
 def as_layers(op, arguments):
     layered = {field.name for field in OPS[op].spec.inputs if field.layered}
     return {k: [x.clone() for x in v] if k in layered else v for k, v in arguments.items()}
-
-
-def test_every_op_is_there():
-    assert sorted(kdtr.torch.__all__) == sorted(OPS)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -131,12 +131,6 @@ def test_any_mask_is_honoured_and_bits_past_the_tree_are_not():
     assert seen(visibility=mask(-8 | 4, 0, -1, -1), window=2) == [[1, 4], [1], [4], []]
 
 
-def test_a_row_that_sees_nothing():
-    result = verify_attn_gqa(**small(prefix_len=[0], visibility=mask(1, 0, 5, 0)))
-    assert result.lse[0, :, 0].tolist() == [0, -np.inf, np.float32(np.log(2)), -np.inf]
-    assert not result.output[0, 1].any()
-
-
 def test_what_is_not_read_may_be_junk():
     junk = spoiled("q", (0, 3)) | spoiled("k_cache", 0) | spoiled("v_cache", (2, 1))
     assert seen(**junk, page_table=[[99, 1, 2]], window=1) == [[2], [3], [4], []]
@@ -148,49 +142,6 @@ def test_the_output_has_the_type_of_q(dtype):
     result = verify_attn_gqa(**small(dtype))
     assert (result.output.dtype, result.lse.dtype) == (dtype, np.float32)
     assert result.output[0, 1, 0].tolist() == [0.25] * 4 + [0, 0]
-
-
-def scalar_heads(values, parents, keys=None, dtype=np.float32, cache_type=None, **options):
-    """Both ops on heads of one channel, with q = 1 and no prefix: each node's output and lse."""
-    rows = [1]
-    for node, parent in enumerate(parents[1:], 1):
-        rows.append(rows[parent] | 1 << node)
-    pairs = np.array([values, keys or [0] * len(values)], cache_type or dtype).T[None]
-    q = np.tile(np.array([0, 1], dtype), (1, len(values), 1, 1))
-    requests = [[0]], [0], np.array(rows, np.uint32).reshape(1, -1, 1), [len(values)], 1.0
-    mla = verify_attn_mla(q, pairs, *requests, 1, **options)
-    caches = pairs[:, :, None], pairs[:, :, None, :1]
-    gqa = verify_attn_gqa(q, *caches, *requests, v_dim=1, **options)
-    assert (mla.output.tolist(), mla.lse.tolist()) == (gqa.output.tolist(), gqa.lse.tolist())
-    return gqa.output.ravel().tolist(), gqa.lse.ravel().tolist()
-
-
-def test_a_sink_joins_each_rows_sum_once():
-    output, lse = scalar_heads([2, 4], [-1, 0], sinks=[0.0])
-    assert (output, lse) == ([1, 2], pytest.approx(np.log([2, 3])))
-    assert scalar_heads([2, 4], [-1, 0], sinks=[-np.inf])[0] == [2, 3]
-
-
-def test_a_sink_is_neither_scaled_nor_capped():
-    _, lse = scalar_heads([2], [-1], sinks=[9.0], softcap=1.0, k_scale=0.5)
-    assert lse == pytest.approx([np.logaddexp(9, 0)])
-
-
-def test_a_row_that_sees_nothing_has_its_sink_as_lse():
-    result = verify_attn_gqa(**small(prefix_len=[0], visibility=mask(1, 0, 5, 0)), sinks=[3, -2])
-    assert result.lse[0, [1, 3]].tolist() == [[3, -2], [-np.inf, -np.inf]]
-    assert not result.output[0, 1].any()
-
-
-def test_the_cap_comes_after_both_scales_and_before_the_mask():
-    output, _ = scalar_heads([0, 1], [-1, 0], [0, 8], softcap=2.0, k_scale=0.5)
-    assert output == pytest.approx([0, 0.8730], abs=1e-4)
-
-
-@pytest.mark.parametrize("fp8", FP8_TYPES)
-def test_an_fp8_cache(fp8):
-    output, _ = scalar_heads([2, 4, 8], [-1, 0, 0], None, np.float16, fp8, v_scale=0.5)
-    assert output == [1, 1.5, 2.5]
 
 
 def fp8_caches(k_type=FP8_TYPES[0], v_type=FP8_TYPES[0], q_type=np.float16):

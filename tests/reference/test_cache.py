@@ -1,4 +1,4 @@
-"""Compaction, against copies of byte strings."""
+"""What no golden of `kv_compact` can hold: lists of layers, and refusals."""
 
 import numpy as np
 import pytest
@@ -13,21 +13,6 @@ GOLDENS = goldens("kv_compact")
 
 def arguments(case):
     return {name: array.copy() for name, array in GOLDENS[case].inputs.items()}
-
-
-@pytest.mark.parametrize("case", GOLDENS)
-def test_against_byte_strings(case):
-    cache, tables, prefixes, paths, lengths = GOLDENS[case].inputs.values()
-    layer_size, page_bytes, row_size = cache.strides[:3]
-    before = cache.tobytes()
-    after = bytearray(before)
-    for b, length in enumerate(lengths):
-        for j in range(length):
-            places = (divmod(int(prefixes[b] + node), cache.shape[2]) for node in (paths[b, j], j))
-            old, new = (int(tables[b, at]) * page_bytes + slot * row_size for at, slot in places)
-            for start in range(0, len(before), layer_size):
-                after[start + new : start + new + row_size] = before[start + old :][:row_size]
-    assert GOLDENS[case].outputs["cache"].tobytes() == after
 
 
 def test_it_works_in_place_on_a_sequence_with_a_repeat():

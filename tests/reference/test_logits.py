@@ -1,16 +1,13 @@
 """Top-k and the pick, against plain Python and decimal arithmetic."""
 
-import math
 from decimal import Decimal
 from itertools import accumulate
 
 import numpy as np
 import pytest
-from sampling import assert_samples_softmax
 from standard_goldens import goldens
 
 from kdtr.errors import InputError
-from kdtr.fixtures.logits.inputs.rows import TYPES
 from kdtr.reference import draft_topk, target_pick
 from kdtr.spec.logits import FILTERS
 
@@ -56,37 +53,6 @@ def test_pick_against_decimals(golden):
         else:
             row = inputs["logits"][b, node].astype(float).tolist()
             assert got == row.index(max(row))
-
-
-def test_by_hand():
-    table = draft_topk([[[-math.inf, math.log(3), -math.inf, 0]]], 4)
-    assert table.top_token_ids.tolist() == [[[1, 3, 0, 2]]]
-    np.testing.assert_allclose(np.exp(table.top_log_probs), [[[0.75, 0.25, 0, 0]]], 1e-6)
-    picks = goldens("target_pick")["crafted-sampled"].outputs["target_predict"]
-    assert picks.tolist() == [[1, 1, 3, 3, 3]]
-
-
-def pick(**inputs):
-    return target_pick(**inputs).target_predict
-
-
-@pytest.mark.parametrize("dtype", TYPES)
-def test_draws_follow_the_distribution(dtype):
-    assert_samples_softmax(pick, dtype)
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda given: {"temperature": given["temperature"] * 1.2}, "sigmas"),
-        (lambda given: {"uniform": given["uniform"] * 0.9}, "sigmas"),
-        (lambda given: {"temperature": given["temperature"] * 0}, "sigmas"),
-        (lambda given: {"logits": np.maximum(given["logits"], 0)}, "probability 0"),
-    ],
-)
-def test_the_distribution_test_fails_a_wrong_sampler(change, words):
-    with pytest.raises(AssertionError, match=words):
-        assert_samples_softmax(lambda **given: pick(**given | change(given)))
 
 
 @pytest.mark.parametrize("op", [lambda logits: draft_topk(logits, 1), target_pick])

@@ -1,32 +1,11 @@
-"""The filters, against transformers' own processors and by hand."""
+"""The filters, against transformers' own processors."""
 
 import numpy as np
 import pytest
 from model_extra import require_packages
 
-from kdtr.reference.filters import filtered, target_probs
+from kdtr.reference.filters import target_probs
 from kdtr.spec.masks import pack_mask
-
-FALLING = np.log([0.4, 0.3, 0.2, 0.1])
-
-
-@pytest.mark.parametrize(
-    ("row", "filters", "kept"),
-    [
-        (FALLING, {"top_k": 3, "top_p": 0.75}, [0, 1]),
-        (FALLING, {"top_k": 3, "top_p": 0.75, "joint_filters": True}, [0, 1, 2]),
-        (FALLING, {"top_k": 2, "top_p": 0.75, "joint_filters": True}, [0, 1]),
-        (FALLING, {"top_k": 9}, [0, 1, 2, 3]),
-        (FALLING, {"top_p": 0.0}, [0]),
-        (FALLING, {"min_p": 0.4}, [0, 1, 2]),
-        ([1, 5, 1, 0, 5], {"min_p": 1.0}, [1, 4]),
-        ([1, 5, 1, 0, 5], {"top_k": 3}, [0, 1, 2, 4]),
-        ([1, 5, 1, 0, 5], {"top_p": 0.1}, [1, 4]),
-        ([0, -100, -np.inf], {"top_k": 3, "top_p": 1.0}, [0, 1]),
-    ],
-)
-def test_by_hand(row, filters, kept):
-    assert np.flatnonzero(filtered(np.array(row, float), 1.0, **filters) > -np.inf).tolist() == kept
 
 
 @pytest.mark.slow

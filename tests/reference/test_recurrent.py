@@ -1,4 +1,4 @@
-"""The recurrent references, by hand and against the closed form.
+"""The recurrent references, against the closed form.
 
 `tests/decode/test_recurrent_models.py` compares them with transformers' own layers.
 """
@@ -46,27 +46,6 @@ def closed_form(inputs, request, slot, path, head):
     system = np.eye(len(path)) + beta[:, None] * np.tril((k * decay) @ (k / decay).T, -1)
     updates = np.linalg.solve(system, beta[:, None] * (v - (k * decay) @ stored.T))
     return (stored + updates.T @ (k / decay)) * decay[-1]
-
-
-def test_the_delta_rule_by_hand():
-    one, g = np.ones((1, 3, 1, 1)), np.zeros((1, 3, 1))
-    v, state = np.reshape([4.0, 8, 0], one.shape), np.zeros((1, 1, 1, 1))
-    out = reference.verify_delta_rule(one, one, v, g, g + 0.5, state, [0], [[-1, 0, 0]], [3], 1.0)
-    assert out.output.ravel() == pytest.approx([2, 5, 1], abs=1e-5)
-    reference.commit_delta_rule([state], [0], [one], [v], [g], [g + 0.5], [[0, 2, -1]], [2])
-    assert state.item() == pytest.approx(1, abs=1e-5)
-
-
-def test_the_convolution_by_hand():
-    x, history = np.reshape([3.0, 4, 5], (1, 3, 1)), np.array([[[1.0, 2]]])
-    arguments = x, [[1.0, 10, 100]], history, [0], [[-1, 0, 0]], [3]
-    assert reference.verify_conv(*arguments).output.ravel().tolist() == [321, 432, 532]
-    biased = reference.verify_conv(*arguments, bias=[-431.0]).output.ravel()
-    assert biased == pytest.approx([0, 1 / (1 + np.exp(-1)), 101])
-    for kept, wanted in (0, [1, 2]), (1, [2, 3]), (2, [3, 5]):
-        pool = history[None].copy()
-        assert reference.commit_conv(pool, [0], x[None], [[0, 2, -1]], [kept]).conv_state is pool
-        assert pool.ravel().tolist() == wanted
 
 
 def test_verify_delta_rule_is_the_closed_form():

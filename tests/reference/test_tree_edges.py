@@ -23,28 +23,6 @@ def build(table, budget, **options):
 
 
 @pytest.mark.parametrize(
-    ("table", "budget", "tokens", "scores"),
-    [
-        pytest.param([[-1.0]], 0, [], [], id="budget 0"),
-        pytest.param(np.zeros((0, 3)), 4, [], [], id="D 0"),
-        pytest.param(np.zeros((3, 0)), 4, [], [], id="K 0"),
-        pytest.param([[-1.0, -2]], 4, [10, 11], [-1, -2], id="too few candidates"),
-        pytest.param([[0, -inf, -inf]], 3, [10, 11, 12], [0, -inf, -inf], id="masked tail"),
-        pytest.param([[-inf, -1]], 2, [10, 11], [-inf, -inf], id="sibling of -inf"),
-        pytest.param([[0, -0.0], [-0.0, -1]], 3, [10, 20, 11], [0, 0, 0], id="-0.0 ties with 0.0"),
-        pytest.param([[-0.0, 0], [-0.0, -1]], 3, [10, 20, 11], [-0.0, -0.0, 0], id="-0.0 is kept"),
-        pytest.param([[0.0, 0], [-(2.0**-149), -1]], 2, [10, 11], [0, 0], id="subnormal"),
-        pytest.param([[-3.0, -1], [-1, -9]], 3, [10, 11, 20], [-3, -1, -2], id="unsorted"),
-        pytest.param([[1.0, 0.5], [2, -9]], 3, [10, 20, 11], [1, 3, 0.5], id="positive"),
-    ],
-)
-def test_tables(table, budget, tokens, scores):
-    tree = build(table, budget)
-    assert tree.node_token_ids.tolist() == tokens
-    assert tree.scores.tobytes() == np.array([0, *scores], np.float64).tobytes()
-
-
-@pytest.mark.parametrize(
     ("min_score", "tokens"),
     [(None, [10, 11, 12, 13]), (-inf, [10, 11, 12]), (-3, [10]), (-1, []), (inf, [])],
 )

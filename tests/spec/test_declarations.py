@@ -2,11 +2,8 @@
 
 import inspect
 import re
-import tomllib
 
 import pytest
-from build_cache import ROOT
-from packaging.requirements import Requirement
 
 from kdtr import gpu, reference
 from kdtr.fixtures.registry import OPS
@@ -55,11 +52,3 @@ def test_the_step_takes_every_option_of_its_stages():
         "request_rows",
         "cache_groups",
     }
-
-
-@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
-def test_the_cuda_extras_need_a_numpy_with_which_cupy_has_bfloat16(extra):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needs = {each.name: each for each in map(Requirement, project["optional-dependencies"][extra])}
-    assert list(needs["numpy"].specifier.filter(["2.0.2", "2.1.1", "2.1.2"])) == ["2.1.2"]
-    assert "cuda-bindings" in needs

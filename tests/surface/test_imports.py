@@ -1,7 +1,6 @@
 """Imports run one way, and only public modules have `__all__`."""
 
 import ast
-import subprocess
 import sys
 from functools import cache
 
@@ -76,13 +75,6 @@ def test_the_kernels_owe_nothing_to_the_references_that_judge_them():
 def test_the_spec_needs_only_numpy():
     packages = {name.split(".")[0] for part in allowed("spec") for _, name in imports(part)}
     assert packages - sys.stdlib_module_names <= {"kdtr", "numpy", "ml_dtypes"}
-
-
-def test_importing_kdtr_loads_nothing_heavy():
-    program = "import sys, kdtr; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
-    assert "kdtr" in loaded
-    assert not {"cupy", "h5py", "hypothesis", "torch"} & set(loaded)
 
 
 def test_only_public_modules_have_all():

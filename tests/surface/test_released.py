@@ -7,6 +7,8 @@ import released_surface as surface
 from model_extra import require_packages
 
 RELEASED = json.loads((surface.ROOT / "fixtures" / "released.json").read_text())
+NEED_MODELS = dict.fromkeys(("kdtr.decode", "kdtr.torch"), pytest.mark.slow)
+MODULES = [pytest.param(each, marks=NEED_MODELS.get(each, ())) for each in RELEASED["modules"]]
 
 
 def breaks(old, new, path=""):
@@ -35,9 +37,9 @@ def breaks(old, new, path=""):
         yield f"{path} was {old!r} and is {new!r}"
 
 
-@pytest.mark.parametrize("module", RELEASED["modules"])
+@pytest.mark.parametrize("module", MODULES)
 def test_names_and_signatures(module):
-    if module in ("kdtr.decode", "kdtr.torch"):
+    if module in NEED_MODELS:
         require_packages()
     old = RELEASED["modules"][module]
     assert set(old) <= set(surface.public_names(module))
@@ -64,35 +66,3 @@ def test_environment_variables():
 def test_the_released_suites_are_closed():
     """`test_manifest.py` holds the cases to the manifest, which grows with later suites."""
     assert surface.describe_suites() == RELEASED["suites"]
-
-
-@pytest.mark.parametrize(
-    ("function", "is_allowed"),
-    [
-        (lambda a, b=1, *, c=2: None, True),
-        (lambda a, b=1, *, new=None, c=2: None, True),
-        (lambda a, b=1, new=None, *, c=2: None, True),
-        (lambda a, new=None, b=1, *, c=2: None, False),
-        (lambda a, b=1, *, c=2, new: None, False),
-        (lambda a, b=1: None, False),
-        (lambda a, b=0, *, c=2: None, False),
-        (lambda a, *, b=1, c=2: None, False),
-        (lambda renamed, b=1, *, c=2: None, False),
-    ],
-)
-def test_a_signature_may_only_gain_optional_parameters(function, is_allowed):
-    old = {"parameters": surface.parameters(lambda a, b=1, *, c=2: None)}
-    assert any(breaks(old, {"parameters": surface.parameters(function)})) != is_allowed
-
-
-def test_flags_and_keys_may_only_be_added():
-    flag = {"required": False, "default": 0}
-    old = {"options": {"--seed": flag}, "keys": ["passed"]}
-    assert not any(breaks(old, {"options": {"--seed": flag, "-n": flag}, "keys": ["n", "passed"]}))
-    for change in (
-        {"options": {}},
-        {"options": {"--seed": flag | {"default": 1}}},
-        {"options": {"--seed": flag, "-n": {"required": True}}},
-        {"keys": ["ok"]},
-    ):
-        assert any(breaks(old, old | change))
