@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 FILES = sorted(
     path.name
     for path in (ROOT / "tests" / "gpu").glob("test_*.py")
-    if "pytestmark = pytest.mark.gpu" in path.read_text() and path.name != "test_goldens.py"
+    if "pytest.mark.hardware]" not in path.read_text() and path.name != "test_goldens.py"
 )
 # Hopper's emulation is slow, so only the cases that cross tiles, splits and requests.
 HOPPER_CASES = "default or ragged or splits or padded or window-129 or size-64-group-3"
