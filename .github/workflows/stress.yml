@@ -12,12 +12,13 @@ on:
 permissions:
   contents: read
 
+env:
+  SEED: ${{ inputs.seed || github.run_id }}
+
 jobs:
   stress:
     runs-on: ubuntu-24.04
     timeout-minutes: 240
-    env:
-      SEED: ${{ inputs.seed || github.run_id }}
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

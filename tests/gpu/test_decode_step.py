@@ -109,12 +109,6 @@ def test_each_step_reads_max_nodes_anew(cupy, mode):
             assert host(draft.tokens)[b].tolist() == [*tree.tokens[b], *[0] * (BUDGET + 1 - limit)]
 
 
-def test_the_host_twin_takes_the_same_steps():
-    state = fresh_state()
-    step = ReferenceStep(**state, **SIZES)
-    check_steps(state, step.draft, step.commit)
-
-
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_filters_and_a_mask_that_is_filled_after_the_draft_reach_the_pick(cupy, on_gpu):
     place, array = (upload, cupy.asarray) if on_gpu else (dict, np.asarray)

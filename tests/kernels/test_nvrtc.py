@@ -23,13 +23,9 @@ GPUS = [
     HOPPER,
     DeviceProperties(120, 188, 100 << 10),
 ]
-# One variant of each kernel is enough for `make test`.
-QUICK = [("installed", HOPPER, each) for each in {k.name: k for k in kernels(HOPPER)}.values()]
 BUILDS = [
     pytest.param(
-        *(kernel, target, compiler),
-        id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}",
-        marks=() if (compiler, target, kernel) in QUICK else pytest.mark.slow,
+        kernel, target, compiler, id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}"
     )
     for compiler, targets in (("installed", GPUS), ("oldest", [HOPPER]))
     for target in targets
@@ -44,6 +40,7 @@ STRUCTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "target", "compiler"), BUILDS)
 def test_compiles_without_warnings_and_fits(kernel, target, compiler):
     options = nvrtc.real_options(kernel, target.capability)

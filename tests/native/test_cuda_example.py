@@ -109,8 +109,6 @@ def test_a_wrong_or_skipped_case_fails(tools, built, substitute, tmp_path):
 def test_every_case_passes_on_a_gpu(tools, tmp_path):
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     capabilities = re.findall(r"^(\d+)\.(\d)$", tools.run(*query, check=False).stdout, re.MULTILINE)
-    if not capabilities:
-        pytest.skip("needs an NVIDIA GPU")
     architectures = ";".join(sorted({major + minor for major, minor in capabilities}))
     folder = build(tools, tmp_path, f"-DCMAKE_CUDA_ARCHITECTURES={architectures}")
     passed, output = ctest(tools, folder)

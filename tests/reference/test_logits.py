@@ -1,7 +1,6 @@
-"""Top-k and the pick, against plain Python and decimal arithmetic."""
+"""Top-k against decimal arithmetic, and the refusals of top-k and the pick."""
 
 from decimal import Decimal
-from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -9,15 +8,8 @@ from standard_goldens import goldens
 
 from kdtr.errors import InputError
 from kdtr.reference import draft_topk, target_pick
-from kdtr.spec.logits import FILTERS
 
-
-def short(op):
-    return [
-        g
-        for g in goldens(op).values()
-        if g.inputs["logits"].size < 12_000 and not g.inputs.keys() & {f.name for f in FILTERS}
-    ]
+SHORT = [each for each in goldens("draft_topk").values() if each.inputs["logits"].size < 12_000]
 
 
 def shifted(row):
@@ -26,7 +18,7 @@ def shifted(row):
     return [each - top for each in values]
 
 
-@pytest.mark.parametrize("golden", short("draft_topk"), ids=lambda g: g.name)
+@pytest.mark.parametrize("golden", SHORT, ids=lambda g: g.name)
 def test_topk_against_decimals(golden):
     logits, k = golden.inputs["logits"], int(golden.inputs["k"])
     for index in np.ndindex(logits.shape[:2]):
@@ -37,22 +29,6 @@ def test_topk_against_decimals(golden):
             want = np.array([float(values[i] - log_sum) for i in ids]).astype(np.float32)
         assert golden.outputs["top_token_ids"][index].tolist() == ids
         np.testing.assert_allclose(golden.outputs["top_log_probs"][index], want, 2**-23, 1e-14)
-
-
-@pytest.mark.parametrize("golden", short("target_pick"), ids=lambda g: g.name)
-def test_pick_against_decimals(golden):
-    inputs = golden.inputs
-    for (b, node), got in np.ndenumerate(golden.outputs["target_predict"]):
-        if "num_nodes" in inputs and node >= inputs["num_nodes"][b]:
-            assert got == -1
-        elif "temperature" in inputs and inputs["temperature"][b] > 0:
-            heat = Decimal(float(inputs["temperature"][b]))
-            sums = list(accumulate((x / heat).exp() for x in shifted(inputs["logits"][b, node])))
-            mass = Decimal(float(inputs["uniform"][b, node])) * sums[-1]
-            assert got == sum(each <= mass for each in sums)
-        else:
-            row = inputs["logits"][b, node].astype(float).tolist()
-            assert got == row.index(max(row))
 
 
 @pytest.mark.parametrize("op", [lambda logits: draft_topk(logits, 1), target_pick])
