@@ -18,16 +18,15 @@ from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
 from kdtr.cli.screen import say
 from kdtr.cli.text import counted
-from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.bundles import from_bundle
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.verdict import Grade, Verdict
 from kdtr.show.differences import compare, conformed
-from kdtr.show.errors import errors_of
+from kdtr.show.errors import Errors, errors_of
 from kdtr.show.terminal import Look, draw_comparison, draw_tree
 from kdtr.show.text import describe_entries, listed
-from kdtr.show.tree import answers_with_tree, has_tree, tree_of
+from kdtr.show.tree import Forest, answers_with_tree, has_tree, tree_of
 
 _FILE = click.Path(path_type=Path)  # or a folder of .npy files
 _PICTURES = (".png", ".svg")
@@ -72,17 +71,18 @@ def show(
     if plot and plot.suffix.lower() not in _PICTURES:
         raise InputError(f"{plot}: a plot's name must end in {' or '.join(_PICTURES)}")
     bundle = formats.read(file)
+    entries = describe_entries(bundle) or ["no entries"]
     try:
         golden = from_bundle(file.stem, bundle)
-        if not actual:
-            _check_drawable(golden)
+        if not (actual or has_tree(golden)):
+            raise InputError(f"{golden.op.name} has none")
+        if not golden.batch_size:
+            raise InputError("the batch is empty")
     except (FormatError, InputError) as error:
         if actual or plot or request is not None:
             lack = "nothing to compare with" if actual else "no tree to draw"
             raise InputError(f"{file} has {lack}: {error}") from None
-        _list(bundle)
-        if "meta/op" in bundle:
-            say(f"no tree to draw: {error}")
+        _say_all(entries + [f"no tree to draw: {error}"] * ("meta/op" in bundle))
         return
     if request is not None and request >= golden.batch_size:
         raise InputError(f"--request {request}: {file} has {counted(golden.batch_size, 'request')}")
@@ -91,19 +91,12 @@ def show(
     if actual:
         notes, lines = _compared(golden, actual, request, look, plot)
     else:
-        tree = tree_of(golden, golden.outputs, request or 0)
-        notes, lines = [_title(golden, request or 0)], list(draw_tree(tree, look))
-        if plot:
-            _plotting().plot_tree(plot, notes[0], tree)
-    _list(bundle)
-    _say_all(["", *notes, ""])
+        notes = [_title(golden, request or 0)]
+        lines = _drawn(notes[0], tree_of(golden, golden.outputs, request or 0), [], 0, look, plot)
+    _say_all([*entries, "", *notes, ""])
     print(*lines, sep="\n")
     if plot:
         say(f"wrote {plot}")
-
-
-def _list(bundle: Bundle) -> None:
-    _say_all(describe_entries(bundle) or ["no entries"])
 
 
 def _say_all(lines: Iterable[str]) -> None:
@@ -116,11 +109,19 @@ def _title(golden: Golden, request: int | None) -> str:
     return printable(golden.id) + which * (request is not None)
 
 
-def _check_drawable(golden: Golden) -> None:
-    if not has_tree(golden):
-        raise InputError(f"{golden.op.name} has none")
-    if not golden.batch_size:
-        raise InputError("the batch is empty")
+def _drawn(
+    title: str,
+    tree: Forest | None,
+    errors: list[Errors],
+    request: int,
+    look: Look,
+    plot: Path | None,
+) -> list[str]:
+    """The lines of a tree, in which the nodes with errors are marked. Writes any plot."""
+    if plot:
+        _plotting().plot_request(plot, title, errors, request, tree)
+    marked = {node for found in errors for node in found.nodes(request)}
+    return [] if tree is None else [*draw_tree(tree, look, marked), *[""] * bool(errors)]
 
 
 def _compared(
@@ -129,21 +130,18 @@ def _compared(
     """A title with notes on the whole batch, and the lines that compare one request."""
     try:
         reply = read_outputs(golden, file)
-        outputs, notes = conformed(golden, reply)
+        verdict = _verdict(golden, reply)
+        outputs, notes = conformed(golden, reply, verdict.grade is Grade.ERROR)
     except (InputError, TargetError) as error:
         raise InputError(f"{file}: {error}") from None
-    if not golden.batch_size:
-        raise InputError(f"{golden.id} has nothing to compare: the batch is empty")
-    spec, as_trees, verdict = golden.op.spec, answers_with_tree(golden), _verdict(golden, reply)
+    spec, as_trees = golden.op.spec, answers_with_tree(golden)
     graded = f"graded {verdict.grade}" + f": {verdict.detail}" * bool(verdict.detail)
     named = [b for b in map(int, _REQUEST.findall(verdict.detail)) if b < golden.batch_size]
     if golden.op.chance and as_trees:
         request = next(iter(named), 0) if request is None else request
         title, walked = _title(golden, request), tree_of(golden, outputs, request)
-        if plot:
-            _plotting().plot_tree(plot, title, walked)
         alone = "the answer is random, so the port's is drawn alone"
-        return [title, *notes, graded, alone], list(draw_tree(walked, look))
+        return [title, *notes, graded, alone], _drawn(title, walked, [], request, look, plot)
     errors = [
         errors_of(golden, outputs, field)
         for field in spec.outputs
@@ -165,19 +163,13 @@ def _compared(
     title = _title(golden, request if has_requests else None)
     if as_trees:
         comparison = compare(golden, outputs, request)
-        lines, is_equal = (
-            [*draw_comparison(comparison, look), *lines],
-            is_equal and not comparison.differs,
-        )
+        lines = [*draw_comparison(comparison, look), *lines]
+        is_equal &= not comparison.differs
         if plot:
             _plotting().plot_comparison(plot, title, comparison)
     else:
         tree = tree_of(golden, golden.outputs, request) if has_tree(golden) else None
-        if tree:
-            marked = {node for found in errors for node in found.nodes(request)}
-            lines = [*draw_tree(tree, look, marked), "", *lines]
-        if plot:
-            _plotting().plot_errors(plot, title, errors, request, tree)
+        lines = [*_drawn(title, tree, errors, request, look, plot), *lines]
     if is_equal and verdict.grade is Grade.WRONG and not differing:
         lines.append("no single value is out of tolerance: the grade above says what is wrong")
     elif is_equal:

@@ -6,18 +6,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kdtr.errors import InputError
-from kdtr.fixtures.coerce import cast, describe_output_misfit
-from kdtr.fixtures.compare import differing_bits, excess, only_in, real_slots
+from kdtr.fixtures.coerce import cast
+from kdtr.fixtures.compare import Array, differing_bits, excess
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import listed, number
 from kdtr.show.tree import LINKS, NO_PARENT, Forest, tree_of
-from kdtr.spec import Field, Role
+from kdtr.spec import Role
 from kdtr.spec.masks import pack_mask, unpack_mask
-
-Array = NDArray[Any]
 
 LISTS = {"accepted_path": "accept_len", "proposed": "commit_len"}
 """Outputs whose second axis counts steps, not nodes, and the outputs that give their lengths."""
@@ -59,53 +56,29 @@ class Comparison:
         yield from (f"node {node}: {'; '.join(words)}" for node, words in self.by_node.items())
 
 
-def conformed(golden: Golden, outputs: Arrays) -> tuple[Arrays, list[str]]:
-    """The outputs that have the op's shapes, in its types, and notes on the rest."""
-    if not outputs:
-        names = ", ".join(golden.outputs)
-        raise InputError(f"it holds no output of {golden.op.name}, which are {names}")
+def conformed(golden: Golden, outputs: Arrays, is_error: bool) -> tuple[Arrays, list[str]]:
+    """The outputs that have the op's shapes, in its types, and notes on the rest.
+
+    Unless the answer was graded `error`, values that don't fit lie in padding, and get no note.
+    """
     usable, notes = {}, []
-    for field in golden.op.outputs:
-        array, shape = outputs.get(field.name), golden.outputs[field.name].shape
-        if array is None:
-            continue
-        if array.shape != shape:
-            notes.append(f"{field.name} has shape {list(array.shape)}, but should be {list(shape)}")
+    for field in (each for each in golden.op.outputs if each.name in outputs):
+        name, array, want = field.name, outputs[field.name], golden.outputs[field.name]
+        if array.shape != want.shape:
+            notes.append(f"{name} has shape {list(array.shape)}, but should be {list(want.shape)}")
             continue
         # A tolerance applies to the value as it came, which need not fit the op's type.
-        dtype = np.float64 if field.role is Role.APPROXIMATE else golden.outputs[field.name].dtype
-        field = replace(field, dtype=dtype)
-        usable[field.name], misfits = cast(field, array)
-        if not misfits.any():
-            continue
-        # A conversion that wraps or truncates could land on the expected value.
-        kind = np.dtype(field.dtype).kind
-        stand_in = np.iinfo(usable[field.name].dtype).max if kind in "iu" else np.nan
-        lengths = (golden.inputs | golden.outputs).get(field.length)
-        counted = misfits
-        if lengths is not None:  # padding may hold anything, or be left out
-            uncut = outputs.get("accept_len", lengths) if field.name in LISTS else lengths
-            own = outputs.get(field.length, uncut)
-            own = own if own.shape == lengths.shape else lengths
-            counted = _within(golden, field, own, misfits)
-            misfits = counted | _within(golden, field, lengths, misfits)
-        usable[field.name] = np.where(misfits, stand_in, usable[field.name]).astype(field.dtype)
-        if counted.any():
-            said = describe_output_misfit(field, array, counted)
-            notes.append(f"{said}; it is shown as {stand_in}")
+        dtype: Any = np.dtype(np.float64) if field.role is Role.APPROXIMATE else want.dtype
+        usable[name], misfits = cast(replace(field, dtype=dtype), array)
+        if misfits.any():  # a conversion that wraps or truncates could land on the expected value
+            shown = np.iinfo(dtype).max if dtype.kind in "iu" else np.nan
+            usable[name] = np.where(misfits, shown, usable[name]).astype(dtype)
+            if is_error:
+                notes.append(f"{name}: a missing or out-of-range value is shown as {shown}")
+    absent = ", ".join(name for name in golden.outputs if name not in usable)
     if not usable:
-        raise InputError("; ".join(notes))
-    if absent := [name for name in golden.outputs if name not in usable]:
-        notes.append(f"not compared: {', '.join(absent)}")
-    return usable, notes
-
-
-def _within(golden: Golden, field: Field, lengths: Array, marks: Array) -> Array:
-    """`marks`, cleared from each request's length on."""
-    marks = marks.copy()
-    view = golden.op.spec.by_request(field, marks)
-    view[...] = only_in(real_slots(golden, field, {field.length: lengths}), view)
-    return marks
+        raise InputError("; ".join(notes) or f"it holds no output of {golden.op.name}: {absent}")
+    return usable, notes + [f"not compared: {absent}"] * bool(absent)
 
 
 def compare(golden: Golden, outputs: Arrays, request: int) -> Comparison:
@@ -193,14 +166,11 @@ def _subtrees(tree: Forest, nodes: list[int], label: str) -> Iterator[str]:
         if node in sizes and tree.parents[node] in sizes:
             sizes[tree.parents[node]] += sizes[node]
     for top in (node for node in nodes if tree.parents[node] not in sizes):
-        path = [top]
-        while tree.parents[path[-1]] != NO_PARENT:
-            path.append(tree.parents[path[-1]])
         parts = [f"{label} {top}"]
         if top in tree.defects:
             parts.append(tree.defects[top])
         elif "tokens" in tree.arrays:
-            parts.append(f"path {listed(tree.arrays['tokens'][path[::-1]])}")
+            parts.append(f"path {listed(tree.arrays['tokens'][[*tree.ancestors(top)][::-1]])}")
         if "scores" in tree.arrays:
             parts.append(f"score {tree.arrays['scores'][top]:.7g}")
         yield ", ".join(parts) + f", and {sizes[top] - 1:,} below it" * (sizes[top] > 1)
@@ -214,17 +184,15 @@ def counted_part(tree: Forest, name: str) -> Array:
     return tree.arrays[name][: None if length is None else max(int(length), 0)]
 
 
-def _overall(name: str, got: Array, want: Array, other_nodes: bool) -> Iterator[str]:
+def _overall(name: str, got: Array, want: Array, other_nodes: bool) -> list[str]:
     if np.array_equal(got, want):
-        yield from [f"{name} has the expected indices, but they hold other paths"] * other_nodes
-        return
+        return [f"{name} has the expected indices, but they hold other paths"] * other_nodes
     if got.ndim == 0:
-        yield f"{name} is {got}, expected {want}"
-        return
+        return [f"{name} is {got}, expected {want}"]
     # A long list is elided, so it is shown from the first difference.
     shared = min(len(got), len(want))
     start = int(np.append(got[:shared] != want[:shared], True).argmax())
-    yield f"{name}[{start}:] is {listed(got[start:])}, expected {listed(want[start:])}"
+    return [f"{name}[{start}:] is {listed(got[start:])}, expected {listed(want[start:])}"]
 
 
 def _node_words(name: str, got: Array, want: Array, marks: Array) -> str:

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kdtr.fixtures.compare import differing_bytes, differing_numbers, excess, real_slots
+from kdtr.fixtures.compare import Array, differing_bytes, differing_numbers, excess, real_slots
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import number, ranges
 from kdtr.spec import Field, OpSpec, Role
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

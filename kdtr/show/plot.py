@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -44,19 +44,27 @@ _MOST_CELLS = 200  # on a side; a larger mask is pooled, so that no cell falls b
 _MOST_RULED = 40
 
 
-def plot_tree(path: Path, title: str, tree: Forest) -> None:
-    width, height = _inches([tree])
-    side = min(height, 2 * _MASK_INCHES)
-    with _figure(path, title, width + side, height) as figure:
-        left, right = figure.subplots(1, 2, width_ratios=[width, side])
-        _draw_tree(left, "tree", tree, (), [tree])
-        _draw_mask(right, "mask", tree, _cells(tree, len(tree)))
-        _legend(figure, {"accepted": _ACCEPTED} if tree.path else {})
+class _Room(NamedTuple):
+    """What trees that are drawn to one scale need."""
+
+    levels: int
+    leaves: int
+    has_labels: bool
+    inches: tuple[float, float]
+
+
+def _room(*trees: Forest) -> _Room:
+    levels = max(max(tree.depths.values(), default=0) for tree in trees) + 1
+    leaves = max(_FEWEST_ROWS, *(sum(not t.children[node] for node in t.depths) for t in trees))
+    if levels > _MOST_LEVELS or leaves > _MOST_LEAVES:
+        return _Room(levels, leaves, False, (2 * _MASK_INCHES, 2 * _MASK_INCHES))
+    width = max(levels * _LEVEL_INCHES + 0.3, _MASK_INCHES + 0.8)
+    return _Room(levels, leaves, True, (width, max(leaves * _LEAF_INCHES + 0.8, _MASK_INCHES)))
 
 
 def plot_comparison(path: Path, title: str, comparison: Comparison) -> None:
-    trees = expected, actual = [comparison.expected, comparison.actual]
-    size = max(map(len, trees))
+    expected, actual = comparison.expected, comparison.actual
+    size, room = max(len(expected), len(actual)), _room(expected, actual)
     nodes, twins = np.array(list(comparison.pairs.items()), int).reshape(-1, 2).T
     wanted, given = renumbered_mask(expected, nodes, twins, size), actual.mask(size)
     expected_cells, cells = _cells(expected, size), _cells(actual, size)
@@ -64,41 +72,46 @@ def plot_comparison(path: Path, title: str, comparison: Comparison) -> None:
     cells[given & ~wanted] = _CELLS.index(_DIFFERS)
     missing = comparison.missing
     expected_cells[missing] = expected.mask(size)[missing] * _CELLS.index(_LACKING)
-    width, height = _inches(trees)
+    width, height = room.inches
     side = min(height, 1.5 * _MASK_INCHES)
     with _figure(path, title, 2 * width, height + side) as figure:
         above, below = figure.subplots(2, 2, height_ratios=[height, side])
-        _draw_tree(above[0], "expected", expected, comparison.marked[0], trees, missing)
-        _draw_tree(above[1], "actual", actual, comparison.marked[1], trees)
+        _draw_tree(above[0], "expected", expected, comparison.marked[0], room, missing)
+        _draw_tree(above[1], "actual", actual, comparison.marked[1], room)
         _draw_mask(below[0], "expected mask", expected, expected_cells)
         _draw_mask(below[1], "actual mask", actual, cells)
         keys = {"accepted": _ACCEPTED} if expected.path else {}
         _legend(figure, keys | {"differs, or extra": _DIFFERS, "missing": _LACKING})
 
 
-def plot_errors(
+def plot_request(
     path: Path, title: str, outputs: Sequence[Errors], request: int, tree: Forest | None
 ) -> None:
-    """A row of maps for each output, one for each two neighbouring axes, and then the tree."""
+    """A row of maps for each output, one for each two neighbouring axes, and then any tree."""
     rows = [[list(pair) for pair in pairwise(each.axes)] or [each.axes] for each in outputs]
-    width, heights = _MASK_INCHES * max(2.5, *map(len, rows)), [0.85 * _MASK_INCHES] * len(rows)
-    if tree:
-        tree_width, tree_height = _inches([tree])
-        width, heights = max(width, tree_width + _MASK_INCHES), [*heights, tree_height]
+    width = _MASK_INCHES * max((max(2.5, len(row)) for row in rows), default=0)
+    heights = [0.85 * _MASK_INCHES] * len(rows)
+    if tree is not None:
+        tree_width, tree_height = (room := _room(tree)).inches
+        side = min(tree_height, 2 * _MASK_INCHES)
+        width, heights = max(width, tree_width + side), [*heights, tree_height]
     with _figure(path, title, width, sum(heights)) as figure:
         grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
         for index, (errors, row) in enumerate(zip(outputs, rows, strict=True)):
             cells = grid[index].subgridspec(1, max(map(len, rows)))
             for column, pair in enumerate(row):
                 _draw_errors(figure.add_subplot(cells[column]), errors, pair, request)
-        if tree:
-            cells = grid[-1].subgridspec(1, 2, width_ratios=[tree_width, _MASK_INCHES])
+        if tree is not None:
+            cells = grid[-1].subgridspec(1, 2, width_ratios=[tree_width, side])
             marked = {node for each in outputs for node in each.nodes(request)}
-            _draw_tree(figure.add_subplot(cells[0]), "tree", tree, marked, [tree])
+            _draw_tree(figure.add_subplot(cells[0]), "tree", tree, marked, room)
             _draw_mask(figure.add_subplot(cells[1]), "mask", tree, _cells(tree, len(tree)))
-        keys = {label: colour for label, (_, colour) in _RATIOS.items()}
-        has_bounds = any(each.bounds is not None for each in outputs)
-        _legend(figure, keys if has_bounds else {"equal, or padding": "white", "differs": _DIFFERS})
+        if any(each.bounds is not None for each in outputs):
+            _legend(figure, {label: colour for label, (_, colour) in _RATIOS.items()})
+        elif outputs:
+            _legend(figure, {"equal, or padding": "white", "differs": _DIFFERS})
+        elif tree and tree.path:
+            _legend(figure, {"accepted": _ACCEPTED})
 
 
 def _draw_errors(axes: Axes, errors: Errors, pair: list[str], request: int) -> None:
@@ -132,37 +145,8 @@ def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Fig
 
 
 def _legend(figure: Figure, colours: dict[str, str]) -> None:
-    if keys := [Patch(fc=colour, ec=_PLAIN, label=label) for label, colour in colours.items()]:
-        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-
-
-def _extent(trees: list[Forest]) -> tuple[int, int]:
-    """The levels and the leaves that there must be room for."""
-    levels = max(max(tree.depths.values(), default=0) for tree in trees) + 1
-    leaves = max(sum(not tree.children[node] for node in tree.depths) for tree in trees)
-    return levels, max(leaves, _FEWEST_ROWS)
-
-
-def _has_labels(trees: list[Forest]) -> bool:
-    levels, leaves = _extent(trees)
-    return levels <= _MOST_LEVELS and leaves <= _MOST_LEAVES
-
-
-def _inches(trees: list[Forest]) -> tuple[float, float]:
-    if not _has_labels(trees):
-        return 2 * _MASK_INCHES, 2 * _MASK_INCHES
-    levels, leaves = _extent(trees)
-    width, height = levels * _LEVEL_INCHES + 0.3, leaves * _LEAF_INCHES + 0.8
-    return max(width, _MASK_INCHES + 0.8), max(height, _MASK_INCHES)
-
-
-def _places(tree: Forest) -> dict[int, tuple[int, int]]:
-    """Each node's (depth, row). A first child shares its parent's row, so chains are straight."""
-    places, row = {}, 0
-    for node, depth in tree.depths.items():
-        places[node] = depth, row
-        row += not tree.children[node]
-    return places
+    keys = [Patch(fc=colour, ec=_PLAIN, label=label) for label, colour in colours.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
 
 
 def _draw_tree(
@@ -170,11 +154,15 @@ def _draw_tree(
     title: str,
     tree: Forest,
     differing: Collection[int],
-    scale: list[Forest],
+    room: _Room,
     missing: Collection[int] = (),
 ) -> None:
-    places, accepted = _places(tree), set(tree.path)
-    for colour, width in (_PLAIN, 1 if _has_labels(scale) else 0.5), (_ACCEPTED, 2.4):
+    levels, leaves, has_labels, _ = room
+    places, row, accepted = {}, 0, set(tree.path)
+    for node, depth in tree.depths.items():
+        places[node] = depth, row  # a first child shares its parent's row, so chains are straight
+        row += not tree.children[node]
+    for colour, width in (_PLAIN, 1 if has_labels else 0.5), (_ACCEPTED, 2.4):
         elbows = [
             [places[parent], (x - 0.5, places[parent][1]), (x - 0.5, y), (x, y)]
             for node, (x, y) in places.items()
@@ -186,7 +174,7 @@ def _draw_tree(
         node: _DIFFERS if node in differing else _ACCEPTED if node in accepted else _PLAIN
         for node in places
     } | dict.fromkeys(missing, _LACKING)
-    if _has_labels(scale):
+    if has_labels:
         for node, place in places.items():
             box = {"boxstyle": "round,pad=0.3", "fc": _FILLS[colours[node]], "ec": colours[node]}
             label = _label(tree, node)
@@ -196,11 +184,10 @@ def _draw_tree(
             dots = np.reshape([places[node] for node in places if colours[node] == colour], (-1, 2))
             axes.scatter(dots[:, 0], dots[:, 1], size, colour, linewidths=0, zorder=2)
 
-    levels, leaves = _extent(scale)
-    margin = 0.5 if _has_labels(scale) else 0.02 * max(leaves, 25)
+    margin = 0.5 if has_labels else 0.02 * max(leaves, 25)
     axes.set(xlim=(-0.5, levels - 0.5), ylim=(leaves - 1 + margin, -margin), yticks=[])
     parts = [name[:-1] for name in ("tokens", "scores") if name in tree.arrays]
-    key = f" (index: {', '.join(parts)})" if parts and _has_labels(scale) else ""
+    key = f" (index: {', '.join(parts)})" if parts and has_labels else ""
     axes.set(title=f"{title}, {len(tree):,} node{'s' * (len(tree) != 1)}{key}", xlabel="depth")
     axes.xaxis.set_major_locator(MaxNLocator(_MOST_LEVELS, integer=True, min_n_ticks=1))
     axes.tick_params(length=0)

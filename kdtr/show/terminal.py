@@ -11,7 +11,7 @@ import numpy as np
 
 from kdtr.show.differences import LISTS, Comparison, counted_part
 from kdtr.show.text import listed
-from kdtr.show.tree import NO_PARENT, Forest
+from kdtr.show.tree import Forest
 
 _COLUMNS = {"tokens": "token", "scores": "score", "target_predict": "target"}
 _MOST_LEVELS = 16  # of indentation; a deeper node gives its depth as a number
@@ -63,7 +63,8 @@ def _rows(tree: Forest, differing: Collection[int], look: Look) -> list[_Row]:
     if not len(tree):
         return [_Row("no nodes")]
     marked = list(islice(differing, look.nodes or None))
-    shown = _with_ancestors(tree, [*range(look.nodes or len(tree)), *tree.path, *marked])
+    wanted = {*range(len(tree))[: look.nodes or None], *tree.path, *marked} & tree.depths.keys()
+    shown = {each for node in wanted for each in tree.ancestors(node)}
     hidden = _hidden_below(tree, shown)
     accepted, columns = set(tree.path), [name for name in _COLUMNS if name in tree.arrays]
 
@@ -91,15 +92,6 @@ def _cell(value: np.generic) -> str:
     if value.dtype.kind != "f":
         return str(value)
     return format(value, ".4f" if value == 0 or 1e-4 <= abs(value.item()) < 1e6 else ".3e")
-
-
-def _with_ancestors(tree: Forest, nodes: list[int]) -> set[int]:
-    shown: set[int] = set()
-    for node in nodes:
-        while NO_PARENT < node < len(tree) and node not in shown:
-            shown.add(node)
-            node = tree.parents[node]
-    return shown
 
 
 def _hidden_below(tree: Forest, shown: set[int]) -> Counter[int]:

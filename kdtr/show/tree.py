@@ -1,6 +1,6 @@
 """One request's tree in a form that can always be drawn, however malformed its arrays are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,6 +48,12 @@ class Forest:
             depths[node] = depths.get(self.parents[node], -1) + 1
             stack += self.children[node][::-1]
         return depths
+
+    def ancestors(self, node: int) -> Iterator[int]:
+        """The node itself, and then those above it up to its root."""
+        while node != NO_PARENT:
+            yield node
+            node = self.parents[node]
 
     def links(self) -> Arrays:
         """The links that the parents imply, with siblings in index order."""

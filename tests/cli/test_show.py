@@ -35,53 +35,60 @@ def save(golden, name="case.kdtr"):
     return {name: array.copy() for name, array in golden.outputs.items()}
 
 
+@pytest.fixture
+def show(cli):
+    """What `show` prints of the saved golden, beside a port's `outputs` if there are any."""
+
+    def run(outputs=None, *options):
+        if outputs:
+            formats.write("port.npz", outputs)
+        return cli("show", "case.kdtr", *["--actual=port.npz"] * bool(outputs), *options).output
+
+    return run
+
+
+def pixels_of(colour, path):
+    return (np.round(imread(path)[..., :3] * 255) == list(bytes.fromhex(colour))).all(-1).sum()
+
+
 @pytest.mark.parametrize("extension", formats.EXTENSIONS)
 def test_entries_and_tree_in_any_format(cli, extension):
     save(step_golden(), f"case{extension}")
     output = cli("show", f"case{extension}").output
     assert output.endswith(STEP)
     assert "in/root_token      int32 [2]          5 6\n" in output
+    assert "proposed: [10]\n" in cli("show", f"case{extension}", "--request", "1").output
 
 
-def test_another_request(cli):
-    save(step_golden())
-    assert "proposed: [10]\n" in cli("show", "case.kdtr", "--request", "1").output
-
-
-def test_links_and_masks_give_the_same_tree(cli):
+def test_links_and_masks_give_the_same_tree(show):
     step = step_golden()
     given = step.inputs | step.outputs
     accept = OPS["tree_accept"]
     inputs = {field.name: given[field.name] for field in accept.inputs if not field.optional}
     save(accept.golden("case", "", inputs))
-    assert " * +-1       10      10\n   | `-2     12      10\n" in cli("show", "case.kdtr").output
-    save(standard("verify_attn_gqa", "by-hand"))
-    assert cli("show", "case.kdtr").output.endswith("   0\n   +-1\n   `-2\n")
-
-
-def test_a_mask_that_is_no_tree_is_spelled_out(cli):
-    golden = standard("verify_attn_gqa", "by-hand")
-    golden.inputs["visibility"][0, :, 0] = 0b101, 0b011, 0b101
+    assert " * +-1       10      10\n   | `-2     12      10\n" in show()
+    save(golden := standard("verify_attn_gqa", "by-hand"))
+    assert show().endswith("   0\n   +-1\n   `-2\n")
+    golden.inputs["visibility"][0, :, 0] = 0b101, 0b011, 0b101  # no tree, so it is spelled out
     save(golden)
-    assert "sees [0, 2]" in cli("show", "case.kdtr").output
+    assert "sees [0, 2]" in show()
 
 
-def test_a_large_tree_keeps_its_accepted_path_and_says_what_it_left_out(cli):
+def test_a_large_tree_keeps_its_accepted_path_and_says_what_it_left_out(cli, show):
     outputs = save(standard("greedy_step", "real-1024"))
-    lines = cli("show", "case.kdtr").output.splitlines()
+    lines = show().splitlines()
     assert len(lines) < 100
     assert sum(line.startswith(" * ") for line in lines) == outputs["accept_len"][0]
     assert any("more nodes" in line for line in lines)
     assert len(cli("show", "case.kdtr", "--nodes", "0").output.splitlines()) > 1025
 
 
-def test_the_first_request_that_differs_is_marked(cli):
+def test_the_first_request_that_differs_is_marked(show):
     outputs = save(step_golden())
     outputs["tokens"][1, 2] = 99
     outputs["visibility"][1, 3] ^= 0b110
     outputs["proposed"][1, 0] = 7
-    np.savez("port.npz", **outputs)
-    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    output = show(outputs)
     assert "request 1 of 2\nrequests that differ: [1]" in output
     assert output.count("!") == 4
     assert output.endswith(
@@ -102,14 +109,13 @@ def reordered(outputs, request, order):
     )
 
 
-def test_the_failing_request_opens_and_only_its_differing_paths_are_marked(cli):
+def test_the_failing_request_opens_and_only_its_differing_paths_are_marked(show):
     golden = build_golden(budget=4)
     larger = build_golden(budget=5).outputs
     save(golden)
     # Request 0 swaps two tied nodes. Request 1 drops a node, which shifts the next one.
     trees = reordered(larger, 0, [0, 1, 3, 2, 4]), reordered(larger, 1, [0, 1, 3, 4, 5])
-    np.savez("port.npz", **lay_out(golden.inputs, trees))
-    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    output = show(answer := lay_out(golden.inputs, trees))
     assert "request 1 of 2\nrequests that differ: [0, 1]\ngraded valid" in output
     assert output.count("!") == 2
     assert output.endswith(
@@ -117,75 +123,67 @@ def test_the_failing_request_opens_and_only_its_differing_paths_are_marked(cli):
         "missing: expected node 2, path [6, 14, 16], score -0.75\n"
         "not expected: node 4, path [6, 15, 16], score -2.5\n"
     )
-    assert "!" not in cli("show", "case.kdtr", "--actual", "port.npz", "--request", "0").output
+    assert "!" not in show(answer, "--request", "0")
 
 
-def test_scores_summed_in_float32_mark_no_node(cli):
+def test_scores_summed_in_float32_mark_no_node(show):
     outputs = save(build_golden())
-    np.savez("port.npz", **outputs | {"scores": outputs["scores"] * (1 + 2**-24)})
-    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    output = show(outputs | {"scores": outputs["scores"] * (1 + 2**-24)})
     assert "!" not in output
     assert "scores differ in their last digits at 3 of the nodes" in output
 
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.chance])
-def test_every_op_shows_a_right_answer_and_a_wrong_one(cli, name):
+def test_every_op_shows_a_right_answer_and_a_wrong_one(show, name):
     op = OPS[name]
     made = (op.generate(case, 0) for case in op.cases())
     golden = next(each for each in made if all(array.size for array in each.outputs.values()))
     outputs = save(golden)
-    formats.write("port.kdtr", outputs)
-    output = cli("show", "case.kdtr", "--actual", "port.kdtr").output
+    output = show(outputs)
     assert "graded exact\n" in output
     assert output.endswith("no differences in the outputs that were compared\n")
     name = next(field.name for field in op.outputs if not field.optional)
     outputs[name].flat[0] = -77
-    formats.write("port.kdtr", outputs)
-    drawing = cli("show", "case.kdtr", "--actual", "port.kdtr").output.partition("\ngraded ")[2]
+    drawing = show(outputs).partition("\ngraded ")[2]
     assert re.search(rf"\n(node 0: )?{name}(\[.*\])? is \[?-77", drawing)
 
 
-def test_a_fault_within_every_values_tolerance_is_not_called_no_difference(cli):
+def test_a_fault_within_every_values_tolerance_is_not_called_no_difference(show):
     outputs = save(OPS["draft_topk"].golden("case", "", {"logits": np.zeros((1, 1, 2)), "k": 2}))
     outputs["top_log_probs"][0, 0, 1] -= 1e-7  # splits a tie
-    np.savez("port.npz", **outputs)
-    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    output = show(outputs)
     assert "graded wrong" in output
     assert output.endswith("the grade above says what is wrong\n")
 
 
-def test_where_an_attention_error_lies(cli):
+def test_where_an_attention_error_lies(show):
     golden = standard("verify_attn_mla", "tiny-float32")
     output = save(golden)["output"]
     output[1, 1:3, 1] += 1
-    np.savez("port.npz", output=output)
-    text = cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.svg").output
+    text = show({"output": output}, "--plot", "x.svg")
     assert "request 1 of 2" in text
     assert text.count("!") == 2
     assert "  along N: 1-2 of 5\n  along H: 1 of 2\n  along v_dim: all 4\n" in text
     assert "worst over v_dim" in Path("x.svg").read_text()
 
 
-def test_one_wrong_element_of_a_cache_shows_in_its_picture(cli):
+def test_one_wrong_element_of_a_cache_shows_in_its_picture(show):
     inputs = {"page_table": [[0]], "prefix_len": [0], "accepted_path": [[0]], "commit_len": [1]}
     cache = np.zeros((1, 500, 64), np.float16)
     save(OPS["kv_compact"].golden("case", "", inputs | {"cache": cache}))
     red = []
     for value in 0.0, -0.0:
         cache[0, 333, 7] = value
-        np.savez("port.npz", cache=cache.view(np.int16))
-        text = cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.png").output
-        pixels = np.round(imread("x.png")[..., :3] * 255)
-        red.append((pixels == [0xD5, 0x40, 0x0B]).all(axis=-1).sum())
+        text = show({"cache": cache.view(np.int16)}, "--plot", "x.png")
+        red.append(pixels_of("d5400b", "x.png"))
     assert "cache[0, 333, 7] is -0.0 (0x8000), expected 0.0 (0x0)" in text
     assert red[1] > red[0] + 20
 
 
-def test_padding_and_absent_outputs_are_no_difference(cli):
+def test_padding_and_absent_outputs_are_no_difference(show):
     outputs = save(build_golden(budget=9))
     outputs["tokens"][:, 7:] = 123
-    np.savez("port.npz", **{name: outputs[name] for name in ("num_nodes", "tokens", "parents")})
-    output = cli("show", "case.kdtr", "--actual", "port.npz").output
+    output = show({name: outputs[name] for name in ("num_nodes", "tokens", "parents")})
     assert "no differences" in output
     assert "not compared: depths, scores" in output
 
@@ -193,12 +191,11 @@ def test_padding_and_absent_outputs_are_no_difference(cli):
 @pytest.mark.parametrize(
     ("error", "said"), [(0.5, "no differences"), (2, "output[0, 1, 0, 1] is"), (np.nan, "is nan")]
 )
-def test_attention_differs_only_beyond_its_tolerance(cli, error, said):
+def test_attention_differs_only_beyond_its_tolerance(show, error, said):
     golden = standard("verify_attn_gqa", "by-hand")
     output = save(golden)["output"].astype(np.float64)
     output[0, 1, 0, 1] += error * golden.tolerances["output"][0, 1, 0, 1]
-    np.savez("port.npz", output=output)
-    assert said in cli("show", "case.kdtr", "--actual", "port.npz").output
+    assert said in show({"output": output})
 
 
 @pytest.mark.parametrize(
@@ -214,21 +211,18 @@ def test_attention_differs_only_beyond_its_tolerance(cli, error, said):
         ("scores", [[np.nan, np.inf, 1e300, 0]] * 2, "scores is nan"),
     ],
 )
-def test_a_malformed_answer_is_still_drawn(cli, name, value, said):
-    np.savez("port.npz", **save(step_golden()) | {name: value})
-    assert said in cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.svg").output
+def test_a_malformed_answer_is_still_drawn(show, name, value, said):
+    assert said in show(save(step_golden()) | {name: value}, "--plot", "x.svg")
     assert "actual mask" in Path("x.svg").read_text()
 
 
-def test_one_wrong_bit_shows_in_a_large_picture(cli):
+def test_one_wrong_bit_shows_in_a_large_picture(show):
     outputs = save(standard("tree_build", "nodes-257"))
     amber = []
     for flip in 0, 1:
         outputs["visibility"][0, 1, 0] ^= flip
-        np.savez("port.npz", **outputs)
-        cli("show", "case.kdtr", "--actual", "port.npz", "--plot", "x.PNG")
-        pixels = np.round(imread("x.PNG")[..., :3] * 255)
-        amber.append((pixels == [0xF2, 0xB6, 0x32]).all(axis=-1).sum())
+        show(outputs, "--plot", "x.PNG")
+        amber.append(pixels_of("f2b632", "x.PNG"))
     assert amber[1] > amber[0] + 20
 
 
@@ -266,9 +260,9 @@ def test_bad_input_gets_one_line(cli, arguments, message):
     assert message in line
 
 
-def test_without_matplotlib(cli, monkeypatch):
+def test_without_matplotlib(cli, show, monkeypatch):
     save(step_golden())
     monkeypatch.delitem(sys.modules, "kdtr.show.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.style", None)
-    assert cli("show", "case.kdtr").output.endswith(STEP)
+    assert show().endswith(STEP)
     assert "--plot needs matplotlib" in cli("show", "case.kdtr", "--plot", "x.png", status=2).output

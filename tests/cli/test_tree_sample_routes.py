@@ -115,7 +115,7 @@ def test_show_blames_only_the_slots_that_a_saved_list_should_have_had(cli, short
     case = "tree_sample/temperatures.kdtr"
     shown = cli("show", f"{folder}/{case}", "--actual", f"saved/{case}").output
     assert "float64" not in shown
-    assert ("is missing or NaN, but is not padding; it is shown as" in shown) == bool(short)
+    assert ("is missing or NaN, but is not" in shown) == ("is shown as" in shown) == bool(short)
 
 
 def test_the_options_that_a_port_lacks_share_one_line(cli):
