@@ -12,7 +12,7 @@ import struct
 import sys
 import zlib
 from collections.abc import Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -45,7 +45,7 @@ _NAME_RULE = "a name is 1 to 55 printable ASCII characters"
 
 _BOOL = 1
 _TEXT = 16
-_DTYPES: dict[int, np.dtype[Any]] = {
+TYPES: dict[int, np.dtype[Any]] = {
     _BOOL: np.dtype("?"),
     2: np.dtype("u1"),
     3: np.dtype("i1"),
@@ -62,15 +62,7 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     14: np.dtype(ml_dtypes.float8_e4m3fn),
     15: np.dtype(ml_dtypes.float8_e5m2),
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
-
-
-class _Entry(NamedTuple):
-    name: str
-    code: int
-    shape: tuple[int, ...]
-    offset: int
-    size: int
+_CODES = {dtype: code for code, dtype in TYPES.items()}
 
 
 def save(path: StrPath, mapping: Mapping[str, object]) -> None:
@@ -135,7 +127,22 @@ def decode(buffer: Bytes) -> Bundle:
     crc = zlib.crc32(content[_CRC_START:])
     if crc != stored_crc:
         raise FormatError(f"damaged: the CRC is {crc:08x}, but the header gives {stored_crc:08x}")
-    return {entry.name: _decode_value(content, entry) for entry in _decode_table(content, count)}
+    bundle: Bundle = {}
+    end, previous = _data_start(count), ""
+    for index, (padded, *fields) in enumerate(_ENTRY.iter_unpack(content[HEADER_SIZE:end])):
+        name = padded.rstrip(b"\0").decode("latin-1")
+        if not _NAME.fullmatch(name):
+            raise FormatError(f"entry {index} has the name {name!a}, but {_NAME_RULE}")
+        if name <= previous:
+            raise FormatError(f"entry {name!r}: names must be ascending, after {previous!r}")
+        try:
+            bundle[name], end = _decode_entry(content, end, fields)
+        except FormatError as error:
+            raise FormatError(f"entry {name!r}: {error}") from None
+        previous = name
+    if end != total:
+        raise FormatError(f"{total - end} bytes at the end belong to no entry")
+    return bundle
 
 
 def framed_size(header: Bytes) -> int:
@@ -171,12 +178,13 @@ def _padded(size: int) -> int:
 
 def encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
     """Return the bundle in pieces, so that saving copies no array that is already laid out."""
-    _check_mapping(mapping)
+    bundle = laid_out(mapping)
     table: list[Bytes] = []
     data: list[Bytes] = []
     offset = _data_start(len(mapping))
-    for name in sorted(mapping):
-        code, array = _encode_value(name, mapping[name])
+    for name, value in bundle.items():
+        array = np.frombuffer(value.encode(), np.uint8) if isinstance(value, str) else value
+        code = _TEXT if isinstance(value, str) else _CODES[array.dtype]
         shape = array.shape + (0,) * (MAX_RANK - array.ndim)
         table.append(_ENTRY.pack(name.encode(), code, array.ndim, *shape, offset, array.nbytes))
         data += [array.reshape(-1).view(np.uint8).data, bytes(-array.nbytes % ALIGNMENT)]
@@ -193,12 +201,6 @@ def encode_parts(mapping: Mapping[str, object]) -> list[Bytes]:
 
 def laid_out(mapping: Mapping[str, object]) -> Bundle:
     """What `decode(encode(mapping))` gives, with no copy of an array that is already laid out."""
-    _check_mapping(mapping)
-    arrays = {name: _encode_value(name, mapping[name])[1] for name in sorted(mapping)}
-    return arrays | {name: text for name, text in mapping.items() if isinstance(text, str)}
-
-
-def _check_mapping(mapping: Mapping[str, object]) -> None:
     if not isinstance(mapping, Mapping):
         kind = type(mapping).__name__
         raise InputError(
@@ -209,13 +211,14 @@ def _check_mapping(mapping: Mapping[str, object]) -> None:
     for name in mapping:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise InputError(f"cannot store the name {name!r}: {_NAME_RULE}")
+    return {name: _laid_out(name, mapping[name]) for name in sorted(mapping)}
 
 
-def _encode_value(name: str, value: object) -> tuple[int, NDArray[Any]]:
-    """Return the value's type code and its elements, little-endian and in C order."""
+def _laid_out(name: str, value: object) -> Value:
+    """Return text that UTF-8 can hold, or an array that is little-endian and in C order."""
     try:
         if isinstance(value, str):
-            return _TEXT, np.frombuffer(value.encode(), np.uint8)
+            return value.encode().decode()
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"cannot store {name!r}: {error}") from error
@@ -227,66 +230,38 @@ def _encode_value(name: str, value: object) -> tuple[int, NDArray[Any]]:
     if code == _BOOL and array.view(np.uint8).max(initial=0) > 1:
         # A bool view of other memory may hold any non-zero byte for true.
         array = array.view(np.uint8) != 0
-    return code, np.asarray(array, _DTYPES[code], order="C")
+    return np.asarray(array, TYPES[code], order="C")
 
 
-def _decode_table(content: memoryview, count: int) -> list[_Entry]:
-    """Return the entries, once it is certain that their data tile the rest of the bundle."""
-    entries: list[_Entry] = []
-    end = _data_start(count)
-    for index, fields in enumerate(_ENTRY.iter_unpack(content[HEADER_SIZE:end])):
-        entry = _decode_entry(index, fields)
-        if entries and entry.name <= entries[-1].name:
-            raise _defect(entry, f"names must be strictly ascending, after {entries[-1].name!r}")
-        if entry.offset != end:
-            raise _defect(entry, f"offset {entry.offset}, but should be {end}")
-        end += _padded(entry.size)
-        if end > len(content):
-            raise _defect(entry, f"its {entry.size} bytes run past the end of the bundle")
-        entries.append(entry)
-    if end != len(content):
-        raise FormatError(f"{len(content) - end} bytes at the end belong to no entry")
-    return entries
-
-
-def _decode_entry(index: int, fields: tuple[Any, ...]) -> _Entry:
-    padded_name, code, rank, *extents, offset, size = fields
-    name = padded_name.rstrip(b"\0").decode("latin-1")
-    if not _NAME.fullmatch(name):
-        raise FormatError(f"entry {index} has the name {name!a}, but {_NAME_RULE}")
-    entry = _Entry(name, code, tuple(extents[:rank]), offset, size)
-    if code != _TEXT and code not in _DTYPES:
-        raise _defect(entry, f"unknown type {code}")
+def _decode_entry(content: memoryview, start: int, fields: list[int]) -> tuple[Value, int]:
+    """Return the value of an entry whose data must lie at `start`, and where its padding ends."""
+    code, rank, *extents, offset, size = fields
+    if code != _TEXT and code not in TYPES:
+        raise FormatError(f"unknown type {code}")
     if rank > MAX_RANK:
-        raise _defect(entry, f"rank {rank} is over {MAX_RANK}")
+        raise FormatError(f"rank {rank} is over {MAX_RANK}")
     if code == _TEXT and rank != 1:
-        raise _defect(entry, f"text has rank {rank}, but should have rank 1")
+        raise FormatError(f"text has rank {rank}, but should have rank 1")
     if any(extents[rank:]):
-        raise _defect(entry, f"unused shape fields {extents[rank:]} are not zero")
-    item_size = 1 if code == _TEXT else _DTYPES[code].itemsize
-    needed = math.prod(entry.shape) * item_size
-    if size != needed:
-        raise _defect(entry, f"size {size}, but shape {list(entry.shape)} takes {needed} bytes")
+        raise FormatError(f"unused shape fields {extents[rank:]} are not zero")
+    shape, item_size = extents[:rank], 1 if code == _TEXT else TYPES[code].itemsize
+    if size != (needed := math.prod(shape) * item_size):
+        raise FormatError(f"size {size}, but shape {shape} takes {needed} bytes")
     # An empty array's size says nothing of its other extents, and its strides must not overflow.
-    if math.prod(filter(None, entry.shape)) * item_size > sys.maxsize:
-        raise _defect(entry, f"shape {list(entry.shape)} is too large to index")
-    return entry
-
-
-def _decode_value(content: memoryview, entry: _Entry) -> Value:
-    stored = content[entry.offset : entry.offset + _padded(entry.size)]
-    data, padding = stored[: entry.size], stored[entry.size :]
-    if any(padding):
-        raise _defect(entry, "the padding after its data is not zero")
-    if entry.code == _TEXT:
+    if math.prod(filter(None, shape)) * item_size > sys.maxsize:
+        raise FormatError(f"shape {shape} is too large to index")
+    if offset != start:
+        raise FormatError(f"offset {offset}, but should be {start}")
+    data, end = content[start : start + size], start + _padded(size)
+    if end > len(content):
+        raise FormatError(f"its {size} bytes run past the end of the bundle")
+    if any(content[start + size : end]):
+        raise FormatError("the padding after its data is not zero")
+    if code == _TEXT:
         try:
-            return str(data, "utf-8")
+            return str(data, "utf-8"), end
         except UnicodeDecodeError as error:
-            raise _defect(entry, f"invalid UTF-8 at byte {error.start}") from None
-    if entry.code == _BOOL and np.frombuffer(data, np.uint8).max(initial=0) > 1:
-        raise _defect(entry, "a bool is neither 0 nor 1")
-    return np.frombuffer(data, _DTYPES[entry.code]).reshape(entry.shape)
-
-
-def _defect(entry: _Entry, cause: str) -> FormatError:
-    return FormatError(f"entry {entry.name!r}: {cause}")
+            raise FormatError(f"invalid UTF-8 at byte {error.start}") from None
+    if code == _BOOL and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+        raise FormatError("a bool is neither 0 nor 1")
+    return np.frombuffer(data, TYPES[code]).reshape(shape), end

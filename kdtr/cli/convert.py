@@ -21,7 +21,7 @@ def convert(source: Path, destination: Path) -> None:
     """
     formats.writer(destination)  # a bad name is refused before a large source is read
     with formats.listed(source) as entries:
-        values = formats.load(source, entries)
+        values = formats.load(entries)
     formats.write(destination, {name: value for name, value in values.items() if value is not None})
     if nulls := [name for name, value in values.items() if value is None]:
         click.echo(printable(f"note: left out the null entries {some_of(nulls)}"), err=True)

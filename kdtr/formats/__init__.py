@@ -4,42 +4,47 @@ import errno
 import mmap
 import os
 import stat
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, BinaryIO, NamedTuple
 
 from kdtr import container
-from kdtr.container import Bundle, Value
+from kdtr.container import Bundle
 from kdtr.errors import FormatError, InputError
 from kdtr.files import StrPath, atomic_write
 from kdtr.formats import hdf5, json_text, npz, safetensors, torch_save
-from kdtr.formats.entries import MAX_BYTES, Entry, cause_of, check_size, format_errors, ready
+from kdtr.formats.entries import (
+    MAX_BYTES,
+    PAD_ROWS,
+    Entry,
+    check_size,
+    defective,
+    format_errors,
+    ready,
+)
 from kdtr.formats.values import data_size, widened_size
 
 __all__ = ["EXTENSIONS", "MAX_BYTES", "read", "read_only", "write"]
 
-_SMALL = 1 << 20  # bytes
 _MAPPED = 1 << 28  # bytes; a larger KDTR file is not read before its header is checked
-
-Loaded = TypeVar("Loaded")
 
 
 class _Format(NamedTuple):
     title: str
-    entries: Callable[[BinaryIO], AbstractContextManager[list[Entry]]]
+    entries: Callable[[Any], Iterable[Entry]]  # of what `opened` gives
     write: Callable[[BinaryIO, Bundle], None] | None = None
     size: Callable[[Bundle], int] = data_size  # about what `write` takes
+    opened: Callable[[BinaryIO], Any] = nullcontext
 
 
-@contextmanager
-def _kdtr_entries(file: BinaryIO) -> Iterator[list[Entry]]:
+def _kdtr_entries(file: BinaryIO) -> list[Entry]:
     # A mapping needs no memory, but keeps the file open for as long as its arrays live.
     is_large = os.fstat(file.fileno()).st_size > _MAPPED
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
-    yield [ready(name, value) for name, value in container.decode(memoryview(content)).items()]
+    return [ready(name, value) for name, value in container.decode(memoryview(content)).items()]
 
 
 def _write_kdtr(file: BinaryIO, bundle: Bundle) -> None:
@@ -47,11 +52,11 @@ def _write_kdtr(file: BinaryIO, bundle: Bundle) -> None:
 
 
 _KDTR = _Format("KDTR", _kdtr_entries, _write_kdtr)
-_HDF5 = _Format("HDF5", hdf5.entries, hdf5.write, widened_size)
+_HDF5 = _Format("HDF5", hdf5.entries, hdf5.write, widened_size, hdf5.opened)
 _TORCH = _Format("a torch.save file", torch_save.entries)
 _FORMATS = {
     ".kdtr": _KDTR,
-    ".npz": _Format(".npz", npz.entries, npz.write, widened_size),
+    ".npz": _Format(".npz", npz.entries, npz.write, widened_size, zipfile.ZipFile),
     ".h5": _HDF5,
     ".hdf5": _HDF5,
     ".safetensors": _Format("safetensors", safetensors.entries, safetensors.write),
@@ -71,7 +76,7 @@ def read(path: StrPath) -> Bundle:
     A malformed file is a `FormatError`; one that cannot be opened is the usual `OSError`.
     """
     with listed(path) as entries:
-        return {name: value for name, value in load(path, entries).items() if value is not None}
+        return {name: value for name, value in load(entries).items() if value is not None}
 
 
 def read_only(
@@ -83,9 +88,8 @@ def read_only(
     With `ragged`, a list of rows that differ in length becomes a list of arrays.
     """
     with listed(path) as entries:
-        wanted = [entry for entry in entries if entry.name.removeprefix(prefix) in names]
-        loaded = _load(path, wanted, lambda entry: ((ragged and entry.load_ragged) or entry.load)())
-        return {**dict.fromkeys(entry.name for entry in entries), **loaded}
+        wanted = {name: entries[name] for name in entries if name.removeprefix(prefix) in names}
+        return dict.fromkeys(entries) | load(wanted, ragged)
 
 
 def write(path: StrPath, mapping: Mapping[str, object]) -> None:
@@ -100,7 +104,8 @@ def write(path: StrPath, mapping: Mapping[str, object]) -> None:
             file.flush()
             check_size(f"{path}: the file would take", os.fstat(file.fileno()).st_size * is_limited)
     except (InputError, MemoryError) as error:
-        raise InputError(f"{path}: {cause_of(error)}") from None
+        cause = "out of memory" if isinstance(error, MemoryError) else error
+        raise InputError(f"{path}: {cause}") from None
 
 
 def writer(path: StrPath) -> Callable[[BinaryIO, Bundle], None]:
@@ -136,45 +141,38 @@ def _format(path: StrPath) -> _Format:
 
 
 @contextmanager
-def listed(path: StrPath) -> Iterator[list[Entry]]:
-    """The entries of a file or folder, which `load` takes until the block ends."""
-    if os.path.isdir(path):
-        if not (found := npz.folder_entries(Path(path))):
-            raise FormatError(f"{path}: a folder is read as its .npy files, but this one has none")
-        yield found
-        return
-    title, entries, *_ = _format(path)
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise FormatError(f"{path}: not a regular file")
-    with open(path, "rb") as file, ExitStack() as stack:
-        with format_errors(f"{path}: unreadable as {title}"):
-            found = stack.enter_context(entries(file))
-        yield found
+def listed(path: StrPath) -> Iterator[dict[str, Entry]]:
+    """The entries of a file or folder by name, which `load` takes until the block ends."""
+    with ExitStack() as stack:
+        if os.path.isdir(path):
+            if not (found := npz.folder_entries(Path(path))):
+                raise FormatError(f"{path}: a folder must hold .npy files, but this one has none")
+        else:
+            kind = _format(path)
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise FormatError(f"{path}: not a regular file")
+            file = stack.enter_context(open(path, "rb"))
+            with format_errors(f"{path}: unreadable as {kind.title}"):
+                found = list(kind.entries(stack.enter_context(kind.opened(file))))
+        entries: dict[str, Entry] = {}
+        for entry in found:
+            if entry.name in entries:
+                entry = defective(entry.name, "the name is used twice")
+            entries[entry.name] = entry._replace(path=os.fspath(path))
+        yield entries
 
 
-def load(path: StrPath, entries: list[Entry]) -> dict[str, Value | None]:
-    return _load(path, entries, lambda entry: entry.load())
-
-
-def stand_in(path: StrPath, entry: Entry) -> Value | None:
-    """For a large entry whose shape is declared, an array of that shape that takes no memory."""
-    if entry.shape is None or entry.size <= _SMALL:
-        return None
-    with format_errors(f"{path}: entry {entry.name!r}"):
-        return np.broadcast_to(False, entry.shape())
-
-
-def _load(
-    path: StrPath, entries: list[Entry], load: Callable[[Entry], Loaded]
-) -> dict[str, Loaded]:
-    total = 0
-    for entry in entries:
-        total += entry.size
-        check_size(f"{path}: entry {entry.name!r} brings the unpacked contents to", total)
-    bundle: dict[str, Loaded] = {}
-    for entry in entries:
-        with format_errors(f"{path}: entry {entry.name!r}"):
-            if entry.name in bundle:
-                raise FormatError("the name is used twice")
-            bundle[entry.name] = load(entry)
-    return bundle
+def load(entries: Mapping[str, Entry], ragged: bool = False) -> dict[str, Any]:
+    """Each entry's value. None is loaded if those of any one file are over the size limit."""
+    totals: Counter[str] = Counter()
+    for entry in entries.values():
+        totals[entry.path] += entry.size
+        check_size(f"{entry.label} brings the unpacked contents to", totals[entry.path])
+    values = {}
+    for key, entry in entries.items():
+        with format_errors(entry.label):
+            values[key] = value = entry.load()
+            if isinstance(value, list) and not ragged:
+                lengths = sorted(set(map(len, value)))
+                raise FormatError(f"its rows have {lengths[0]} to {lengths[-1]} items: {PAD_ROWS}")
+    return values

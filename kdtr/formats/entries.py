@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from kdtr.container import Value
@@ -11,14 +10,20 @@ from kdtr.errors import FormatError
 MAX_BYTES = 2 << 30  # of what is taken from one file, once unpacked; KDTR has no limit
 PAD_ROWS = "pad the rows to one length, with -1 for tokens, links and paths"
 
+Loaded = Value | list[Value] | None  # a list if the rows differ in length; None for null or None
+
 
 class Entry(NamedTuple):
     name: str
-    load: Callable[[], Value | None]  # None for JSON's null and Python's None
+    load: Callable[[], Loaded]
     # In formats that declare them: the bytes after loading, and the shape without loading.
     size: int = 0
     shape: Callable[[], Sequence[int]] | None = None
-    load_ragged: Callable[[], Value | list[Value]] | None = None  # where rows may differ in length
+    path: str = ""  # of its file, which `formats.listed` fills in
+
+    @property
+    def label(self) -> str:
+        return f"{self.path}: entry {self.name!r}"
 
 
 def check_size(subject: str, size: int) -> None:
@@ -27,19 +32,17 @@ def check_size(subject: str, size: int) -> None:
         raise FormatError(f"{subject} {size:,} bytes, over the limit of {limit}")
 
 
-def load_rows(load: Callable[[Any], Value], data: Any) -> Value | list[Value]:
+def load_rows(load: Callable[[Any], Value], data: Any) -> Loaded:
     """`load(data)`, or if that is a list of rows that differ in length, each row by itself."""
-    try:
-        is_ragged = isinstance(data, list) and len(set(map(len, data))) > 1
-    except TypeError:  # a list of numbers
-        is_ragged = False
-    if not is_ragged:
+    rows = data if isinstance(data, list) else []
+    are_rows = all(isinstance(row, list | tuple) or getattr(row, "shape", None) for row in rows)
+    if not are_rows or len(set(map(len, rows))) < 2:
         return load(data)
-    rows = []
-    for index, row in enumerate(data):
+    loaded = []
+    for index, row in enumerate(rows):
         with format_errors(f"row {index}"):
-            rows.append(load(row))
-    return rows
+            loaded.append(load(row))
+    return loaded
 
 
 def ready(name: str, value: Value | None) -> Entry:
@@ -48,11 +51,11 @@ def ready(name: str, value: Value | None) -> Entry:
 
 def defective(name: str, cause: str) -> Entry:
     """An entry that raises `FormatError` only if it is loaded."""
-    return Entry(name, partial(_refuse, cause))
 
+    def refuse() -> NoReturn:
+        raise FormatError(cause)
 
-def _refuse(cause: str) -> NoReturn:
-    raise FormatError(cause)
+    return Entry(name, refuse)
 
 
 @contextmanager
@@ -64,10 +67,5 @@ def format_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise FormatError(f"{subject}: {cause_of(error)}") from error
-
-
-def cause_of(error: Exception) -> str:
-    """In one line."""
-    kind = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
-    return " ".join(str(error).splitlines()) or kind
+        kind = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+        raise FormatError(f"{subject}: {' '.join(str(error).splitlines()) or kind}") from error

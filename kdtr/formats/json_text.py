@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from typing import Any, BinaryIO
@@ -21,21 +21,16 @@ _LONGEST_INTEGER = 400  # characters; no float64 has more digits
 _SAMPLE = 4096  # elements from which an array's size as text is estimated
 
 
-class _Object(tuple[tuple[str, Any], ...]):
-    """A JSON object's pairs. A dict would keep only the last of two equal keys."""
+@dataclass
+class _Object:
+    pairs: list[tuple[str, Any]]  # a dict would keep only the last of two equal keys
 
 
-@contextmanager
-def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+def entries(file: BinaryIO) -> Iterator[Entry]:
     check_size("the file takes", os.fstat(file.fileno()).st_size)
-    content = file.read()
-    if not content.strip():
-        raise FormatError("the file is empty")
     try:
         # Given bytes, the parser finds the encoding and skips a byte order mark.
-        top = json.loads(content, object_pairs_hook=_Object, parse_int=_integer, parse_float=_real)
-    except UnicodeDecodeError as error:
-        raise FormatError(f"byte {error.start} is not {error.encoding}: save as UTF-8") from None
+        top = json.load(file, object_pairs_hook=_Object, parse_int=_integer, parse_float=_real)
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 20] or "the end"
         raise FormatError(
@@ -43,7 +38,7 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         ) from None
     if not isinstance(top, _Object):
         raise FormatError('it must be an object of named entries, such as {"budget": 64}')
-    yield list(_flattened(top, ""))
+    return _flattened(top, "")
 
 
 def write(file: BinaryIO, bundle: Bundle) -> None:
@@ -53,13 +48,9 @@ def write(file: BinaryIO, bundle: Bundle) -> None:
 
 def size(bundle: Bundle) -> int:
     """About how many bytes `write` takes, going by a sample of each array."""
-    total = 0
-    for value in bundle.values():
-        if isinstance(value, str) or not value.size:
-            continue
-        sample = value.flat[np.random.default_rng(0).integers(value.size, size=_SAMPLE)]
-        total += len(_numbers(sample)) * value.size // _SAMPLE
-    return total
+    arrays = [value for value in bundle.values() if not isinstance(value, str) and value.size]
+    draw = partial(np.random.default_rng(0).integers, size=_SAMPLE)
+    return sum(len(_numbers(a.flat[draw(a.size)])) * a.size // _SAMPLE for a in arrays)
 
 
 def _pieces(bundle: Bundle) -> Iterator[str]:
@@ -103,21 +94,20 @@ def _real(text: str) -> float | Decimal:
     return number if number - number == 0 else Decimal(text)
 
 
-def _flattened(pairs: _Object, prefix: str) -> Iterator[Entry]:
-    for key, value in pairs:
+def _flattened(parent: _Object, prefix: str) -> Iterator[Entry]:
+    for key, value in parent.pairs:
         name = prefix + key
         if value is None or isinstance(value, str):
             yield ready(name, value)
         elif not isinstance(value, _Object):
-            rows = partial(load_rows, json_numbers.bare, value)
-            yield Entry(name, partial(json_numbers.bare, value), load_ragged=rows)
-        elif "data" in (keys := dict(value)) and ("dtype" in keys or "shape" in keys):
-            yield Entry(name, partial(_load_typed, value))
+            yield Entry(name, partial(load_rows, json_numbers.bare, value))
+        elif "data" in (keys := dict(value.pairs)) and ("dtype" in keys or "shape" in keys):
+            yield Entry(name, partial(_load_typed, value.pairs))
         else:
             yield from _flattened(value, f"{name}/")
 
 
-def _load_typed(pairs: _Object) -> Value:
+def _load_typed(pairs: list[tuple[str, Any]]) -> Value:
     if (keys := sorted(key for key, _ in pairs)) != _TYPED_KEYS:
         raise FormatError(f"a typed entry has dtype, shape and data, once each, not {keys}")
     data, name, shape = (dict(pairs)[key] for key in _TYPED_KEYS)

@@ -5,7 +5,6 @@ import math
 import pickletools
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -25,23 +24,17 @@ _ONLY_NONE = ["EMPTY_LIST", "NONE", "APPEND", "TUPLE", "BUILD", "STOP"]
 _LONGEST_NONE = 512  # bytes
 
 
-@contextmanager
-def entries(file: BinaryIO) -> Iterator[list[Entry]]:
-    """Every member, under its name less `.npy`."""
-    with zipfile.ZipFile(file) as archive:
+def entries(archive: zipfile.ZipFile) -> Iterator[Entry]:
+    for member in archive.infolist():
+        name = member.filename.removesuffix(".npy")
         # zipfile lets a damaged comment length swallow the members after it, unnoticed.
-        if any(_DIRECTORY_RECORD in member.comment for member in archive.infolist()):
+        if _DIRECTORY_RECORD in member.comment:
             raise FormatError("the archive's directory is damaged")
-        yield [
-            Entry(
-                each.filename.removesuffix(".npy"),
-                partial(_load, archive, each),
-                each.file_size,
-                partial(_shape, partial(_open, archive, each)),
-            )
-            for each in archive.infolist()
-            if not each.is_dir()
-        ]
+        # zipfile unpacks the other methods without regard to the member's stated size.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            yield defective(name, "it is not compressed with deflate: use numpy.savez_compressed")
+        elif not member.is_dir():
+            yield _entry(name, partial(archive.open, member), member.file_size, member.comment)
 
 
 def folder_entries(folder: Path) -> list[Entry]:
@@ -55,8 +48,7 @@ def folder_entries(folder: Path) -> list[Entry]:
 def _file_entry(name: str, path: Path) -> Entry:
     if not path.is_file():
         return defective(name, "it is a broken link, or not a regular file")
-    shape = partial(_shape, lambda: path.open("rb"))
-    return Entry(name, partial(_load_file, path), path.stat().st_size, shape)
+    return _entry(name, lambda: path.open("rb"), path.stat().st_size, b"")
 
 
 def write(file: BinaryIO, bundle: Bundle) -> None:
@@ -73,28 +65,18 @@ def write(file: BinaryIO, bundle: Bundle) -> None:
                     stream.write(widened(array[block]).tobytes())
 
 
-def _open(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
-    # zipfile unpacks the other methods without regard to the member's stated size.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise FormatError("it is not compressed with deflate, as numpy.savez_compressed does it")
-    return archive.open(member)
+def _entry(name: str, opened: Callable[[], IO[bytes]], size: int, comment: bytes) -> Entry:
+    def load() -> Value | None:
+        with opened() as stream:
+            value = _read_npy(stream, size)
+        true_type = comment.removeprefix(_TRUE_TYPE) if comment.startswith(_TRUE_TYPE) else b""
+        return None if value is None else from_stand_in(value, true_type.decode())
 
+    def shape() -> tuple[int, ...]:
+        with opened() as stream:
+            return _header(stream)[0]
 
-def _load(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Value | None:
-    with _open(archive, member) as stream:
-        value = _read_npy(stream, member.file_size)
-    before, _, true_type = member.comment.partition(_TRUE_TYPE)
-    return None if value is None else from_stand_in(value, "" if before else true_type.decode())
-
-
-def _load_file(path: Path) -> Value | None:
-    with path.open("rb") as stream:
-        return _read_npy(stream, path.stat().st_size)
-
-
-def _shape(opened: Callable[[], IO[bytes]]) -> tuple[int, ...]:
-    with opened() as stream:
-        return _header(stream)[0]
+    return Entry(name, load, size, shape)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

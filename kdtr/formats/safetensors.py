@@ -7,8 +7,6 @@ the process when it runs out of memory.
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -33,8 +31,7 @@ _TYPE_NAMES = {
 _CODES = {name: code for code, name in _TYPE_NAMES.items()}
 
 
-@contextmanager
-def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+def entries(file: BinaryIO) -> list[Entry]:
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     start, size = _LENGTH_BYTES + length, os.fstat(file.fileno()).st_size
     if length > _LONGEST_HEADER or start > size:
@@ -48,7 +45,7 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
     spans = sorted(tensor["data_offsets"] for _, tensor in dict(tensors).items())
     if [0, *(end for _, end in spans)] != [*(first for first, _ in spans), size - start]:
         raise FormatError("it is truncated or damaged: its tensors do not fill the file exactly")
-    yield [*(ready(*pair) for pair in texts), *(_tensor(file, start, *each) for each in tensors)]
+    return [*(ready(*pair) for pair in texts), *(_tensor(file, start, *each) for each in tensors)]
 
 
 def write(file: BinaryIO, bundle: Bundle) -> None:
@@ -61,13 +58,9 @@ def write(file: BinaryIO, bundle: Bundle) -> None:
     header: dict[str, object] = {_METADATA: texts} if texts else {}
     end = 0
     for name, array in arrays.items():
-        span = [end, end + array.nbytes]
+        code, span = _CODES[array.dtype.name], [end, end + array.nbytes]
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
         end += array.nbytes
-        header[name] = {
-            "dtype": _CODES[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": span,
-        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)

@@ -5,7 +5,6 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -20,8 +19,7 @@ from kdtr.spec.values import to_numpy
 _FIRST_SAFE_TORCH = "2.6"  # before it, a file could run code in spite of `weights_only`
 
 
-@contextmanager
-def entries(file: BinaryIO) -> Iterator[list[Entry]]:
+def entries(file: BinaryIO) -> Iterator[Entry]:
     is_mapped = _can_be_mapped(file)
     needs = f"it needs torch {_FIRST_SAFE_TORCH} or later"
     try:
@@ -40,7 +38,7 @@ def entries(file: BinaryIO) -> Iterator[list[Entry]]:
         ) from None
     if not isinstance(top, Mapping):
         raise FormatError(f'it holds a {type(top).__name__}: save a dict, such as {{"q": q}}')
-    yield list(_flattened(top, ""))
+    return _flattened(top, "")
 
 
 def _can_be_mapped(file: BinaryIO) -> bool:
@@ -67,8 +65,8 @@ def _flattened(mapping: Mapping[Any, Any], prefix: str) -> Iterator[Entry]:
         elif value is None or isinstance(value, str):
             yield ready(name, value)
         else:
-            load, rows = partial(_load, value), partial(load_rows, _load, value)
-            yield Entry(name, load, _tensor_bytes(value), partial(_shape, value), rows)
+            load = partial(load_rows, _load, value)
+            yield Entry(name, load, _tensor_bytes(value), partial(_shape, value))
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -8,19 +8,14 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.container import Bundle, Value
+from kdtr.container import TYPES, Bundle, Value
 from kdtr.errors import FormatError
 
 Array = NDArray[Any]
 
 TEXT = "text"
 BLOCK = 1 << 18  # elements that are converted at a time, so that temporary copies stay small
-_INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64)
-_REALS = (np.float16, np.float32, np.float64)
-_NARROW_REALS = (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
-DTYPES: dict[str, np.dtype[Any]] = {
-    np.dtype(each).name: np.dtype(each) for each in (np.bool_, *_INTEGERS, *_REALS, *_NARROW_REALS)
-}
+DTYPES = {dtype.name: dtype for dtype in TYPES.values()}
 
 # A bfloat16 is the upper half of a float32, and an e5m2 of a float16, NaN payloads included.
 _WIDER = {"bfloat16": "float32", "float8_e5m2": "float16", "float8_e4m3fn": "float16"}

@@ -117,9 +117,8 @@ def test_settings_add_replace_round_and_repeat():
     assert inputs["stop_tokens"].tolist() == [4]
 
 
-def test_prefix_is_optional_and_a_scalar_may_have_an_axis():
-    entries = {f"in/{name}": value for name, value in draft([3]).items()}
-    inputs = user_inputs(OPS["tree_build"], entries, ["min_score=-inf"])
+def test_a_scalar_may_have_an_axis():
+    inputs = user_inputs(OPS["tree_build"], draft([3]), ["min_score=-inf"])
     assert (inputs["budget"].shape, inputs["min_score"]) == ((), -np.inf)
 
 
@@ -127,7 +126,6 @@ def test_prefix_is_optional_and_a_scalar_may_have_an_axis():
     ("entries", "settings", "message"),
     [
         ({"x": np.zeros(1)}, ["budget=1"], "needs top_log_probs, top_token_ids, root_token: "),
-        (draft() | {"in/budget": np.array(1)}, [], "both budget and in/budget"),
         (draft(root_token=[1, 2, 3]), [], r"root_token has shape \[3\], but should be \[B=2\]"),
         (draft(root_token=[1, 2, 3]), [], r"; top_log_probs \[2, 2, 2\] is read as \[B, D, K\]$"),
         (draft(root_token=5), [], "to use it for every request, pass --set root_token=5$"),

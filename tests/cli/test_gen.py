@@ -1,29 +1,16 @@
-import json
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
-from small_suite import build_golden, draft, realistic_draft
+from small_suite import draft, realistic_draft
 
 import kdtr
-from kdtr import formats
 from kdtr.fixtures.bundles import find_bundles
 from kdtr.fixtures.registry import OPS
 
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
-
-
-def save_h5(path, entries):
-    with h5py.File(path, "w") as file:
-        file.update(entries)
-
-
-def save_json(path, entries):
-    lists = {name: array.tolist() for name, array in entries.items()}
-    Path(path).write_text(json.dumps(lists | {"step": [None, ["of no use to the op"]]}))
 
 
 def test_the_same_seed_gives_the_same_files(cli, tmp_path):
@@ -33,34 +20,6 @@ def test_the_same_seed_gives_the_same_files(cli, tmp_path):
     assert a == b != c
     cases = {f"tree_accept/{case.name}.kdtr" for case in OPS["tree_accept"].cases()}
     assert set(map(str, a)) == {"manifest.json", *cases}
-
-
-@pytest.mark.parametrize(
-    ("name", "save"),
-    [
-        ("mine.npz", lambda path, entries: np.savez(path, **entries)),
-        ("mine.kdtr", kdtr.save),
-        ("mine.h5", save_h5),
-        ("mine.safetensors", formats.write),
-        ("mine.json", save_json),
-    ],
-)
-def test_a_users_file_becomes_a_golden(cli, name, save):
-    inputs = draft()
-    entries = {
-        "top_log_probs": np.asfortranarray(inputs["top_log_probs"], ">f8"),
-        "in/top_token_ids": inputs["top_token_ids"].astype(np.int64),
-        "root_token": inputs["root_token"],
-        "step": np.arange(3),
-    }
-    save(name, entries)
-    result = cli("gen", "out", "--op", "tree_build", "--from", name, "--set", "budget=3")
-    assert "ignored step" in result.stderr
-    bundle = kdtr.load("out/tree_build/mine.kdtr")
-    assert bundle["meta/case"] == "mine"
-    for prefix, arrays in (("in/", inputs), ("out/", build_golden().outputs)):
-        for entry, expected in arrays.items():
-            np.testing.assert_array_equal(bundle[prefix + entry], expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +34,7 @@ def test_a_users_file_becomes_a_golden(cli, name, save):
         ("out --op tree_build --from mine.npz --prefix x", "lies under --prefix x"),
         ("out --op tree_build --from mine.npz --set budget=null", "needs budget"),
         ("out --op tree_build --from mine.npz --seed 1", "cannot go with --from"),
+        ("out --op tree_build --from mine.npz --suite 1", "cannot go with --from"),
         ("out --op tree_build --from absent.npz", "absent.npz: No such file"),
         ("out --op tree_accept --from mine.npz", "mine.npz: tree_accept needs tokens"),
         ("out --op tree_build --from mine.npz --set budget=-1", "budget must be from 0 to"),

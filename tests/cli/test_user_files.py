@@ -1,30 +1,36 @@
 """`gen --from` and `--outputs` on files as users save them."""
 
 import json
+import re
 import sys
 import tracemalloc
 from pathlib import Path
 
 import h5py
-import ml_dtypes
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from ml_dtypes import bfloat16, float8_e4m3fn
 from small_suite import build_golden, draft, realistic_draft
 
 import kdtr
 from kdtr import FormatError, formats
-from kdtr.cli import main
 from kdtr.container import encode
 from kdtr.fixtures.bundles import read_golden
+
+MLA, FP8 = "verify_attn_mla", np.ones((1, 1, 2), float8_e4m3fn)
+SHORT_PATH = {"accepted_path": [[0, 2]], "commit_len": [2], "cache": [[[0, 1, 2]]]}
+SHORT_PATH |= {"page_table": [[0]], "prefix_len": [0], "conv_state": [[[[0]]]], "state_slots": [0]}
 
 
 @pytest.fixture
 def gen(cli):
     """The golden that `gen --from` writes and its notes, or else its one line of error."""
 
-    def run(op, *arguments, status=0):
-        result = cli("gen", "out", "--op", op, "--from", *arguments, status=status)
+    def run(op, source, *arguments, status=0):
+        if isinstance(source, dict):
+            np.savez("x.npz", **source)
+        file = source if isinstance(source, str) else "x.npz"
+        result = cli("gen", "out", "--op", op, "--from", file, *arguments, status=status)
         if status:
             (line,) = result.stderr.splitlines()
             return line
@@ -33,17 +39,20 @@ def gen(cli):
     return run
 
 
-def attention(q=ml_dtypes.bfloat16, cache=ml_dtypes.bfloat16):
-    return {
-        "q": np.full((1, 1, 1, 2), -1.125, q),
-        "kv_cache": np.full((1, 2, 2), -1.125, cache),
-        "page_table": [[0]],
-        "prefix_len": [1],
-        "visibility": [[[1]]],
-        "num_nodes": [1],
-        "scale": 0.1,
-        "v_dim": 2,
-    }
+def attention(q=bfloat16, cache=bfloat16, nodes=1):
+    q, cache = np.full((1, nodes, 1, 2), -1.125, q), np.full((2, 2, 2), -1.125, cache)
+    lengths = {"page_table": [[0, 1]], "prefix_len": [1], "num_nodes": [1]}
+    return lengths | {"q": q, "kv_cache": cache, "visibility": [[[1]]], "scale": 0.1, "v_dim": 2}
+
+
+def as_bits(name, true_type, bits):
+    entries = attention(np.float32, np.float32)
+    entries[name] = entries[name].astype(true_type).view(bits)
+    return MLA, entries, f"{name} holds {bits}, which looks like the bits of .*view.ml_dtypes"
+
+
+def additive(hidden):
+    return attention(nodes=2) | {"visibility": np.array([[[0, hidden], [0, 0]]], type(hidden))}
 
 
 def save_folder(folder, entries):
@@ -52,56 +61,50 @@ def save_folder(folder, entries):
         np.save(f"{folder}/{name}.npy", value)
 
 
+def save_json(path, entries):
+    Path(path).write_text(json.dumps(entries, default=np.ndarray.tolist))
+
+
 @pytest.mark.parametrize(
-    ("name", "true_type", "bits"),
+    ("op", "entries", "message"),
     [
-        ("q", ml_dtypes.bfloat16, "uint16"),
-        ("q", ml_dtypes.bfloat16, "int16"),
-        ("kv_cache", np.float16, "int16"),
-        ("kv_cache", ml_dtypes.float8_e4m3fn, "uint8"),
+        *(as_bits("q", bfloat16, bits) for bits in ("uint16", "int16")),
+        as_bits("kv_cache", np.float16, "int16"),
+        as_bits("kv_cache", float8_e4m3fn, "uint8"),
+        (MLA, additive(-1.0), r"visibility\[0, 0, 1\] is -1.0: a dense mask holds"),
+        (MLA, additive(0.0), "save it as booleans"),
+        ("kv_compact", SHORT_PATH, "; pad .*with -1"),
+        ("commit_conv", SHORT_PATH | {"x": [[[[1], [2], [3]]]]}, "; pad .*with -1"),
+        ("tree_build", draft(min_score=-1e300), "cannot hold exactly"),
+        ("tree_build", draft() | {"budget": None}, "needs budget: add an entry that is not null"),
+        ("tree_build", draft() | {"in/budget": 1}, "'budget': in/budget is there too"),
+        ("draft_topk", {"logits": np.zeros((1, 1, 2)), "top_k": 1}, "draft_topk needs k"),
     ],
 )
-def test_bits_are_not_read_as_numbers(gen, name, true_type, bits):
-    entries = attention(np.float32, np.float32)
-    np.savez("x.npz", **entries | {name: entries[name].astype(true_type).view(bits)})
-    line = gen("verify_attn_mla", "x.npz", status=2)
-    assert f"{name} holds {bits}, which looks like the bits of" in line
-    assert "array.view(ml_dtypes.bfloat16)" in line
-
-
-def test_inputs_that_no_engine_sends_get_a_note(gen):
-    np.savez("right.npz", **realistic_draft())
-    np.savez("probs.npz", **draft() | {"top_log_probs": np.exp(draft()["top_log_probs"])})
-    assert not gen("tree_build", "right.npz")[1]
-    notes = gen("tree_build", "probs.npz")[1]
-    assert "unusual, so check them: rows whose probabilities sum to more than 1" in notes
+def test_a_refusal_names_the_cause(gen, op, entries, message):
+    assert re.search(message, gen(op, entries, status=2))
 
 
 @pytest.mark.parametrize(
-    ("hidden", "expected"),
+    ("op", "entries", "name", "note"),
     [
-        *((each, [[[1], [3]]]) for each in (-np.inf, np.finfo("f4").min, np.finfo("f2").min, -1e4)),
-        (-1.0, "visibility[0, 0, 1] is -1.0: a dense mask holds"),
-        (0.0, "save it as booleans"),
+        ("tree_build", draft(), "top_log_probs", "check them: rows whose probabilities sum"),
+        ("target_pick", {"logits": np.int16([[[1, 3, -2]]])}, "logits", "read as numbers"),
+        ("target_pick", {"logits": FP8}, "logits", "e4m3fn, which was widened to float32"),
+        (MLA, attention(q=np.float32), "kv_cache", "widened to float32, the type of q"),
     ],
 )
-def test_an_additive_mask(gen, hidden, expected):
-    entries = attention() | {"q": np.ones((1, 2, 1, 2), ml_dtypes.bfloat16), "prefix_len": [0]}
-    np.savez("x.npz", **entries | {"visibility": np.array([[[0, hidden], [0, 0]]], type(hidden))})
-    if isinstance(expected, str):
-        assert expected in gen("verify_attn_mla", "x.npz", status=2)
-    else:
-        assert gen("verify_attn_mla", "x.npz")[0].inputs["visibility"].tolist() == expected
+def test_a_doubtful_input_keeps_its_values_and_gets_a_note(gen, op, entries, name, note):
+    kdtr.save("x.kdtr", entries)
+    golden, notes = gen(op, "x.kdtr")
+    np.testing.assert_array_equal(golden.inputs[name], entries[name].astype("f4"), strict=True)
+    assert note in notes
 
 
-@pytest.mark.parametrize(
-    ("op", "path"), [("kv_compact", [[0, 2]]), ("commit_conv", [[0, 2]]), ("kv_compact", [[0], []])]
-)
-def test_a_path_that_is_not_padded(gen, op, path):
-    entries = {"cache": [[[0, 1, 2]]], "page_table": [[0]], "prefix_len": [0], "commit_len": [2]}
-    entries |= {"conv_state": [[[[0]]]], "state_slots": [0], "x": [[[[1], [2], [3]]]]}
-    Path("x.json").write_text(json.dumps(entries | {"accepted_path": path}))
-    assert "with -1" in gen(op, "x.json", status=2).partition("; pad ")[2]
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo("f4").min, np.finfo("f2").min, -1e4])
+def test_an_additive_mask_is_packed_and_a_python_float_rounded(gen, hidden):
+    inputs = gen(MLA, additive(hidden))[0].inputs
+    assert (inputs["visibility"].tolist(), inputs["scale"]) == ([[[1], [3]]], np.float32(0.1))
 
 
 @pytest.mark.parametrize(
@@ -131,47 +134,42 @@ def test_a_limit_is_applied_before_the_memory_is_spent(gen, op, shapes, settings
         tracemalloc.stop()
 
 
-def test_small_integers_are_still_numbers(gen):
-    np.savez("x.npz", logits=np.int16([[[1, 3, -2]]]))
-    golden, notes = gen("target_pick", "x.npz")
-    assert golden.outputs["target_predict"].tolist() == [[1]]
-    assert "logits holds int16, which was read as numbers" in notes
-
-
-def test_widening_is_noted(gen):
-    kdtr.save("x.kdtr", {"logits": np.ones((1, 1, 2), ml_dtypes.float8_e4m3fn)})
-    assert "holds float8_e4m3fn, which was widened to float32" in gen("target_pick", "x.kdtr")[1]
-    kdtr.save("x.kdtr", attention(q=np.float32))
-    golden, notes = gen("verify_attn_mla", "x.kdtr")
-    assert golden.inputs["kv_cache"].dtype == np.float32
-    assert "kv_cache holds bfloat16, which was widened to float32, the type of q" in notes
-
-
 def test_an_fp8_cache_without_scales_is_noted_or_refused(cli):
-    kdtr.save("x.kdtr", attention(cache=ml_dtypes.float8_e4m3fn))
-    result = CliRunner().invoke(main, ["gen", "out", "--op", "verify_attn_mla", "--from", "x.kdtr"])
-    assert "float8_e4m3fn" in result.stderr
-    assert "scale" in result.stderr
-
-
-def test_a_python_float_is_rounded_but_not_to_infinity(gen):
-    np.savez("x.npz", **attention())
-    assert gen("verify_attn_mla", "x.npz")[0].inputs["scale"] == np.float32(0.1)
-    np.savez("x.npz", **draft(min_score=-1e300))
-    assert "cannot hold exactly" in gen("tree_build", "x.npz", status=2)
+    kdtr.save("x.kdtr", attention(cache=float8_e4m3fn))
+    said = cli("gen", "out", "--op", MLA, "--from", "x.kdtr", status=None).stderr
+    assert re.search("float8_e4m3fn.*scale", said)
 
 
 def test_null_and_none_stand_for_no_argument(gen):
-    lists = {name: array.tolist() for name, array in realistic_draft().items()}
-    Path("a.json").write_text(json.dumps(lists | {"min_score": None}))
-    np.savez("b.npz", **realistic_draft(min_score=None))
-    np.savez("c.npz", **realistic_draft(min_score=-0.5))
-    for arguments in ["a.json"], ["b.npz"], ["c.npz", "--set", "min_score=null"]:
+    right, absent = realistic_draft(), realistic_draft(min_score=None)
+    save_json("a.json", absent)
+    for arguments in ["a.json"], [absent], [right | {"min_score": -0.5}, "--set=min_score=null"]:
         golden, notes = gen("tree_build", *arguments)
-        assert (encode(golden.inputs), notes) == (encode(realistic_draft()), "")
-    assert formats.read("a.json").keys() == realistic_draft().keys()
-    Path("a.json").write_text(json.dumps(lists | {"budget": None}))
-    assert "needs budget: add an entry that is not null" in gen("tree_build", "a.json", status=2)
+        assert (encode(golden.inputs), notes) == (encode(right), "")
+    assert formats.read("a.json").keys() == right.keys()
+
+
+def save_h5(path, entries):
+    with h5py.File(path, "w") as file:
+        file.update(entries)
+
+
+WRITERS = {
+    ".npz": lambda path, entries: np.savez(path, **entries),
+    ".h5": save_h5,
+    ".json": lambda path, entries: save_json(path, entries | {"step": [None, ["of no use"]]}),
+}
+
+
+@pytest.mark.parametrize("extension", formats.EXTENSIONS)
+def test_any_format_becomes_a_golden(gen, extension):
+    entries = draft(9) | {"top_log_probs": np.asfortranarray(draft()["top_log_probs"], ">f8")}
+    entries |= {"in/top_token_ids": entries.pop("top_token_ids").astype(np.int64), "step": [1, 2]}
+    WRITERS.get(extension, formats.write)(f"mine{extension}", entries)
+    golden, notes = gen("tree_build", f"mine{extension}", "--set", "budget=3")
+    assert "ignored step" in notes
+    assert kdtr.load("out/tree_build/mine.kdtr")["meta/case"] == "mine"
+    assert encode(golden.inputs | golden.outputs) == encode(draft() | build_golden().outputs)
 
 
 def test_a_folder_of_npy_files(gen, cli):
@@ -189,27 +187,19 @@ def test_a_folder_of_npy_files(gen, cli):
 @pytest.mark.parametrize("prefix", ["run/step0/", "step0/in/", "layer0.", "draft_"])
 def test_the_only_prefix_with_the_arguments_is_found(gen, prefix):
     entries = {prefix + name: array for name, array in realistic_draft().items()}
-    np.savez("x.npz", **entries, **{"old/budget": 1})
-    golden, notes = gen("tree_build", "x.npz")
+    golden, notes = gen("tree_build", entries | {"old/budget": 1})
     assert encode(golden.inputs) == encode(realistic_draft())
-    found = prefix.removesuffix("in/")
-    assert (
-        notes
-        == f"note: read the entries under {found}\nnote: ignored old/budget, outside {found}\n"
-    )
+    at = prefix.removesuffix("in/")
+    assert notes == f"note: read the entries under {at}\nnote: ignored old/budget, outside {at}\n"
 
 
 @pytest.mark.parametrize("prefix", ["s/", "s."])
-def test_a_later_file_wins_over_a_group(gen, prefix):
-    np.savez("x.npz", **{prefix + name: array for name, array in draft(budget=1).items()})
-    Path("w.json").write_text('{"budget": 2, "min_score": -9}')
-    inputs = gen("tree_build", "x.npz", "--prefix", "s", "--with", "w.json")[0].inputs
+def test_the_top_level_and_a_later_file_win_over_a_group(gen, prefix):
+    group = {prefix + name: array for name, array in draft(budget=1).items()}
+    assert gen("tree_build", draft() | group)[0].inputs["budget"] == 3
+    save_json("w.json", {"budget": 2, "min_score": -9})
+    inputs = gen("tree_build", group, "--prefix", "s", "--with", "w.json")[0].inputs
     assert (inputs["budget"], inputs["min_score"]) == (2, -9)
-
-
-def test_a_longer_name_is_not_a_prefix(gen):
-    np.savez("x.npz", logits=np.zeros((1, 1, 2)), top_k=1)
-    assert "draft_topk needs k" in gen("draft_topk", "x.npz", status=2)
 
 
 def test_one_of_several_groups_is_chosen(gen):
@@ -224,11 +214,6 @@ def test_one_of_several_groups_is_chosen(gen):
         assert (golden.inputs["root_token"][0], golden.inputs["budget"]) == expected
         assert golden.inputs["min_score"] == np.float32(-0.3)
         assert "min_score from outside step1" in notes
-
-
-def test_the_top_level_comes_before_any_group(gen):
-    np.savez("x.npz", **draft(), **{f"old/{name}": a for name, a in draft(budget=1).items()})
-    assert gen("tree_build", "x.npz")[0].inputs["budget"] == 3
 
 
 @pytest.mark.slow
@@ -247,10 +232,10 @@ def test_torch_save(gen, monkeypatch):
     torch.save({"steps": [entries]}, "x.pt")
     golden, _ = gen("tree_build", "x.pt")
     assert encode(golden.inputs) == encode(draft(min_score=np.float32(-0.6)))
-    assert formats.read("x.pt")["steps/0/fp8"].dtype == ml_dtypes.float8_e4m3fn
+    assert formats.read("x.pt")["steps/0/fp8"].dtype == float8_e4m3fn
 
     torch.save(entries | {"root_token": [torch.ones(2), torch.ones(1)]}, "x.pt")
-    assert "shapes [2] and [1]: pad the rows" in gen("tree_build", "x.pt", status=2)
+    assert "1 to 2 items: pad the rows" in gen("tree_build", "x.pt", status=2)
     assert len(formats.read_only("x.pt", ["root_token"], "", ragged=True)["root_token"]) == 2
     for content, cause in ({"a": Path()}, "never loaded"), (table, "save a dict"):
         torch.save(content, "x.pt")
@@ -270,40 +255,29 @@ def test_torch_save_without_torch(gen, monkeypatch):
 
 
 def test_goldens_chain(gen):
-    np.savez("x.npz", logits=np.float32([[[0, 2, 1], [3, 0, 1]]]), k=2)
-    topk, _ = gen("draft_topk", "x.npz")
-    tree, notes = gen("tree_build", "out/draft_topk/x.kdtr", "--set=budget=3", "--set=root_token=0")
+    def proposed(op, *arguments):
+        walk, _ = gen("tree_accept", f"out/{op}/x.kdtr", *arguments)
+        return walk.outputs["proposed"].tolist()
+
+    topk, _ = gen("draft_topk", {"logits": np.float32([[[0, 2, 1], [3, 0, 1]]]), "k": 2})
+    table = "out/draft_topk/x.kdtr", "--set=budget=3", "--set=root_token=0"
+    tree, notes = gen("tree_build", *table)
     assert notes == "note: took out/top_log_probs, out/top_token_ids from out/draft_topk/x.kdtr\n"
     assert encode({name: tree.inputs[name] for name in topk.outputs}) == encode(topk.outputs)
-
     np.savez("x.npz", logits=np.float32([[[0, 1, 0], [1, 0, 0], [0, 0, 1], [0, 0, 1]]]))
     gen("target_pick", "out/tree_build/x.kdtr", "--with", "x.npz")
-    walk, _ = gen("tree_accept", "out/tree_build/x.kdtr", "--with", "out/target_pick/x.kdtr")
-    assert walk.outputs["proposed"].tolist() == [[1, 0, 2, -1]]
+    assert proposed("tree_build", "--with", "out/target_pick/x.kdtr") == [[1, 0, 2, -1]]
 
-
-def test_draft_tree_and_the_lattice_chain(gen):
-    np.savez("x.npz", logits=np.float32([[[0, 2, 1], [3, 0, 1]]]), k=2)
-    gen("draft_topk", "x.npz")
-    tree, _ = gen("draft_tree", "out/draft_topk/x.kdtr", "--set=budget=3", "--set=root_token=0")
+    tree, _ = gen("draft_tree", *table)
     assert (tree.inputs["k"], tree.outputs["tokens"].tolist()) == (2, [[0, 1, 0, 2]])
-    walk, _ = gen("tree_accept", "out/draft_tree/x.kdtr", "--set=target_predict=[[1,0,5,5]]")
-    assert walk.outputs["proposed"].tolist() == [[1, 0, 5, -1]]
+    assert proposed("draft_tree", "--set=target_predict=[[1,0,5,5]]") == [[1, 0, 5, -1]]
 
     np.savez("x.npz", edge_log_probs=-np.float32([[[[2, 1], [0, 0]], [[9, 9], [9, 0.5]]]]))
-    settings = "--set=budget=3", "--set=root_token=0", "--set=max_nodes=[3]"
-    gen("tree_build_lattice", "out/draft_topk/x.kdtr", "--with", "x.npz", *settings)
-    walk, _ = gen(
-        "tree_accept", "out/tree_build_lattice/x.kdtr", "--set=target_predict=[[2,2,5,5]]"
-    )
-    assert walk.outputs["proposed"].tolist() == [[2, 2, 5, -1]]
+    gen("tree_build_lattice", *table, "--with", "x.npz", "--set=max_nodes=[3]")
+    assert proposed("tree_build_lattice", "--set=target_predict=[[2,2,5,5]]") == [[2, 2, 5, -1]]
 
 
 def test_a_golden_feeds_its_own_op_with_its_inputs(gen):
-    path = {"accepted_path": [[0, 2, -1]], "commit_len": [2]}
-    np.savez(
-        "x.npz", cache=np.arange(4.0).reshape(1, 1, 4), page_table=[[0]], prefix_len=[0], **path
-    )
-    gen("kv_compact", "x.npz")
+    gen("kv_compact", SHORT_PATH | {"accepted_path": [[0, 2, -1]]})
     again, _ = gen("kv_compact", "out/kv_compact/x.kdtr", "--name", "again")
-    assert again.inputs["cache"].tolist() == [[[0, 1, 2, 3]]]
+    assert again.inputs["cache"].tolist() == SHORT_PATH["cache"]

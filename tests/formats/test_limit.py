@@ -101,8 +101,7 @@ def test_a_file_that_outgrows_its_estimate_is_not_kept(tmp_path, monkeypatch):
 
 def test_kdtr_files_have_no_limit(tmp_path, monkeypatch):
     """`gen --from` writes a cache twice, so its golden may be larger than any input."""
-    for module in formats, entries:
-        monkeypatch.setattr(module, "MAX_BYTES", 2000)
+    monkeypatch.setattr(entries, "MAX_BYTES", 2000)
     formats.write(tmp_path / "x.kdtr", {"a": np.arange(1000)})
     assert formats.read(tmp_path / "x.kdtr")["a"].tolist() == list(range(1000))
 

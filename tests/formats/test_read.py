@@ -3,7 +3,8 @@
 import io
 import os
 import zipfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import h5py
 import ml_dtypes
@@ -13,7 +14,7 @@ import pytest
 import kdtr
 from kdtr import FormatError
 from kdtr.container import encode
-from kdtr.formats import read, write
+from kdtr.formats import read, read_only, write
 
 CONTENT = {
     "in/table": np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)),
@@ -30,65 +31,83 @@ def write_npz(path, content, save=np.savez):
         save(file, **content)
 
 
-def write_hdf5(path, content):
+def write_hdf5(path, content, **attributes):
     with h5py.File(path, "w") as root:
         root.update(content)
+        root.attrs.update(attributes)
 
 
-def write_zip(path, members):
-    with zipfile.ZipFile(path, "w") as archive:
+def write_zip(path, members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
 
 
+def write_safetensors(path, tensors):
+    fields = '"a":{{"dtype":"{}","shape":[{}],"data_offsets":[0,1]}}'
+    header = b"{%b}" % ",".join(fields.format(*each) for each in tensors).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\xff")
+
+
 def npy(array):
-    stream = io.BytesIO()
-    np.save(stream, array)
+    np.save(stream := io.BytesIO(), array)
     return stream.getvalue()
 
 
 WRITERS = {
     "x.kdtr": kdtr.save,
     "x.npz": write_npz,
-    "x.NPZ": lambda path, content: write_npz(path, content, np.savez_compressed),
+    "x.NPZ": partial(write_npz, save=np.savez_compressed),
     "x.h5": write_hdf5,
     "x.y.Hdf5": write_hdf5,
     "x.SafeTensors": write,
 }
 
 
-@pytest.fixture(params=WRITERS)
-def written(request, tmp_path):
-    path = tmp_path / request.param
-    WRITERS[request.param](path, CONTENT)
-    return path
-
-
-def test_the_content_comes_back(written):
-    bundle = read(str(written))
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_whole_a_truncated_a_foreign_and_a_missing_file(tmp_path, name):
+    WRITERS[name](path := tmp_path / name, CONTENT)
+    bundle, whole = read(str(path)), path.read_bytes()
     assert encode(bundle) == encode(CONTENT)
     assert bundle["in/table"].dtype == np.float32
     assert isinstance(bundle["in/budget"], np.ndarray)
+    for content in *(whole[:cut] for cut in range(-1, -len(whole), -97)), b"", npy(np.arange(100)):
+        path.write_bytes(content)
+        with pytest.raises(FormatError, match=name):
+            read(path)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        read(path)
 
 
-def test_a_truncated_file(written):
-    size = written.stat().st_size
-    for length in [*range(size - 1, 0, -97), 0]:
-        os.truncate(written, length)
-        with pytest.raises(FormatError, match=written.name):
-            read(written)
+HUGE = npy([1]).replace(b"(1,), }" + b" " * 17, b"(%d,), }" % 10**17)
+RAGGED = np.array([np.arange(1), np.arange(2)], h5py.vlen_dtype(int))
+NO_TYPES = {"no type complex128": [1j], "strings": [b"a", b"b"], "any 8-bit": np.zeros(2, "V1")}
 
 
-def test_a_file_of_another_kind(written):
-    written.write_bytes(npy(np.arange(100)))
-    with pytest.raises(FormatError, match=written.name):
-        read(written)
-
-
-def test_a_missing_file(written):
-    written.unlink()
-    with pytest.raises(FileNotFoundError, match=written.name):
-        read(written)
+@pytest.mark.parametrize(
+    ("extension", "save", "content", "cause"),
+    [
+        ("npz", write_zip, {"a.npy": npy(1), "a": npy(2)}, "used twice"),
+        ("npz", write_zip, {"a": b"not an array"}, "magic"),
+        ("npz", write_zip, {"a.npy": HUGE}, "fewer"),
+        ("npz", partial(write_zip, compression=zipfile.ZIP_BZIP2), {"a": npy(1)}, "deflate"),
+        *(("npz", write_npz, {"a": value}, cause) for cause, value in NO_TYPES.items()),
+        *(("h5", write_hdf5, {"a": np.array(value)}, cause) for cause, value in NO_TYPES.items()),
+        ("h5", write_hdf5, {"a": h5py.SoftLink("/nowhere")}, "cannot be opened"),
+        ("h5", write_hdf5, {"a": h5py.SoftLink("/a")}, "cannot be opened"),
+        ("h5", write_hdf5, {"a": h5py.Empty("f4")}, "no shape"),
+        ("h5", write_hdf5, {"a": RAGGED}, "varying length"),
+        ("h5", partial(write_hdf5, a=4), {"a": 3}, "used twice"),
+        ("safetensors", write_safetensors, [("U8", 1), ("I8", 1)], "used twice"),
+        ("safetensors", write_safetensors, [("U8", 2)], "wrong for shape"),
+        ("safetensors", write_safetensors, [("F8_E8M0", 1)], "no type F8_E8M0"),
+    ],
+)
+def test_a_bad_entry_is_named(tmp_path, extension, save, content, cause):
+    save(path := tmp_path / f"x.{extension}", content)
+    with pytest.raises(FormatError, match=f"{path.name}: entry 'a': .*{cause}"):
+        read(path)
 
 
 @pytest.mark.parametrize("name", ["x.npy", "npz"])
@@ -133,37 +152,17 @@ def test_no_flipped_bit_in_the_npz_directory_drops_a_member(tmp_path):
             assert encode(read(path)) == encode(content), bit
 
 
-@pytest.mark.parametrize(
-    ("members", "cause"),
-    [
-        ({"a.npy": npy(1), "a": npy(2)}, "'a'.*twice"),
-        ({"notes.txt": b"not an array"}, "'notes.txt'.*magic"),
-        ({"a.npy": npy([1]).replace(b"(1,), }" + b" " * 17, b"(%d,), }" % 10**17)}, "'a'.*fewer"),
-    ],
-)
-def test_a_bad_npz_member(tmp_path, members, cause):
-    write_zip(tmp_path / "x.npz", members)
-    with pytest.raises(FormatError, match=cause):
-        read(tmp_path / "x.npz")
-
-
-def test_hdf5_links_within_the_file_and_strings(tmp_path):
+def test_hdf5_links_within_the_file_strings_and_attributes(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as root:
-        root["group/data"] = [1, 2]
-        root["group/loop"] = root["group"]
-        root["hard"] = root["group/data"]
-        root["soft"] = h5py.SoftLink("/group/data")
-        root["fixed"] = np.bytes_(b"text")
-        root["words"] = ["a"]
-    assert {
-        name: np.asarray(value).tolist() for name, value in read(tmp_path / "x.h5").items()
-    } == {
-        "group/data": [1, 2],
-        "hard": [1, 2],
-        "soft": [1, 2],
-        "fixed": "text",
-        "words": "a",
-    }
+        root.create_dataset("in/data", data=[1, 2], compression="gzip")
+        root.update({"in/loop": root["in"], "hard": root["in/data"], "words": ["a"]})
+        root.update(soft=h5py.SoftLink("/in/data"), fixed=np.bytes_(b"text"))
+        root.attrs.update(budget=3, note="naïve", raw=np.bytes_(b"text"))
+        root["words"].attrs["scale"] = np.array(0.5, ">f4")
+        root.create_group("group").attrs["axes"] = [7]
+    expected = {"in/data": [1, 2], "hard": [1, 2], "soft": [1, 2], "fixed": "text", "words": "a"}
+    expected |= {"budget": 3, "note": "naïve", "raw": "text", "words/scale": np.float32(0.5)}
+    assert encode(read(tmp_path / "x.h5")) == encode(expected | {"group/axes": [7]})
 
 
 def external_link(root, other):
@@ -190,33 +189,6 @@ def test_hdf5_never_leads_to_another_file(tmp_path, refer):
         read(tmp_path / "x.h5")
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        h5py.SoftLink("/nowhere"),
-        h5py.SoftLink("/bad"),
-        h5py.Empty("f4"),
-        np.array([np.arange(1), np.arange(2)], h5py.vlen_dtype(int)),
-    ],
-    ids=["dangling", "circular", "shapeless", "ragged"],
-)
-def test_an_hdf5_entry_that_is_no_array(tmp_path, value):
-    write_hdf5(tmp_path / "x.h5", {"bad": value})
-    with pytest.raises(FormatError, match=r"x\.h5.*'bad'"):
-        read(tmp_path / "x.h5")
-
-
-def test_hdf5_attributes_are_entries(tmp_path):
-    with h5py.File(tmp_path / "x.h5", "w") as root:
-        root.attrs.update(budget=3, note="naïve", fixed=np.bytes_(b"text"))
-        root.create_group("in").attrs["scale"] = np.array(0.5, ">f4")
-        root.create_dataset("table", data=[1, 2], compression="gzip").attrs["axes"] = [7]
-    expected = {"budget": 3, "note": "naïve", "fixed": "text", "in/scale": np.float32(0.5)}
-    assert encode(read(tmp_path / "x.h5")) == encode(
-        expected | {"table": [1, 2], "table/axes": [7]}
-    )
-
-
 def write_floats(path, patterns, exponent, mantissa, bias, order="<"):
     """As a dataset and as an attribute, with a float layout of the file's own."""
     width, layout = 1 + exponent + mantissa, h5py.h5t.py_create(f"{order}f4").copy()
@@ -234,20 +206,17 @@ def write_floats(path, patterns, exponent, mantissa, bias, order="<"):
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [
-        (([0x78, 0xFE, 1], 4, 3, 7), np.array([256, -448, 2**-9], ml_dtypes.float8_e4m3fn)),
-        (([0x7B, 0xFC], 5, 2, 15), np.array([57344, -np.inf], ml_dtypes.float8_e5m2)),
-        (([0xBFC0], 8, 7, 127, ">"), np.array([-1.5], ml_dtypes.bfloat16)),
-        (([0x38, 0xF8], 4, 3, 7), "256 or infinity"),
-        (([0x7E], 4, 3, 8), "a layout that no bundle has"),
+        (([0x77, 0x81], 4, 3, 7), [240, -(2**-9)]),
+        (([0x7B, 0xFC], 5, 2, 15), [57344, -np.inf]),
+        (([0xBFC0], 8, 7, 127, ">"), [-1.5]),
+        *((([1, top], 4, 3, bias), None) for top in (0x78, 0xFE) for bias in (7, 8)),
     ],
 )
 def test_hdf5_floats_of_a_custom_layout(tmp_path, layout, expected):
     write_floats(tmp_path / "x.h5", *layout)
-    if isinstance(expected, str):
-        with pytest.raises(FormatError, match=expected):
-            read(tmp_path / "x.h5")
-    else:
-        assert encode(read(tmp_path / "x.h5")) == encode({"a": expected, "b": expected})
+    for name in "a", "b":
+        with nullcontext() if expected else pytest.raises(FormatError, match="largest fp8 values"):
+            assert read_only(tmp_path / "x.h5", [name], "")[name].tolist() == expected
 
 
 def test_no_link_in_a_folder_is_passed_over(tmp_path):
@@ -261,28 +230,6 @@ def test_no_link_in_a_folder_is_passed_over(tmp_path):
         read(tmp_path / "a")
 
 
-def test_an_hdf5_attribute_and_dataset_of_one_name(tmp_path):
-    with h5py.File(tmp_path / "x.h5", "w") as root:
-        root["budget"], root.attrs["budget"] = 3, 4
-    with pytest.raises(FormatError, match="'budget': the name is used twice"):
-        read(tmp_path / "x.h5")
-
-
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [
-        (np.array([1j]), "no type complex128"),
-        (np.array([b"a", b"b"]), "list of strings"),
-        (np.zeros(2, "V1"), "any 8-bit type"),
-    ],
-)
-@pytest.mark.parametrize("name", ["x.npz", "x.h5"])
-def test_a_type_that_no_bundle_has(tmp_path, name, value, cause):
-    WRITERS[name](tmp_path / name, {"bad": value})
-    with pytest.raises(FormatError, match=f"'bad'.*{cause}"):
-        read(tmp_path / name)
-
-
 @pytest.mark.slow
 def test_safetensors_from_torch(tmp_path):
     torch = pytest.importorskip("torch")
@@ -294,11 +241,3 @@ def test_safetensors_from_torch(tmp_path):
     expected = {name: np.array([-1.5, 3], getattr(ml_dtypes, name)) for name in names}
     expected |= {"budget": 3, "format": "pt"}
     assert encode(read(tmp_path / "x.safetensors")) == encode(expected)
-
-
-def test_a_safetensors_name_that_is_used_twice(tmp_path):
-    tensor = b'"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}'
-    header = b"{%b,%b}" % (tensor, tensor.replace(b"U8", b"I8"))
-    (tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\xff")
-    with pytest.raises(FormatError, match="'a': the name is used twice"):
-        read(tmp_path / "x.safetensors")
