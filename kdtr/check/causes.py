@@ -37,7 +37,7 @@ def group_by_cause(results: Sequence[Result]) -> list[Group]:
     for result in results:
         # An error's cause names its place in the port, which two ops may share.
         op = "" if result.grade is Grade.ERROR else result.op
-        by_symptom.setdefault((op, result.grade, result.cause, result.needs), []).append(result)
+        by_symptom.setdefault((op, result.symptom), []).append(result)
     by_bug: dict[object, list[Result]] = {}
     for symptom, members in by_symptom.items():
         while members:
@@ -46,8 +46,9 @@ def group_by_cause(results: Sequence[Result]) -> list[Group]:
             if count < _CONVINCING_COUNT and count <= len(members) * CONVINCING_SHARE:
                 by_bug.setdefault(symptom, []).extend(members)
                 break
+            needs = members[0].need, members[0].needed
             explained = [each for each in members if diagnosis in each.diagnoses]
-            by_bug.setdefault((diagnosis, members[0].needs), []).extend(explained)
+            by_bug.setdefault((diagnosis, needs), []).extend(explained)
             members = [each for each in members if diagnosis not in each.diagnoses]
     groups = [Group(_plainest_first(each), explanations(each, results)) for each in by_bug.values()]
     # What an engine would meet comes first.

@@ -1,14 +1,13 @@
 """Brings a target's reply to the op's types and shapes, and has the op's judge grade it."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kdtr.check.targets.base import TargetError
+from kdtr.check.targets.base import Reply, TargetError
 from kdtr.fixtures.coerce import cast, describe_output_misfit, packed, refuse_bits
 from kdtr.fixtures.op import Arrays, Golden, check_shape
 from kdtr.fixtures.verdict import Verdict
@@ -50,40 +49,28 @@ class _Output:
         return describe_output_misfit(self.field, self.given, marks)
 
 
-def judge_reply(
-    golden: Golden, reply: Mapping[str, object], builtin: bool, padding: bool = False
-) -> tuple[Verdict, Arrays]:
+def judge_reply(golden: Golden, reply: Reply, builtin: bool) -> tuple[Verdict, Arrays]:
     """The verdict, and the outputs as the judge saw them. Raises if they cannot be judged.
 
     The built-in kernels must give every output, padding included.
     """
-    given, padding = _convert_all(golden, reply, builtin), padding or builtin
+    fields = golden.op.outputs
+    absent = [field for field in fields if field.name not in reply]
+    if missing := [field.name for field in absent if builtin or field.is_missing_from(reply)]:
+        raise TargetError(f"did not return {', '.join(missing)}")
+    given = [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
     outputs = {each.field.name: each.with_junk() for each in given}
-    verdict = golden.op.judge(golden, outputs, padding)
+    verdict = golden.op.judge(golden, outputs, builtin)
 
     for output in given:
 
         def matters(misfit: int, output: _Output = output) -> bool:
             other = outputs | {output.field.name: output.with_junk(misfit + 1)}
-            return golden.op.judge(golden, other, padding) != verdict
+            return golden.op.judge(golden, other, builtin) != verdict
 
         if (count := output.misfits.size) and matters(count - 1):
             raise TargetError(output.describe(bisect_left(range(count - 1), True, key=matters)))
     return verdict, outputs
-
-
-def conformed(golden: Golden, reply: Mapping[str, object], builtin: bool) -> Arrays:
-    """The outputs in the op's types and shapes, unjudged."""
-    return {each.field.name: each.with_junk() for each in _convert_all(golden, reply, builtin)}
-
-
-def _convert_all(golden: Golden, reply: Mapping[str, object], builtin: bool) -> list[_Output]:
-    fields = golden.op.outputs
-    absent = [field for field in fields if field.name not in reply]
-    missing = [field.name for field in absent if builtin or field.is_missing_from(reply)]
-    if missing:
-        raise TargetError(f"did not return {', '.join(missing)}")
-    return [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
 
 
 def _convert(golden: Golden, field: Field, value: object) -> _Output:
@@ -91,11 +78,12 @@ def _convert(golden: Golden, field: Field, value: object) -> _Output:
     array = packed(field, to_numpy(field.name, value), shape)
     check_shape(field.name, array, field, shape)
     refuse_bits(field, array)
-    if field.role is Role.APPROXIMATE and array.dtype != np.bool_:  # which `cast` refuses
-        # A tolerance judges the value as it came, so it need not fit the op's type.
+    is_approximate = field.role is Role.APPROXIMATE and array.dtype != np.bool_  # `cast` refuses it
+    # An output that changes in place may be a whole pool, and the bytes of its other rows count.
+    if array.dtype == field.dtype and (field.name in golden.inputs or not is_approximate):
+        return _Output(field, array, array, _NONE)
+    if is_approximate:  # a tolerance judges the value as it came, so it need not fit the op's type
         with np.errstate(all="ignore"):
             return _Output(field, array, array.astype(np.float64, copy=False), _NONE)
-    if array.dtype == field.dtype:  # it may be a whole cache, whose marks would be as large
-        return _Output(field, array, array, _NONE)
     converted, misfits = cast(field, array)
     return _Output(field, array, converted, np.flatnonzero(misfits))

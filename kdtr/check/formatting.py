@@ -2,8 +2,21 @@
 
 from collections.abc import Iterable
 
-from kdtr.check.runner import Result
+from kdtr.check.runner import Need, Result
 from kdtr.fixtures.verdict import Grade, percent
+
+_ALONE = "it passes in a fresh process"
+_NEEDS = {
+    Need.UNUSUAL_INPUT: "unusual input ({})",
+    Need.JUNK_IN_UNUSED_SLOTS: "unusual input ({}); it reads unused slots, and passes with "
+    "ordinary values there",
+    Need.PERHAPS_UNUSUAL_INPUT: "perhaps unusual input ({}); to be sure, answer the goldens of "
+    "`kdtr gen --profile realistic`",
+    Need.KERNEL_CHECK: "a check of --profile kernel ({})",
+    Need.SAME_SHAPES_BEFORE: f"an earlier call with the same shapes; {_ALONE}",
+    Need.CASE_BEFORE: f"an earlier call, such as the case before it in the replay; {_ALONE}",
+    Need.CALLS_BEFORE: f"an earlier call or several, unless it is flaky; {_ALONE}",
+}
 
 
 def printable(text: str) -> str:
@@ -14,15 +27,14 @@ def printable(text: str) -> str:
     )
 
 
-def _how_to_accept(result: Result) -> str:
-    text = f"fails: this run asks for better. Pass --require {result.grade} to accept it"
-    return text + ", and no --max-mass-lost below its loss" * bool(result.mass_lost)
+def describe_need(result: Result) -> str:
+    return _NEEDS[result.need].format("; ".join(result.needed)) if result.need else ""
 
 
 def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
     """`diagnoses` replace the result's own, where other cases have narrowed them down."""
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
-    findings = {"needs": result.needs, "also": result.also}
+    findings = {"needs": describe_need(result), "also": result.also}
     lines += [f"{label}: {text}" for label, text in findings.items() if text]
     if result.borderline:
         lines.append("borderline: the fault is real, but other random draws may pass this case")
@@ -33,8 +45,10 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
     ]
     if result.replay:
         if result.grade in (Grade.OPTIMAL, Grade.VALID):
-            lines.append(_how_to_accept(result))
-        # The bug that a case was written to hunt says nothing of why this port fails it.
+            remedy = f"Pass --require {result.grade} to accept it"
+            remedy += ", and no --max-mass-lost below its loss" * bool(result.mass_lost)
+            lines.append(f"fails: this run requires a better grade. {remedy}")
+        # A golden's text ends with the bug that it hunts, which need not be this port's.
         if holds := result.about.partition("Hunts ")[0].strip():
             lines.append(f"the case holds: {holds}")
         lines += [f"printed: {line}" for line in result.log.splitlines()]

@@ -6,15 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kdtr.check.runner import Attempt, Result, attempt
+from kdtr.check.runner import Attempt, Need, Result, attempt
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.fixtures.compare import deduplicated, same_bytes
 from kdtr.fixtures.op import Arrays, Case, Golden
 from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.rng import Rng
-
-EARLIER_CALL = "an earlier call"
-_ALONE = "it passes in a fresh process"
 
 
 def shapes(inputs: Arrays) -> frozenset[object]:
@@ -66,10 +63,10 @@ class History:
     def blame_first_call(self, failure: Attempt) -> Attempt | None:
         """For a failed second call: the failure, marked, if it passes without the first."""
         kind = failure.result.op, failure.result.cause
-        if kind not in self._stateful and not self._passes_alone(failure.golden):
+        if kind not in self._stateful and self._fails_afresh(failure.golden):
             return None
         self._stateful.add(kind)
-        return failure.noting(needs=f"{EARLIER_CALL} with the same shapes; {_ALONE}")
+        return failure.noting(need=Need.SAME_SHAPES_BEFORE)
 
     def blame_earlier_case(self, failure: Attempt) -> tuple[Attempt, Golden | None] | None:
         """If the failure passes alone: it, marked, and an earlier case after which it fails."""
@@ -84,22 +81,18 @@ class History:
         ):
             return None
         self._smallest[kind] = result.size
-        if not self._passes_alone(golden):
+        if self._fails_afresh(golden):
             return None
         self._stateful.add(kind)
         for suspect in suspects:
-            if (earlier := suspect.golden()) and self.fails(self._fresh(earlier, golden)):
+            if (earlier := suspect.golden()) and self._fails_afresh(earlier, golden):
                 self.calls.append(suspect)
-                needs = f"{EARLIER_CALL}, such as the case before it in the replay; {_ALONE}"
-                return failure.noting(needs=needs, after=(glob.escape(earlier.id),)), earlier
-        needs = f"{EARLIER_CALL} or several, unless it is flaky; {_ALONE}"
-        return failure.noting(needs=needs, after=(f"{result.op}/*",)), None
+                after = (glob.escape(earlier.id),)
+                return failure.noting(need=Need.CASE_BEFORE, after=after), earlier
+        return failure.noting(need=Need.CALLS_BEFORE, after=(f"{result.op}/*",)), None
 
-    def _passes_alone(self, golden: Golden) -> bool:
-        return not self.fails(self._fresh(golden))
-
-    def _fresh(self, *goldens: Golden) -> Result:
-        """The result of the last of these, in a new process."""
+    def _fails_afresh(self, *goldens: Golden) -> bool:
+        """Whether the last of these fails, in a new process."""
         self.target.stop()
         self.calls.clear()
-        return [attempt(self.target, each).result for each in goldens][-1]
+        return self.fails([attempt(self.target, each).result for each in goldens][-1])

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kdtr.check.causes import explanations
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.report import Report, describe_declined
+from kdtr.check.report import FAILED, Report
 from kdtr.check.runner import Result
 from kdtr.fixtures.verdict import Grade
 
@@ -18,10 +18,11 @@ def to_junit(report: Report) -> bytes:
         for result in report.results:
             if result.op == op:
                 _add_result(_add(suite, "testcase", classname=op, name=result.case), report, result)
-    if troubles := _troubles(report):
+    if problems := report.problems:
         suite = _add(root, "testsuite", name="kdtr")
-        for name, tag, message in troubles:
-            _add(_add(suite, "testcase", classname="kdtr", name=name), tag, message=message)
+        for status, name, message in problems:
+            case = _add(suite, "testcase", classname="kdtr", name=name)
+            _add(case, "failure" if status == FAILED else "error", message=message)
     for element in (root, *root):
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(sum(1 for _ in element.iter(tag))))
@@ -41,7 +42,7 @@ def _add_result(case: Element, report: Report, result: Result) -> None:
     text = describe_result(result, explanations([result], report.results))
     if result.grade is Grade.SKIPPED:
         _add(case, "skipped", message=result.detail)
-    elif not report.fails(result):
+    elif not report.settings.fails(result):
         gaps = {"unchecked": result.unchecked, "unknown": result.unknown, "untried": result.untried}
         lines = [f"{kind}: {', '.join(found)}" for kind, found in gaps.items() if found]
         _add(case, "system-out", "\n".join([text, *lines]))
@@ -50,20 +51,3 @@ def _add_result(case: Element, report: Report, result: Result) -> None:
     else:
         tag = "error" if result.grade is Grade.ERROR else "failure"
         _add(case, tag, text, type=result.grade, message=result.detail)
-
-
-def _troubles(report: Report) -> list[tuple[str, str, str]]:
-    """A name, a tag and a message for all that fails the run without being a failed case."""
-    if report.error:
-        return [("run", "error", report.error)]
-    troubles = [(f"--op {op}", "failure", f"no case of {op} ran") for op in report.ops_not_run]
-    troubles += [(op, "error", describe_declined(op)) for op in report.ops_declined]
-    troubles += [
-        (f"expected failure {entry}", "failure", f"stale expected failure {entry}: {why}")
-        for entry, why in report.stale.items()
-    ]
-    if report.strict:
-        troubles += [
-            (f"--strict {kind}", "failure", "; ".join(found)) for kind, found in report.gaps.items()
-        ]
-    return troubles if troubles or report.ran else [("run", "error", "no case ran")]

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -15,7 +16,7 @@ from kdtr.check.ragged import to_batch
 from kdtr.check.targets.base import TargetError, Unsupported
 from kdtr.check.targets.guarded import call_guarded
 from kdtr.check.targets.memory import NUMPY, Memory, memory_for
-from kdtr.check.targets.python import BUILTIN
+from kdtr.check.targets.process import BUILTIN
 from kdtr.errors import GpuUnavailableError
 from kdtr.fixtures.op import Arrays, Op
 from kdtr.fixtures.registry import OPS, known_ops
@@ -108,7 +109,7 @@ class PortFunction:
 def load_port(impl: str) -> dict[str, PortFunction]:
     """The functions of `impl`, which is "gpu", a path to a .py file or a module's name."""
     if impl == BUILTIN:
-        module, memory = _builtin()
+        module, memory = builtin_port()
     else:
         is_path = impl.endswith(".py") or os.sep in impl
         module = _import_file(Path(impl)) if is_path else _import_module(impl)
@@ -124,14 +125,18 @@ def load_port(impl: str) -> dict[str, PortFunction]:
     return functions
 
 
-def _builtin() -> tuple[ModuleType, Memory]:
-    try:
-        from kdtr.check.targets.gpu import builtin_port
+def builtin_port() -> tuple[ModuleType, Memory]:
+    """The built-in kernels. Imported here, so that other ports load nothing of them."""
+    from kdtr import gpu
+    from kdtr.gpu.runtime.device import load_cupy
 
-        return builtin_port()
+    try:
+        load_cupy()
     except GpuUnavailableError as error:
         hint = "to judge a port of your own, which needs no GPU, pass --impl FILE.py"
         raise TargetError(f"{str(error).rstrip('.')}; {hint}") from None
+    # The kernels must run on the current stream. A device-wide sync would hide one that did not.
+    return gpu, replace(memory_for("cupy"), wait=lambda: None)
 
 
 def _import_file(path: Path) -> ModuleType:

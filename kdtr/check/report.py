@@ -1,46 +1,48 @@
-"""What a whole run amounts to: the pass line, the exit status and the JSON report."""
+"""What a whole run amounts to: its failures, its exit status and the JSON report."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
-from kdtr.check.runner import DECLINED, MISSING_OP, Result
+from kdtr.check.formatting import describe_need
+from kdtr.check.names import unknown_names
+from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result
 from kdtr.check.selection import matches
+from kdtr.check.settings import Settings
+from kdtr.check.targets.saved import UNREAD
 from kdtr.files import json_bytes
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
-PASS_LINES = ("exact", "optimal", "valid")  # best first
 SKIP = "skip"
-_NOT_REPORTED = "lacks", "remarks", "trivial"  # fields of a result
+_NOT_REPORTED = "need", "needed", "lacks", "trivial"  # fields of a result
+_ALL_DECLINED = (
+    "the target has it, but declined every case that is not trivial. "
+    "Make one that it takes with `kdtr gen --from`, or choose other ops with --op"
+)
+
+
+class Problem(NamedTuple):
+    """Something other than a failed case that keeps a run from passing."""
+
+    status: int
+    name: str  # of its test in a JUnit report
+    message: str
 
 
 @dataclass
 class Report:
-    target: str
-    require: str
+    settings: Settings
     named_ops: Sequence[str] = ()  # these must run, because the user asked for them by name
     results: list[Result] = field(default_factory=list)
     error: str = ""  # why the run did not finish
     expected_failures: Sequence[str] = ()  # ids and globs
     unmatched: Sequence[str] = ()  # those of them that match no case, selected or not
-    max_mass_lost: float | None = None
-    profile: str = "full"
-    strict: bool = False
     target_ops: Sequence[str] = ()
-    unknown_ops: Sequence[str] = ()  # the target's, that kdtr doesn't know
     stopped_early: bool = False  # at a failure, so that nothing is known of the rest
-
-    def fails(self, result: Result) -> bool:
-        """Whether it ran and is below the pass line, expectedly or not."""
-        if self.max_mass_lost is not None and (result.mass_lost or 0) > self.max_mass_lost:
-            return True
-        accepted = PASS_LINES[: PASS_LINES.index(self.require) + 1]
-        if (op := known_ops().get(result.op)) and result.grade.rank <= op.pass_line.rank:
-            return False
-        return result.grade is not Grade.SKIPPED and result.grade not in accepted
 
     def is_expected(self, result: Result) -> bool:
         return any(matches(result.id, entry) for entry in self.expected_failures)
@@ -50,17 +52,21 @@ class Report:
         return [result for result in self.results if result.grade is not Grade.SKIPPED]
 
     @property
+    def judged(self) -> list[Result]:
+        return [result for result in self.ran if not self._unread(result)]
+
+    @property
     def passes(self) -> list[Result]:
-        return [result for result in self.ran if not self.fails(result)]
+        return list(filter(self.settings.passes, self.results))
 
     @property
     def failures(self) -> list[Result]:
         """Those that nobody expected."""
-        return [each for each in self.results if self.fails(each) and not self.is_expected(each)]
+        return [r for r in self.results if self.settings.fails(r) and not self.is_expected(r)]
 
     @property
     def excused(self) -> list[Result]:
-        return [each for each in self.results if self.fails(each) and self.is_expected(each)]
+        return [r for r in self.results if self.settings.fails(r) and self.is_expected(r)]
 
     @property
     def groups(self) -> list[Group]:
@@ -73,8 +79,7 @@ class Report:
         passed = [result.id for result in self.passes]
         for entry in self.expected_failures:
             if ids := [each for each in passed if matches(each, entry)]:
-                more = f" and {len(ids) - 1} more" if ids[1:] else ""
-                stale[entry] = f"{ids[0]}{more} passed"
+                stale[entry] = f"{_first_of(ids)} passed"
         return stale
 
     @property
@@ -83,67 +88,83 @@ class Report:
         return [op for op in self.named_ops if op not in ran]
 
     @property
-    def ops_declined(self) -> list[str]:
-        """Those that the target claims, but of which it declined all but trivial cases."""
-        exercised = {result.op for result in self.ran if not result.trivial}
-        declined = (result.op for result in self.results if result.cause == DECLINED)
-        return [op for op in dict.fromkeys(declined) if op not in exercised]
+    def unknown_ops(self) -> tuple[str, ...]:
+        return unknown_names("op", self.target_ops, known_ops())
+
+    @property
+    def ops_unjudged(self) -> list[str]:
+        """Those of the target's ops whose cases all went unjudged, apart from trivial ones."""
+        judged = {result.op for result in self.judged if not result.trivial}
+        missed = (r.op for r in self.results if r.grade is Grade.SKIPPED or self._unread(r))
+        return [op for op in dict.fromkeys(missed) if op in self.target_ops and op not in judged]
 
     @property
     def gaps(self) -> dict[str, list[str]]:
-        """What went unchecked in the ops that the target has, by kind. `strict` allows none."""
-        gaps = {"unknown name": dict.fromkeys(self.unknown_ops)}
+        """What went unchecked in the ops that the target has, by kind. `--strict` allows none."""
+        gaps = {"unknown name": list(self.unknown_ops)}
         for result in self.results:
-            for kind, each in gaps_of(result):
-                gaps.setdefault(kind, {})[each] = None
-        return {kind: list(found) for kind, found in gaps.items() if found}
+            is_skip = result.grade is Grade.SKIPPED and result.cause not in (MISSING_OP, NO_VERDICT)
+            kinds = {
+                SKIP: [result.detail] * is_skip,
+                "missing answer": [result.case] * self._unread(result),
+                "unchecked output": result.unchecked,
+                "unknown name": result.unknown,
+                "untried kernel check": result.untried,
+            }
+            for kind, found in kinds.items():
+                gaps.setdefault(kind, []).extend(f"{result.op}: {each}" for each in found)
+        return {kind: list(dict.fromkeys(found)) for kind, found in gaps.items() if found}
+
+    def _unread(self, result: Result) -> bool:
+        """An expected failure may cover the lack of an answer, but then nothing was judged."""
+        return result.cause in UNREAD and self.is_expected(result)
 
     @property
-    def fails_only_on_unusual_input(self) -> bool:
-        failed = [result for result in self.results if self.fails(result)]
-        only = bool(failed and self.passes) and all(result.unusual for result in failed)
-        return only and not self.stopped_early
+    def problems(self) -> list[Problem]:
+        if self.error:
+            return [Problem(UNJUDGED, "run", self.error)]
+        failing = {f"--op {op}": f"no case ran for --op {op}" for op in self.ops_not_run}
+        for entry, why in self.stale.items():
+            name = f"expected failure {entry}"
+            failing[name] = f"stale {name}: {why}; remove or narrow the entry"
+        for kind, found in self.gaps.items() if self.settings.strict else ():
+            failing[f"--strict {kind}"] = f"--strict allows no {kind}: {_first_of(found)}"
+        problems = [Problem(FAILED, *each) for each in failing.items()]
+        problems += [Problem(UNJUDGED, *each) for each in self.no_verdict.items()]
+        return problems if problems or self.judged else [Problem(UNJUDGED, "run", "no case ran")]
+
+    @property
+    def no_verdict(self) -> dict[str, str]:
+        """The ops that can neither pass nor fail, each with a message."""
+        reasons = {r.op: r.detail for r in self.results if r.cause == NO_VERDICT}
+        declined = {result.op for result in self.results if result.cause == DECLINED}
+        reasons |= {op: _ALL_DECLINED for op in self.ops_unjudged if op in declined}
+        return {op: f"{op} was not judged: {why}" for op, why in reasons.items()}
 
     @property
     def status(self) -> int:
         if self.error or not self.results:
             return UNJUDGED
-        if self.ops_not_run or self.failures or self.stale or (self.strict and self.gaps):
-            return FAILED
-        return PASSED if self.ran and not self.ops_declined else UNJUDGED
+        return FAILED if self.failures else min((p.status for p in self.problems), default=PASSED)
 
 
-def describe_declined(op: str) -> str:
-    return (
-        f"{op} was not judged: the target claims it, but declined every case that is not trivial. "
-        "Make one that it takes with `kdtr gen --from`, or choose other ops with --op"
-    )
-
-
-def gaps_of(result: Result) -> list[tuple[str, str]]:
-    """The kind and the name of each thing that went unchecked."""
-    is_skipped = result.grade is Grade.SKIPPED and result.cause != MISSING_OP
-    kinds = {
-        SKIP: [result.detail] * is_skipped,
-        "unchecked output": result.unchecked,
-        "unknown name": result.unknown,
-        "untried kernel check": result.untried,
-    }
-    return [(kind, f"{result.op}: {each}") for kind, found in kinds.items() for each in found]
+def _first_of(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 def to_json(report: Report) -> bytes:
+    settings = report.settings
     losses = [result.mass_lost for result in report.results if result.mass_lost is not None]
     content = {
         "passed": report.status == PASSED,
         "status": report.status,
         "error": report.error,
         "version": __version__,
-        "target": report.target,
-        "require": report.require,
-        "max_mass_lost": report.max_mass_lost,
-        "profile": report.profile,
-        "strict": report.strict,
+        "target": settings.target,
+        "require": settings.pass_line,
+        "max_mass_lost": settings.max_mass_lost,
+        "profile": settings.profile,
+        "strict": settings.strict,
         "gaps": report.gaps,
         "counts": {
             grade: sum(result.examples for result in report.results if result.grade is grade)
@@ -160,6 +181,8 @@ def to_json(report: Report) -> bytes:
             {
                 "id": result.id,
                 **{key: each for key, each in asdict(result).items() if key not in _NOT_REPORTED},
+                "needs": describe_need(result),
+                "unusual": result.unusual,
                 "expected_failure": report.is_expected(result),
             }
             for result in report.results

@@ -7,78 +7,70 @@ from itertools import groupby
 from pathlib import Path
 
 from kdtr.check.examiner import Examiner
+from kdtr.check.matching import Answer
 from kdtr.check.report import Report
-from kdtr.check.runner import Result
+from kdtr.check.runner import Result, missing_op
 from kdtr.check.saving import Saver
 from kdtr.check.selection import Selection
-from kdtr.check.settings import Settings
 from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.prefetch import prefetched
 
 
 class Run:
-    def __init__(
-        self, selection: Selection, settings: Settings, report: Report, save_to: Path | None
-    ) -> None:
-        self._selection, self._settings, self._report = selection, settings, report
-        self._saver = save_to and Saver(save_to, selection.sources, settings.route)
+    def __init__(self, selection: Selection, report: Report, save_to: Path | None) -> None:
+        self._selection, self._report = selection, report
+        self._saver = save_to and Saver(save_to, selection.sources, report)
+        self._undiagnosed: dict[str, Answer | None] = {}
         report.expected_failures = selection.expected_failures
         report.unmatched = selection.unmatched
 
     @contextmanager
-    def started(self) -> Iterator[Examiner]:
-        settings, stored = self._settings, self._selection.folder is not None
+    def started(self) -> Iterator[None]:
         with (
             self._saver.unfinished() if self._saver else nullcontext(),
-            settings.route.open(settings.timeout) as target,
+            self._report.settings.open_target() as target,
         ):
-            examiner = Examiner(target, settings, self._report.fails, stored)
             self._report.target_ops = list(target.ops)
-            self._report.unknown_ops = examiner.unknown_ops
-            yield examiner
+            self._examiner = Examiner(target, self._report.settings)
+            yield
 
-    def check(self, examiner: Examiner, source: Source) -> Result | None:
+    def check(self, source: Source, save: bool = True) -> Result | None:
         """The case's result, with the commands to look at it again, if the profile has the case."""
-        if self._saver:
-            self._saver.clear(source)
-        result, outcome = examiner.check(source) or (None, None)
-        if result is None or outcome is None:
-            return result
-        show = self._saver.save(examiner, source, outcome) if self._saver else ""
-        replay = self._settings.replay(result, self._selection.folder, self._selection.seed)
-        return replace(result, show=show, replay=replay * examiner.fails(result))
+        selection, settings = self._selection, self._report.settings
+        if saver := save and self._saver:
+            saver.clear(source)
+        if source.op.name not in self._report.target_ops:
+            return missing_op(source.op.name, source.name)
+        if not (outcome := self._examiner.check(source, selection.folder is not None)):
+            return None
+        result, self._undiagnosed[source.id] = outcome.result, outcome.answer
+        replay = settings.replay(result, selection.folder, selection.seed) * settings.fails(result)
+        return replace(result, show=saver.save(source, outcome) if saver else "", replay=replay)
+
+    def diagnosed(self, result: Result) -> Result:
+        return self._examiner.diagnosed(result, self._undiagnosed.pop(result.id, None))
 
     def check_all(
         self, on_case: Callable[[], None], on_op: Callable[[Sequence[Result]], None]
     ) -> None:
-        """Fill the report, an op at a time."""
-        sources, saver = self._selection.sources, self._saver
+        """Fill the report, an op at a time, since a diagnosis needs all of an op's results."""
+        sources, results = self._selection.sources, self._report.results
         with (
             nullcontext(sources) if self._selection.folder else prefetched(sources) as ready,
-            self.started() as examiner,
+            self.started(),
         ):
-            if saver:  # only now, so that a target that cannot start costs no file
-                saver.clear()
+            if self._saver:  # only now, so that a target that cannot start costs no file
+                self._saver.clear(*sources)
             for _, cases in groupby(ready, lambda source: source.op.name):
-                with self._one_op(examiner, on_op) as results:
+                start = len(results)
+                try:
                     for source in cases:
-                        if result := self.check(examiner, source):
+                        if result := self.check(source):
                             results.append(result)
                         on_case()
-        if saver:
-            saver.remove_empty_folders()
-
-    @contextmanager
-    def _one_op(
-        self, examiner: Examiner, on_op: Callable[[Sequence[Result]], None]
-    ) -> Iterator[list[Result]]:
-        """Collects an op's results, since a diagnosis needs them all. Ctrl-C loses none of them."""
-        results: list[Result] = []
-        try:
-            try:
-                yield results
-            finally:
-                results = examiner.diagnosed(results)
-        finally:
-            self._report.results += results
-            on_op(results)
+                finally:  # so that Ctrl-C loses no result
+                    for i in sorted(range(start, len(results)), key=lambda i: results[i].size):
+                        results[i] = self.diagnosed(results[i])
+                    on_op(results[start:])
+        if self._saver:
+            self._saver.remove_empty_folders()

@@ -1,28 +1,41 @@
 """Makes one call of a target on one golden, whichever op it is of, and grades the answer."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from typing import Any
 
 from kdtr.check.conform import judge_reply
 from kdtr.check.names import unknown_names
-from kdtr.check.targets.base import Fault, Target, TargetError, Unsupported
-from kdtr.check.targets.saved import SavedOutputs
+from kdtr.check.targets.base import Fault, Reply, Target, TargetError, Unsupported
 from kdtr.errors import InputError
 from kdtr.fixtures.compare import deduplicated
-from kdtr.fixtures.op import Arrays, Golden
-from kdtr.fixtures.registry import known_ops
+from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.verdict import Grade, Verdict
 
-# Two causes of a skip.
+# The causes of a skip that bear on the verdict of a run.
 MISSING_OP = "the target lacks the op"
 DECLINED = "the target declines the case"
+NO_VERDICT = "the target cannot be judged"  # so the run cannot pass
 
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
 
-Reply = Mapping[str, object]
+
+class Need(StrEnum):
+    """What a failure shows only with."""
+
+    UNUSUAL_INPUT = auto()
+    JUNK_IN_UNUSED_SLOTS = auto()
+    PERHAPS_UNUSUAL_INPUT = auto()  # saved outputs cannot be asked again
+    KERNEL_CHECK = auto()
+    SAME_SHAPES_BEFORE = auto()
+    CASE_BEFORE = auto()
+    CALLS_BEFORE = auto()
+
+
+EARLIER_CALL = Need.SAME_SHAPES_BEFORE, Need.CASE_BEFORE, Need.CALLS_BEFORE
 
 
 @dataclass(frozen=True)
@@ -42,19 +55,28 @@ class Result:
     size: int = 0  # bytes of inputs and outputs
     unknown: tuple[str, ...] = ()  # names that the target uses and kdtr doesn't know
     untried: tuple[str, ...] = ()  # calls of the kernel profile that were not made, and why
-    needs: str = ""  # what the failure shows only with: unusual input, a layout, an earlier call
-    unusual: bool = False  # whether that is something that the realistic profile leaves out
+    need: Need | None = None
+    needed: tuple[str, ...] = ()  # which kinds of unusual input, or which kernel check
     also: str = ""  # a second finding, apart from the first
     after: tuple[str, ...] = ()  # globs of the cases that must run first for it to fail
     borderline: bool = False  # whether other random draws might have passed
     show: str = ""  # the command that draws a failed case beside its saved answer
     lacks: tuple[str, ...] = ()  # the case's options that the target does not take
-    remarks: tuple[str, ...] = ()  # on those
     trivial: bool = False  # whether it shows next to nothing, as a budget of 0 does
 
     @property
     def id(self) -> str:
         return f"{self.op}/{self.case}"
+
+    @property
+    def symptom(self) -> object:
+        """The same for failures that look alike."""
+        return self.grade, self.cause, self.need, self.needed
+
+    @property
+    def unusual(self) -> bool:
+        """Whether the realistic profile avoids the failure."""
+        return self.need is not None and self.need not in EARLIER_CALL
 
 
 @dataclass(frozen=True)
@@ -65,11 +87,10 @@ class Attempt:
     result: Result
     reply: Reply | None = None  # as it came
     outputs: Arrays | None = None  # as the judge saw them
-    unspoiled: "Attempt | None" = None  # its requests without NaN, to diagnose in its place
-    diagnosable: bool = True  # no known bug explains an answer that a layout or stale state made
+    without_nan: "Attempt | None" = None  # its requests without NaN, to diagnose in its place
 
-    def noting(self, **changes: object) -> "Attempt":
-        return replace(self, result=replace(self.result, **changes))  # type: ignore[arg-type]
+    def noting(self, **changes: Any) -> "Attempt":
+        return replace(self, result=replace(self.result, **changes))
 
 
 def worse(one: Result, other: Result) -> Result:
@@ -86,33 +107,18 @@ def severity(result: Result) -> tuple[int, float]:
     return -1 if result.grade is Grade.SKIPPED else result.grade.rank, result.mass_lost or 0
 
 
-def run_case(target: Target | SavedOutputs, golden: Golden) -> Result:
-    return attempt(target, golden).result
-
-
-def attempt(
-    target: Target | SavedOutputs,
-    golden: Golden,
-    call: Callable[[], Reply] | None = None,
-    judge: Callable[[Golden, Reply, bool], tuple[Verdict, Arrays | None]] = judge_reply,
-) -> Attempt:
+def attempt(target: Target, golden: Golden, call: Callable[[], Reply] | None = None) -> Attempt:
     """`call` replaces the plain call of the target."""
-    result = Result(golden.op.name, golden.name, Grade.SKIPPED, about=golden.about)
-    if golden.op.name not in target.ops:
-        return Attempt(golden, missing_op(target, result))
-    if lacking := _lacking(target, golden, result):
-        return Attempt(golden, lacking)
+    op, taken = golden.op, target.ops[golden.op.name]
+    result = Result(op.name, golden.name, Grade.SKIPPED, about=golden.about)
+    given = (f.name for f in op.inputs if f.optional and f.name in golden.inputs)
+    if lacks := tuple(name for name in given if name not in taken):
+        return Attempt(golden, replace(result, detail=not_taken(op, lacks), lacks=lacks))
     reply = outputs = None
     try:
-        if call:
-            reply = call()
-        elif isinstance(target, SavedOutputs):
-            reply = target.read(golden)
-        else:
-            reply = target.call(golden.op.name, golden.inputs)
-        reply = deduplicated(golden, reply)
+        reply = deduplicated(golden, call() if call else target.call(golden))
         result = replace(result, unknown=unknown_names("output", reply, golden.outputs))
-        verdict, outputs = judge(golden, reply, target.builtin)
+        verdict, outputs = judge_reply(golden, reply, target.builtin)
         result = replace(result, unchecked=tuple(n for n in golden.outputs if n not in reply))
     except Unsupported as refusal:
         return Attempt(golden, replace(result, detail=f"unsupported: {refusal}", cause=DECLINED))
@@ -123,7 +129,7 @@ def attempt(
     result = replace(result, grade=verdict.grade, detail=verdict.detail, size=size_of(golden))
     if verdict.grade is not Grade.EXACT:
         cause = verdict.cause or without_numbers(verdict.detail)
-        result = replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log())
+        result = replace(result, cause=cause, mass_lost=verdict.mass_lost, log=target.log)
         result = replace(result, borderline=verdict.borderline)
     return Attempt(golden, result, reply, outputs)
 
@@ -136,33 +142,13 @@ def size_of(golden: Golden) -> int:
     return sum(array.nbytes for array in (*golden.inputs.values(), *golden.outputs.values()))
 
 
-def missing_op(target: Target | SavedOutputs, skip: Result) -> Result:
-    """`skip`, with the reason that the target lacks its op."""
-    detail = "; ".join([f"the target has no {skip.op}", *_unknown(target.ops, known_ops())])
-    return replace(skip, detail=detail, cause=MISSING_OP)
+def missing_op(op: str, case: str, examples: int = 1) -> Result:
+    detail = f"the target has no {op}"
+    return Result(op, case, Grade.SKIPPED, detail, examples=examples, cause=MISSING_OP)
 
 
-def not_taken(options: Iterable[str], remarks: Iterable[str]) -> str:
-    return "; ".join([f"the target does not take {', '.join(options)}", *remarks])
-
-
-def _lacking(target: Target | SavedOutputs, golden: Golden, skip: Result) -> Result | None:
-    """`skip`, with the options of this case that the target does not take, if there are any."""
-    op, taken = golden.op, target.ops[golden.op.name]
-    lacks = tuple(
-        f.name for f in op.inputs if f.optional and f.name in golden.inputs and f.name not in taken
-    )
-    if not lacks:
-        return None
-    advice = (field.advice for field in op.inputs if field.advice and lacks == (field.name,))
-    remarks = *_unknown(taken, [field.name for field in op.inputs]), *advice
-    return replace(skip, detail=not_taken(lacks, remarks), lacks=lacks, remarks=remarks)
-
-
-def _unknown(offered: Iterable[str], known: Container[str]) -> list[str]:
-    """Such a name may be a typo, or come from a later kdtr, so it is no error."""
-    names = [name for name in offered if name not in known]
-    if not names:
-        return []
-    hint = ": separate names with spaces" * any(re.search(r"\w[,;|]", name) for name in names)
-    return [f"it names {', '.join(map(repr, names))}, which this kdtr does not know{hint}"]
+def not_taken(op: Op, *lacks: tuple[str, ...]) -> str:
+    """Why cases were skipped, given the options of each that the target does not take."""
+    names = dict.fromkeys(name for each in lacks for name in each)
+    advice = (field.advice for field in op.inputs if field.advice and (field.name,) in lacks)
+    return "; ".join([f"the target does not take {', '.join(names)}", *advice])

@@ -34,7 +34,7 @@ def select(
 ) -> Selection:
     """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
     # An expected failure is stale if it matches no case at all, of whichever op.
-    suite = whole_suite(folder, seed, () if expected_failures else _ops_named(op_names, globs))
+    suite = _whole_suite(folder, seed, () if expected_failures else _ops_named(op_names, globs))
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:
         raise InputError(f"{folder or 'the standard suite'} holds no case of {', '.join(op_names)}")
@@ -50,7 +50,7 @@ def select(
     return Selection(sources, folder, seed, entries, _unmatched(entries, suite))
 
 
-def whole_suite(
+def _whole_suite(
     folder: Path | None, seed: int | None, op_names: Collection[str] = ()
 ) -> list[Source]:
     """With `op_names`, other ops' standard cases are left out, since listing them takes time."""

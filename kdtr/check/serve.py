@@ -11,9 +11,8 @@ from typing import BinaryIO
 import numpy as np
 
 from kdtr.check.ports import PortFunction, load_port
-from kdtr.check.targets.base import Fault, TargetError, Unsupported
-from kdtr.check.targets.process import PROTOCOL
-from kdtr.check.targets.python import BUILTIN
+from kdtr.check.targets.base import Fault, TargetError, Unsupported, failure_reply
+from kdtr.check.targets.process import BUILTIN, PROTOCOL
 from kdtr.container import Bundle, Bytes, encode_parts, receive
 from kdtr.fixtures.registry import known_ops
 
@@ -33,7 +32,7 @@ def main(impl: str, plugin_folders: list[str]) -> None:
     try:
         functions = load_port(impl)
     except (Exception, SystemExit) as error:
-        send(encode_parts({"error": _describe(error)}))
+        send(encode_parts(failure_reply("error", _describe(error))))
         return
     ops = {
         # The kernels have parameters of their own, such as `stream`.
@@ -65,16 +64,13 @@ def _answer(functions: dict[str, PortFunction], request: Bundle) -> list[Bytes]:
         outputs = function(inputs, str(request.get("meta/layout", "")))
         return encode_parts({f"out/{name}": value for name, value in outputs.items()})
     except Unsupported as refusal:
-        return encode_parts(
-            {"unsupported": str(refusal).encode(errors="backslashreplace").decode()}
-        )
+        return encode_parts(failure_reply("unsupported", str(refusal)))
     except Fault as fault:
-        return encode_parts({"fault": str(fault)})
+        return encode_parts(failure_reply("fault", str(fault)))
     except Exception as error:
+        reply = failure_reply("error", _describe(error) + function.hint(error))
         at_risk = function.on_device or _has_gpu_driver()
-        return encode_parts(
-            {"error": _describe(error) + function.hint(error)} | ({} if at_risk else {"intact": ""})
-        )
+        return encode_parts(reply if at_risk else reply | {"intact": ""})
 
 
 def _has_gpu_driver() -> bool:
@@ -100,4 +96,4 @@ def _describe(error: BaseException) -> str:
         ]
         if places:
             text += f" (at {', from '.join(reversed(places[-3:]))})"
-    return text.encode(errors="backslashreplace").decode()
+    return text

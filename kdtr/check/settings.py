@@ -6,31 +6,36 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
-from kdtr.check.names import nearest
-from kdtr.check.report import PASS_LINES
+from kdtr.check.names import hint
 from kdtr.check.runner import Result
-from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
+from kdtr.check.targets.base import Target
+from kdtr.check.targets.process import BUILTIN, ProcessTarget, python_target
+from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Op
 from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import known_ops
-from kdtr.fixtures.verdict import TreeRule
+from kdtr.fixtures.verdict import Grade, TreeRule
 from kdtr.spec import Call, OpSpec
 
+PASS_LINES = ("exact", "optimal", "valid")  # best first
 RULES = tuple(rule.value for rule in TreeRule)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field after `route` is a flag of that name, and a keyword of `pytest_cases`."""
+    """Each field is a keyword of `pytest_cases`, and has a flag."""
 
-    route: Route
+    impl: str | None = None
+    command: str | None = None
+    outputs: str | None = None
     require: str | None = None
-    timeout: float = DEFAULT_TIMEOUT
+    timeout: float = 60.0
     rule: str = TreeRule.DDTREE.value
     max_mass_lost: float | None = None
     profile: str = "full"
@@ -38,31 +43,62 @@ class Settings:
     strict: bool = False
 
     def __post_init__(self) -> None:
+        names = "impl", "command", "outputs"
+        targets = [_flag(name) for name in names if getattr(self, name) is not None]
+        if len(targets) > 1:
+            raise InputError(f"{' and '.join(targets)} each name a target: give only one")
+        if not self.target.strip():
+            raise InputError(f"{targets[0]} is empty")
         refuse_unknown("profile", [self.profile], PROFILES)
         _ = self._bounds
-        refuse_unknown("require", [self.require] if self.require else [], PASS_LINES)
+        refuse_unknown("require", [self.pass_line], PASS_LINES)
         refuse_unknown("rule", [self.rule], RULES)
         if self.max_mass_lost is not None and not 0 <= self.max_mass_lost <= 1:
             raise InputError(
-                f"the most mass lost is a share from 0 to 1, such as 0.05, not {self.max_mass_lost}"
+                f"--max-mass-lost takes a share from 0 to 1, such as 0.05, not {self.max_mass_lost}"
             )
 
     @property
+    def target(self) -> str:
+        return next(x for x in (self.impl, self.command, self.outputs, BUILTIN) if x is not None)
+
+    def open_target(self) -> AbstractContextManager[Target]:
+        if self.outputs:
+            return nullcontext(SavedOutputs(Path(self.outputs)))
+        if self.command:
+            return ProcessTarget(["/bin/sh", "-c", self.command], self.timeout)
+        return python_target(self.target, self.timeout)
+
+    @property
     def pass_line(self) -> str:
+        """The worst grade that passes."""
+        is_builtin = self.target == BUILTIN and not (self.command or self.outputs)
+        default = "exact" if is_builtin else "optimal"
         # A limit on what `valid` trees lose would mean nothing if none of them could pass.
-        return self.require or (self.route.pass_line if self.max_mass_lost is None else "valid")
+        return self.require or (default if self.max_mass_lost is None else "valid")
+
+    def fails(self, result: Result) -> bool:
+        """Whether it ran and is below the pass line, expectedly or not."""
+        if self.max_mass_lost is not None and (result.mass_lost or 0) > self.max_mass_lost:
+            return True
+        line = max(Grade(self.pass_line).rank, known_ops()[result.op].pass_line.rank)
+        return result.grade is not Grade.SKIPPED and result.grade.rank > line
+
+    def passes(self, result: Result) -> bool:
+        return result.grade is not Grade.SKIPPED and not self.fails(result)
 
     @cached_property
     def _bounds(self) -> list[tuple[str, int]]:
         bounds = []
         for text in self.limit:
             if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,18})", text)):
-                raise InputError(f"a limit is NAME=MAX with a whole number, as in N=128: {text!r}")
+                raise InputError(f"--limit takes NAME=MAX, such as N=128, not {text!r}")
             known = {name for op in known_ops().values() for name in _sized(op.spec)}
-            if parts[1] not in known:
-                close = nearest(parts[1], known)
-                raise InputError(f"no op has an axis or a scalar {parts[1]} (nearest: {close})")
-            bounds.append((parts[1], int(parts[2])))
+            if (name := parts[1]) not in known:
+                raise InputError(
+                    f"--limit: no op has an axis or scalar {name} ({hint(name, known)})"
+                )
+            bounds.append((name, int(parts[2])))
         return bounds
 
     def excess(self, op: Op, inputs: Arrays) -> str:
@@ -78,17 +114,19 @@ class Settings:
         words = ["check"] if folder is None else ["check", as_argument(folder)]
         for pattern in *result.after, glob.escape(result.id):
             words += ["--case", pattern]
-        words += [self.route.flag, self.route.value, *(["--seed", str(seed)] if seed else [])]
-        return command_line(*words, *self._flags())
+        return command_line(*words, *self._flags(), *(["--seed", str(seed)] if seed else []))
 
     def _flags(self) -> Iterator[str]:
-        for each in fields(self)[1:]:
-            flag, value = f"--{each.name.replace('_', '-')}", getattr(self, each.name)
-            if value is True:
-                yield flag
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is True:
+                yield _flag(each.name)
             elif value != each.default:
                 for one in value if isinstance(value, tuple) else [value]:
-                    yield from (flag, str(one))
+                    yield from (_flag(each.name), str(one))
+
+
+def _flag(field: str) -> str:
+    return "--exec" if field == "command" else f"--{field.replace('_', '-')}"
 
 
 def _sized(spec: OpSpec) -> set[str]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
@@ -15,7 +15,15 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.strategies import SearchStrategy
 
 from kdtr.check.examiner import Examiner, Outcome, is_trivial
-from kdtr.check.runner import Result, missing_op, not_taken, size_of, without_numbers
+from kdtr.check.runner import (
+    NO_VERDICT,
+    Result,
+    missing_op,
+    not_taken,
+    size_of,
+    without_numbers,
+    worse,
+)
 from kdtr.container import encode
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Golden, Op
@@ -40,13 +48,6 @@ class Finding:
     returned: Arrays | None  # the target's answer to those inputs, unless a later call failed
 
 
-@dataclass(frozen=True)
-class Shortfall:
-    """The sweep could not draw enough that the target takes, so it is no pass."""
-
-    message: str
-
-
 class _Mismatch(Exception):
     """Tells Hypothesis that an example failed."""
 
@@ -55,51 +56,63 @@ class _EndOfTurn(BaseException):
     """Not an `Exception`, so that Hypothesis lets it through instead of shrinking it."""
 
 
-@dataclass(frozen=True)
-class Stress:
+@dataclass
+class Sweep:
+    """One op's sweep, and what its strategies share."""
+
     examiner: Examiner
+    op: Op
     seed: int = 0
     keep_going: bool = False
-    shrink_seconds: float = SHRINK_SECONDS
     on_example: Callable[[], None] = lambda: None
+    ran: int = 0
+    trivial: int = 0  # of those that ran
+    seen: set[int] = field(default_factory=set)  # hashes of inputs
+    symptoms: set[object] = field(default_factory=set)  # of the findings so far
+    refused: int = 0  # draws outside the limits, the profile or the target's options
+    declined: Counter[str] = field(default_factory=Counter)  # draws, by the kind of reason
+    reasons: dict[str, str] = field(default_factory=dict)  # the first of each kind
 
-    def sweep(self, op: Op, examples: int) -> Iterator[Result | Finding | Shortfall]:
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        """The options that the target does not take."""
+        taken = self.examiner.target.ops[self.op.name]
+        return tuple(f.name for f in self.op.inputs if f.optional and f.name not in taken)
+
+    def run(self, examples: int) -> Iterator[Result | Finding]:
         """Run `examples` from the op's strategies, up to the first failure or past them all.
 
         Gives results that count each strategy's examples by grade, the smallest failure that was
         found for each cause, and a skip of no examples for each thing that the target doesn't take.
         """
-        skip = Result(op.name, "stress", Grade.SKIPPED, examples=0)
-        if op.name not in self.examiner.target.ops:
-            yield missing_op(self.examiner.target, replace(skip, examples=examples))
+        if self.op.name not in self.examiner.target.ops:
+            yield missing_op(self.op.name, "stress", examples)
             return
-        taken = self.examiner.target.ops[op.name]
-        shared = _Sweep(op, [f.name for f in op.inputs if f.optional and f.name not in taken])
         with _temporary_hypothesis_home():
-            searches = [_Search(self, shared, *each) for each in all_strategies(op).items()]
-            yield from map(self._confirm, self._take_turns(searches, shared, examples))
+            searches = [_Search(self, *each) for each in all_strategies(self.op).items()]
+            yield from map(self._confirm, self._take_turns(searches, examples))
         for search in searches:
             yield from search.tallies.values()
-        if shared.lacking:
-            yield replace(skip, detail=not_taken(shared.lacking, ()))
-        for kind, count in shared.declined.items():
-            yield replace(skip, detail=f"{shared.reasons[kind]} ({count:,} of the draws)")
-        refused = shared.declined.total() + shared.refused
-        if not shared.causes and shared.ran < min(examples, refused):
-            yield Shortfall(
-                f"only {shared.ran:,} of {examples:,} examples of {op.name} ran, since the target "
-                f"does not take {refused:,} other draws"
+        skip = Result(self.op.name, "stress", Grade.SKIPPED, examples=0)
+        if self.lacks:
+            yield replace(skip, detail=not_taken(self.op, self.lacks))
+        for kind, count in self.declined.items():
+            yield replace(skip, detail=f"{self.reasons[kind]} ({count:,} of the draws)")
+        refused = self.declined.total() + self.refused
+        if not self.symptoms and self.ran < min(examples, refused):
+            detail = (
+                f"only {self.ran:,} of {examples:,} examples ran, since the target does not take "
+                f"{refused:,} other draws; `kdtr check` judges the cases that it takes"
             )
+            yield replace(skip, detail=detail, cause=NO_VERDICT)
 
-    def _take_turns(
-        self, searches: list["_Search"], shared: "_Sweep", examples: int
-    ) -> Iterator[Outcome]:
+    def _take_turns(self, searches: list["_Search"], examples: int) -> Iterator[Outcome]:
         """Each strategy gets an equal share of the examples that the earlier turns have left."""
         while searches:
             for done, search in enumerate(searches):
-                if shared.ran >= examples:
+                if self.ran >= examples:
                     return
-                search.take_turn(-((shared.ran - examples) // (len(searches) - done)))
+                search.take_turn(-((self.ran - examples) // (len(searches) - done)))
                 if search.smallest:
                     yield search.smallest
                     if not self.keep_going:
@@ -108,42 +121,26 @@ class Stress:
 
     def _confirm(self, failure: Outcome) -> Finding:
         """Retry a failure, and name it by its inputs' hash so that saving it replaces no other."""
-        golden, result = failure.first.golden, failure.result
+        golden, result, fails = failure.first.golden, failure.result, self.examiner.settings.fails
         name = f"{golden.name}-{hashlib.sha256(encode(golden.inputs)).hexdigest()[:8]}"
         if failure.is_repeatable:
-            if self.examiner.fails(self.examiner.examine(golden).result):
-                result = self.examiner.diagnose(result, failure.answer)
+            if fails(self.examiner.examine(golden).result):
+                result = self.examiner.diagnosed(result, failure.answer)
             else:
                 flaky = f"{result.detail} (flaky: it passed on a second try)"
                 result = replace(result, detail=flaky)
         # A folder's cases run in the order of their file names, in which this one comes first.
         before = [replace(failure.earlier, name=f"{name}-earlier")] if failure.earlier else []
         result = replace(result, case=name, after=tuple(each.id for each in before))
-        returned = failure.first.outputs if self.examiner.fails(failure.first.result) else None
+        returned = failure.first.outputs if fails(failure.first.result) else None
         return Finding(result, [*before, replace(golden, name=name)], returned)
-
-
-@dataclass
-class _Sweep:
-    """What the strategies of one op share."""
-
-    op: Op
-    lacking: list[str]  # the options that the target does not take
-    ran: int = 0
-    trivial: int = 0  # of those that ran
-    seen: set[int] = field(default_factory=set)  # hashes of inputs
-    causes: set[object] = field(default_factory=set)  # of the findings so far
-    refused: int = 0  # draws outside the limits, the profile or the target's options
-    declined: Counter[str] = field(default_factory=Counter)  # draws, by the kind of reason
-    reasons: dict[str, str] = field(default_factory=dict)  # the first of each kind
 
 
 @dataclass
 class _Search:
     """One strategy's part in a sweep."""
 
-    stress: Stress
-    shared: _Sweep
+    sweep: Sweep
     name: str
     strategy: SearchStrategy[Arrays]
     tallies: dict[object, Result] = field(default_factory=dict)
@@ -159,7 +156,7 @@ class _Search:
     def take_turn(self, examples: int) -> None:
         """Run that many new examples, unless one fails or too many draws miss."""
 
-        @hypothesis.seed(f"{self.stress.seed}:{self.shared.op.name}/{self.name}{'+' * self.turns}")
+        @hypothesis.seed(f"{self.sweep.seed}:{self.sweep.op.name}/{self.name}{'+' * self.turns}")
         @hypothesis.settings(
             max_examples=examples,
             database=None,
@@ -194,12 +191,12 @@ class _Search:
 
     def _golden(self, drawn: Arrays) -> Golden | None:
         """The draw without the options that the target lacks, if the run's settings allow that."""
-        settings, op = self.stress.examiner.settings, self.shared.op
-        kept = {name: array for name, array in drawn.items() if name not in self.shared.lacking}
+        settings, op = self.sweep.examiner.settings, self.sweep.op
+        kept = {name: array for name, array in drawn.items() if name not in self.sweep.lacks}
         is_cut = len(kept) < len(drawn)
         # Without an option such as `window`, the op may read slots that the draw has poisoned.
         kinds = [k for k in op.unusual if settings.profile == "realistic" or (is_cut and k.unused)]
-        about = f"Found by the {self.name} strategy with seed {self.stress.seed}."
+        about = f"Found by the {self.name} strategy with seed {self.sweep.seed}."
         try:
             inputs = mended_inputs(op, kept, kinds)
             if inputs is None or settings.excess(op, inputs):
@@ -211,71 +208,62 @@ class _Search:
             return None  # the rest needs such an option, as an fp8 cache needs its scales
 
     def _fails(self, drawn: Arrays) -> bool:
-        examiner, shared = self.stress.examiner, self.shared
+        sweep, examiner = self.sweep, self.sweep.examiner
         if self.smallest and time.monotonic() >= self.deadline:
             raise _EndOfTurn
-        golden = self._golden(drawn := shared.op.typed(drawn))
+        golden = self._golden(drawn := sweep.op.typed(drawn))
         if golden is None:
-            shared.refused += 1
+            sweep.refused += 1
             self._miss(drawn)
         if self.smallest:
             return self._shrink(self.smallest, examiner.examine(golden))
         key = hash(tuple((n, a.shape, hash(a.tobytes())) for n, a in golden.inputs.items()))
-        trivial, is_choosy = is_trivial(golden), shared.declined or shared.refused
+        trivial, is_choosy = is_trivial(golden), sweep.declined or sweep.refused
         # A target that takes nothing else must not make up its count with trivial examples.
-        is_filler = trivial and is_choosy and 2 * shared.trivial >= shared.ran
-        if is_filler or key in shared.seen:
+        is_filler = trivial and is_choosy and 2 * sweep.trivial >= sweep.ran
+        if is_filler or key in sweep.seen:
             self._miss(drawn)
-        shared.seen.add(key)
+        sweep.seen.add(key)
         kept = golden if size_of(golden) <= _MOST_REMEMBERED_BYTES else None
         outcome = examiner.examine(golden, lambda: kept)
         result = outcome.result
         if result.grade is Grade.SKIPPED:
-            shared.declined[kind := without_numbers(result.detail)] += 1
-            shared.reasons.setdefault(kind, result.detail)
+            sweep.declined[kind := without_numbers(result.detail)] += 1
+            sweep.reasons.setdefault(kind, result.detail)
             self._miss(drawn)
         self.ran += 1
-        shared.ran += 1
-        shared.trivial += trivial
-        if examiner.fails(result) and _cause(result) not in shared.causes:
-            shared.causes.add(_cause(result))
+        sweep.ran += 1
+        sweep.trivial += trivial
+        if examiner.settings.fails(result) and result.symptom not in sweep.symptoms:
+            sweep.symptoms.add(result.symptom)
             self.smallest = outcome
-            self.deadline = time.monotonic() + self.stress.shrink_seconds
+            self.deadline = time.monotonic() + SHRINK_SECONDS
             if not outcome.is_repeatable:
                 raise _EndOfTurn
             return True
-        if result.grade in (Grade.OPTIMAL, Grade.VALID) and not examiner.fails(result):
+        if result.grade in (Grade.OPTIMAL, Grade.VALID) and not examiner.settings.fails(result):
             self.inexact += 1
             if self.inexact <= _DIAGNOSED:
-                result = examiner.diagnose(result, outcome.answer)
+                result = examiner.diagnosed(result, outcome.answer)
         self._count(result)
         return False
 
     def _shrink(self, smallest: Outcome, outcome: Outcome) -> bool:
         """A failure must not shrink into one that needs other input, or that has been found."""
         result, known = outcome.result, smallest.result
-        same = _cause(result) == _cause(known) if self.stress.keep_going else True
-        same = same and result.needs == known.needs and outcome.is_repeatable
-        failed = same and self.stress.examiner.fails(result)
+        same = (result.need, result.needed) == (known.need, known.needed) and outcome.is_repeatable
+        same = same and (result.symptom == known.symptom or not self.sweep.keep_going)
+        failed = same and self.sweep.examiner.settings.fails(result)
         if failed and result.size <= known.size:
             self.smallest = outcome
         return failed
 
     def _count(self, result: Result) -> None:
-        key = _cause(result) if self.stress.examiner.fails(result) else result.diagnoses
-        tally = self.tallies.get((result.grade, key)) or replace(result, about="", examples=0)
-        if (result.mass_lost or 0) > (tally.mass_lost or 0):
-            tally = replace(tally, mass_lost=result.mass_lost, detail=result.detail)
-        lists: dict[str, Any] = {
-            name: tuple(dict.fromkeys(getattr(tally, name) + getattr(result, name)))
-            for name in ("unchecked", "unknown", "untried")
-        }
-        self.tallies[result.grade, key] = replace(tally, examples=tally.examples + 1, **lists)
-        self.stress.on_example()
-
-
-def _cause(result: Result) -> object:
-    return result.grade, result.cause, result.needs
+        fails = self.sweep.examiner.settings.fails(result)
+        key = result.symptom if fails else (result.grade, result.diagnoses)
+        tally = self.tallies.get(key) or replace(result, examples=0)
+        self.tallies[key] = replace(worse(tally, result), about="", examples=tally.examples + 1)
+        self.sweep.on_example()
 
 
 @contextmanager

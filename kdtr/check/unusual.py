@@ -1,13 +1,16 @@
-"""Finds out whether a failure needs input that no engine sends, by mending it and trying again."""
+"""Finds out whether a failure needs input that no engine sends, by trying it again sanitized."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from kdtr.check.runner import Attempt, Result
+from kdtr.check.runner import Attempt, Need, attempt
+from kdtr.check.settings import Settings
+from kdtr.check.targets.base import Target
+from kdtr.check.targets.saved import SavedOutputs
 from kdtr.fixtures.compare import Array, Marks, only_in, real_slots
-from kdtr.fixtures.op import Arrays, Golden, Unusual
+from kdtr.fixtures.op import Golden, Unusual
 from kdtr.fixtures.profiles import mended, some_requests, unusual_in
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec.values import is_real
@@ -15,75 +18,78 @@ from kdtr.spec.values import is_real
 READS_UNUSED = "reads unused slots"
 
 
-def retried(
-    failure: Attempt, run: Callable[[Golden], Attempt], fails: Callable[[Result], bool]
-) -> Attempt:
-    """Poison goes first, so that what it hides is still judged and diagnosed."""
+def explained(failure: Attempt, target: Target, settings: Settings) -> Attempt:
+    """Junk in unused slots goes first, so that what it hides is still judged and diagnosed."""
     kinds = unusual_in(failure.golden)
     unused, others = [k for k in kinds if k.unused], [k for k in kinds if not k.unused]
+    if isinstance(target, SavedOutputs):
+        return _guessed(failure, target, unused, others) if failure.reply is not None else failure
+
+    def passes(golden: Golden | None) -> bool:
+        return golden is not None and settings.passes(attempt(target, golden).result)
+
     if unused and (golden := mended(failure.golden, unused)):
-        clean = run(golden)
-        if _passes(clean, fails):
-            needs = f"{_needing(unused)}; it {READS_UNUSED}, and passes with ordinary values there"
-            return failure.noting(needs=needs, unusual=True, cause=READS_UNUSED)
+        clean = attempt(target, golden)
+        if settings.passes(clean.result):
+            return _needing(failure, Need.JUNK_IN_UNUSED_SLOTS, unused).noting(cause=READS_UNUSED)
         if clean.result.grade is not failure.result.grade or (_nans(failure) > _nans(clean)).any():
             also = (
                 f"it {READS_UNUSED}, so the above was found with ordinary values there; "
                 f"with {_listed(unused)}: {failure.result.detail}"
             )
-            failure = clean.noting(also=also) if fails(clean.result) else failure
+            failure = clean.noting(also=also) if settings.fails(clean.result) else failure
     golden = failure.golden
     for kind in others:
         if (golden := mended(golden, [kind])) is None:
-            return failure.noting(needs=_needing([kind]), unusual=True)
-    if not others or not _passes(run(mended(golden) or golden), fails):
+            return _needing(failure, Need.UNUSUAL_INPUT, [kind])
+    if not others or not passes(mended(golden) or golden):
         return failure
-    # Several may have been mended, and the failure needs the one whose mending ends it.
+    # Several kinds may have been sanitized, and the failure needs the one whose removal ends it.
     golden = mended(failure.golden, unused)
     for kind in others[:-1]:
-        if (golden := golden and mended(golden, [kind])) and _passes(run(golden), fails):
-            return failure.noting(needs=_needing([kind]), unusual=True)
-    return failure.noting(needs=_needing(others[-1:]), unusual=True)
+        if passes(golden := golden and mended(golden, [kind])):
+            return _needing(failure, Need.UNUSUAL_INPUT, [kind])
+    return _needing(failure, Need.UNUSUAL_INPUT, others[-1:])
 
 
-def guessed(failure: Attempt, judge: Callable[[Golden, Arrays], Attempt]) -> Attempt:
-    """For saved outputs, which cannot be asked again. `judge` grades other outputs."""
-    golden, outputs, kinds = failure.golden, failure.outputs or {}, unusual_in(failure.golden)
-    unused, others = [k for k in kinds if k.unused], [k for k in kinds if not k.unused]
-    advice = "to be sure, answer the goldens of `gen --profile realistic`"
+def _guessed(
+    failure: Attempt, target: Target, unused: list[Unusual], others: list[Unusual]
+) -> Attempt:
+    """For saved outputs, which cannot be asked again."""
+    golden, outputs = failure.golden, failure.outputs or {}
     if others:
-        failure = failure.noting(needs=f"perhaps {_needing(others)}; {advice}", unusual=True)
+        failure = _needing(failure, Need.PERHAPS_UNUSUAL_INPUT, others)
     if not unused or not (nans := _nans(failure)).any():
         return failure
-    also = f"NaN suggests that it {READS_UNUSED} ({_listed(unused)}); {advice}"
+    also = (
+        f"NaN suggests that it {READS_UNUSED} ({_listed(unused)}); "
+        "to be sure, answer the goldens of `kdtr gen --profile realistic`"
+    )
     failure = failure.noting(also=also, cause=f"may have NaN because it {READS_UNUSED}")
     spec, clean = golden.op.spec, np.flatnonzero(nans == 0)
     if clean.size:
-        inputs = some_requests(spec, golden.inputs, clean)
-        part = golden.op.golden(golden.name, golden.about, inputs)
-        unspoiled = judge(part, some_requests(spec, outputs, clean))
-        if unspoiled.result.grade is Grade.WRONG:
-            failure = replace(failure, unspoiled=unspoiled)
+        part = golden.op.golden(
+            golden.name, golden.about, some_requests(spec, golden.inputs, clean)
+        )
+        without_nan = attempt(target, part, lambda: some_requests(spec, outputs, clean))
+        if without_nan.result.grade is Grade.WRONG:
+            failure = replace(failure, without_nan=without_nan)
     filled = {n: np.where(marks, golden.outputs[n], outputs[n]) for n, marks in _nan(failure)}
-    if (rest := judge(golden, outputs | filled).result).grade is Grade.WRONG:
+    if (rest := attempt(target, golden, lambda: outputs | filled).result).grade is Grade.WRONG:
         return failure.noting(also=f"{also}. Apart from NaN, {rest.detail}")
     return failure
-
-
-def _passes(made: Attempt, fails: Callable[[Result], bool]) -> bool:
-    return made.result.grade is not Grade.SKIPPED and not fails(made.result)
 
 
 def _listed(kinds: Iterable[Unusual]) -> str:
     return "; ".join(kind.about for kind in kinds)
 
 
-def _needing(kinds: Iterable[Unusual]) -> str:
-    return f"unusual input ({_listed(kinds)})"
+def _needing(failure: Attempt, need: Need, kinds: Iterable[Unusual]) -> Attempt:
+    return failure.noting(need=need, needed=tuple(kind.about for kind in kinds))
 
 
 def _nan(made: Attempt) -> Iterable[tuple[str, Marks]]:
-    """Marks where each real output is NaN and should not be."""
+    """Marks where each floating-point output is NaN and should not be."""
     for name, got in (made.outputs or {}).items():
         if is_real(got):
             yield name, (got != got) & (made.golden.outputs[name] == made.golden.outputs[name])

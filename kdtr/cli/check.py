@@ -14,7 +14,7 @@ from kdtr.check.run import Run
 from kdtr.check.runner import Result
 from kdtr.check.selection import select
 from kdtr.cli.destinations import GOLDEN_FOLDER
-from kdtr.cli.judging import Judging, judging_options, suite_option
+from kdtr.cli.judging import judging_options, reporting, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted, describe_group, describe_ops
 from kdtr.fixtures.folders import MANIFEST
@@ -56,7 +56,7 @@ with the error."""
     "--expected-failures",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Ids or globs of cases that must fail, one a line.",
+    help="A file with the ids or globs of cases that must fail, one on each line.",
 )
 @click.option("--seed", type=int, help="The standard suite's seed.  [default: 0]")
 @suite_option
@@ -64,7 +64,7 @@ with the error."""
     "--save-outputs",
     type=GOLDEN_FOLDER,
     metavar="DIR3",
-    help="Keep the target's answers there, as --outputs and `show --actual` read them.",
+    help="Save the target's answers in DIR3, for --outputs and `kdtr show --actual`.",
 )
 @click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")
@@ -84,26 +84,25 @@ def check(
     Exits with 0 if cases ran and all passed; 1 if one failed, an op named with --op did not run
     or an expected failure is stale; and 2 if what was selected could not be judged.
     """
-    judging = Judging(**options)
-    selected = partial(select, folder, seed, judging.op_names, globs, suite_number)
+    selected = partial(select, folder, seed, options["op_names"], globs, suite_number)
     if listing:
         for source in selected().sources:
             if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
                 say(source.id)
         return
-    inputs = _inputs(folder, expected_failures, judging.outputs)
-    with judging.reporting("case", inputs) as report:
-        settings, selection = judging.settings, selected(expected_failures)
-        run = Run(selection, settings, report, save_outputs)
-        if settings.profile == "kernel" and settings.route.flag != "--impl":
-            say("note: only --impl can be given strided arrays and far offsets", "yellow")
+    inputs = _inputs(folder, expected_failures, options["outputs"])
+    with reporting("case", inputs, **options) as report:
+        settings, selection = report.settings, selected(expected_failures)
+        run = Run(selection, report, save_outputs)
+        if settings.profile == "kernel" and (settings.command or settings.outputs):
+            say("note: strided caches and 64-bit offsets are tried only with --impl", "yellow")
         try:
             with progress("check", len(selection.sources)) as advance:
                 run.check_all(advance, partial(_show_all, report) if verbose else lambda _: None)
         finally:  # even after Ctrl-C, which is how a run on a hanging port tends to end
             for group in () if verbose else report.groups:
                 say(describe_group(group), "red")
-        for text in describe_ops(report, (result.op for result in report.results), "case"):
+        for text in describe_ops(report.results, "case"):
             say(text)
         if left_out := len(selection.sources) - len(report.results):
             say(f"the realistic profile leaves out {counted(left_out, 'case')}")
@@ -122,7 +121,7 @@ def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dic
 
 def _show_all(report: Report, results: Sequence[Result]) -> None:
     for result in results:
-        if (failed := report.fails(result)) and report.is_expected(result):
+        if (failed := report.settings.fails(result)) and report.is_expected(result):
             say(f"as expected, {describe_result(result)}", "yellow")
         else:
             say(describe_result(result), "red" if failed else None)

@@ -3,20 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from kdtr.check.junit import to_junit
-from kdtr.check.report import PASS_LINES, PASSED, Report, to_json
-from kdtr.check.settings import RULES, Settings
-from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
+from kdtr.check.report import PASSED, Report, to_json
+from kdtr.check.settings import PASS_LINES, RULES, Settings
 from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.screen import say
 from kdtr.cli.text import describe_error, summary, verdict
-from kdtr.errors import InputError
 from kdtr.fixtures.op import NEWEST_SUITE, Op
 from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import OPS, known_ops
@@ -55,8 +52,8 @@ profile_option = click.option(
     type=click.Choice(PROFILES),
     default=Settings.profile,
     show_default=True,
-    help="realistic: only what an engine sends. full: every legal input. kernel: also strided "
-    "and huge arrays, defined padding, and NaN and cycles answered in range.",
+    help="realistic: only the inputs that an engine sends. full: every legal input. kernel: also "
+    "strided caches, 64-bit offsets, padding values and NaN inputs.",
 )
 
 
@@ -71,7 +68,7 @@ def _seconds(_ctx: click.Context, _option: click.Parameter, value: float) -> flo
 
 
 def judging_options(command: Command) -> Command:
-    """Adds the options that `Judging` requires."""
+    """Adds the options whose values `reporting` takes."""
     options = (
         op_option,
         click.option(
@@ -90,7 +87,7 @@ def judging_options(command: Command) -> Command:
             "--limit",
             multiple=True,
             metavar="NAME=MAX",
-            help="The port's own bound on an axis or a scalar, as in N=128; may be repeated.",
+            help="Skip inputs with an axis or scalar above MAX, as in N=128; may be repeated.",
         ),
         click.option(
             "--strict",
@@ -107,94 +104,65 @@ def judging_options(command: Command) -> Command:
             type=click.Choice(RULES),
             default=Settings.rule,
             show_default=True,
-            help="What an optimal tree is best among: all trees, those that hold the rank-0 "
-            "chain, or those of its own size.",
+            help="An optimal tree is the most probable of all trees (ddtree), of those that hold "
+            "the top-1 chain (chain-first), or of those of its own size (any-size).",
         ),
         click.option(
             "--max-mass-lost",
             type=float,
             metavar="F",
-            help="A valid tree that loses more than this share (0 to 1) fails. "
-            "Makes valid the default of --require.",
+            help="Fail a valid tree only if it loses more than this share (0 to 1) of the "
+            "probability mass. Implies --require valid.",
         ),
         click.option(
             "--timeout",
-            default=DEFAULT_TIMEOUT,
+            default=Settings.timeout,
             callback=_seconds,
             show_default=True,
             metavar="SECONDS",
             help="How long the target may take over one case.",
         ),
-        click.option(
-            "--json",
-            "json_path",
-            type=JSON_REPORT,
-            help="Also write the report to this file.",
-        ),
-        click.option(
-            "--junit",
-            "junit_path",
-            type=JUNIT_REPORT,
-            help="Also write it as JUnit XML.",
-        ),
+        click.option("--json", "json_path", type=JSON_REPORT, help="Also write a JSON report."),
+        click.option("--junit", "junit_path", type=JUNIT_REPORT, help="Also write JUnit XML."),
     )
     for option in reversed(options):
         command = option(command)
     return command
 
 
-class Judging:
-    """The values of `judging_options`. Those that are not named here are fields of `Settings`."""
+@contextmanager
+def reporting(
+    noun: str,
+    inputs: Mapping[Path, str],
+    op_names: tuple[str, ...],
+    json_path: Path | None,
+    junit_path: Path | None,
+    **flags: Any,
+) -> Iterator[Report]:
+    """Give a report to fill; then print its summary and exit with its status.
 
-    def __init__(
-        self,
-        op_names: tuple[str, ...],
-        impl: str | None,
-        command: str | None,
-        outputs: str | None,
-        json_path: Path | None,
-        junit_path: Path | None,
-        **flags: Any,
-    ) -> None:
-        self.op_names, self.outputs = op_names, outputs
-        self.json_path, self.junit_path = json_path, junit_path
-        self._targets, self._flags = (impl, command, outputs), flags
+    `inputs` are files that no report may replace, each with what it is. `flags` are the settings.
+    """
 
-    @cached_property
-    def settings(self) -> Settings:
-        try:
-            return Settings(Route.choose(*self._targets), **self._flags)
-        except InputError as error:
-            raise click.UsageError(str(error)) from None
-
-    @contextmanager
-    def reporting(self, noun: str, inputs: Mapping[Path, str]) -> Iterator[Report]:
-        """Give a report to fill; then print its summary and exit with its status.
-
-        `inputs` are files that no report may replace, each with what it is.
-        """
-        refuse_overlap({"--json": self.json_path, "--junit": self.junit_path}, inputs)
-        report = Report("", self._flags["require"] or "", list(dict.fromkeys(self.op_names)))
-        # However this run ends, an earlier run's passing report must not be left in place.
-        report.error = "the run did not finish"
-        self._write(report, final=False)
-        try:
-            report.target, report.require = self.settings.route.value, self.settings.pass_line
-            report.max_mass_lost = self.settings.max_mass_lost
-            report.profile, report.strict = self.settings.profile, self.settings.strict
-            yield report
-            report.error = ""
-        except Exception as error:
-            report.error = describe_error(error)
-            raise
-        finally:
-            self._write(report, final=True)
-        for text in summary(report, noun):
-            say(text)
-        say(verdict(report, noun), "green" if report.status == PASSED else "red")
-        click.get_current_context().exit(report.status)
-
-    def _write(self, report: Report, final: bool) -> None:
-        for path, render in (self.json_path, to_json), (self.junit_path, to_junit):
+    def write(final: bool) -> None:
+        for path, render in (json_path, to_json), (junit_path, to_junit):
             if path:
                 write_report(path, render(report), final)
+
+    refuse_overlap({"--json": json_path, "--junit": junit_path}, inputs)
+    # However this run ends, an earlier run's passing report must not be left in place.
+    report = Report(Settings(), list(dict.fromkeys(op_names)), error="the run did not finish")
+    try:
+        report.settings = Settings(**flags)
+        write(final=False)
+        yield report
+        report.error = ""
+    except Exception as error:
+        report.error = describe_error(error)
+        raise
+    finally:
+        write(final=True)
+    for text in summary(report, noun):
+        say(text)
+    say(verdict(report, noun), "green" if report.status == PASSED else "red")
+    click.get_current_context().exit(report.status)

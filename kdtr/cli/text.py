@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from kdtr.check.causes import CONVINCING_SHARE, Group, explanations
 from kdtr.check.formatting import describe_result
-from kdtr.check.report import FAILED, PASSED, SKIP, Report, describe_declined
-from kdtr.check.runner import MISSING_OP, Result, not_taken
+from kdtr.check.report import FAILED, PASSED, SKIP, Report
+from kdtr.check.runner import MISSING_OP, NO_VERDICT, Result, not_taken
+from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, percent
 
 _MOST_LISTED = 4
@@ -50,10 +51,9 @@ def _listed(results: list[Result]) -> str:
 
 
 def summary(report: Report, noun: str) -> Iterator[str]:
-    """The ops that did not run, why passes were not exact, and how expected failures fared."""
+    """The ops that did not run, why passes were not exact, and what keeps the run from passing."""
     if absent := dict.fromkeys(r.op for r in report.results if r.cause == MISSING_OP):
         yield f"not run, because the target has no such op: {', '.join(absent)}"
-    yield from map(describe_declined, report.ops_declined)
     for name in report.unknown_ops:
         yield f"unknown {name}"
     for grade in Grade.OPTIMAL, Grade.VALID:
@@ -63,15 +63,13 @@ def summary(report: Report, noun: str) -> Iterator[str]:
             yield "\n".join([f"passed as {grade}, though not exact", *lines])
     if report.excused:
         yield f"failed as expected: {_listed(report.excused)}"
-    for entry, why in report.stale.items():
-        yield f"stale expected failure {entry}: {why}; remove or narrow the entry"
+    yield from (problem.message for problem in report.problems)
 
 
-def describe_ops(report: Report, ops: Iterable[str], noun: str) -> Iterator[str]:
-    """The counts of each of these ops that the target has."""
-    for op in dict.fromkeys(ops):
-        if results := [r for r in report.results if r.op == op and r.cause != MISSING_OP]:
-            yield _describe_op(op, results, noun)
+def describe_ops(results: list[Result], noun: str) -> Iterator[str]:
+    """The counts of each op that the target has."""
+    for op in dict.fromkeys(result.op for result in results if result.cause != MISSING_OP):
+        yield _describe_op(op, [result for result in results if result.op == op], noun)
 
 
 def _describe_op(op: str, results: list[Result], noun: str) -> str:
@@ -79,12 +77,12 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
     for result in results:
         grades[result.grade] += result.examples
     counts = ", ".join(f"{grades[grade]:,} {grade}" for grade in Grade if grades[grade])
-    lines = [f"{op}: {counts}"]
+    lines = [f"{op}: {counts or 'nothing ran'}"]
     worst = max(results, key=lambda result: result.mass_lost or 0)
     if worst.mass_lost:
-        most = percent(worst.mass_lost).removeprefix("under ")
-        lines.append(f"mass lost: up to {most}, in {worst.case}")
-    lines += [f"skipped {counted(count, noun)}: {why}" for why, count in _skips(results).items()]
+        lines.append(f"mass lost: up to {percent(max(worst.mass_lost, 1e-6))}, in {worst.case}")
+    for why, count in _skips(op, results).items():  # `stress` counts no draw that it avoided
+        lines.append(f"skipped {counted(count, noun)}: {why}" if count else f"not tried: {why}")
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
     lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)
@@ -92,19 +90,18 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
     return "\n".join(lines)
 
 
-def _skips(results: list[Result]) -> Counter[str]:
+def _skips(op: str, results: list[Result]) -> Counter[str]:
     """By reason. All the cases that set options which the target does not take share one."""
-    options = dict.fromkeys(name for result in results for name in result.lacks)
-    lacking = not_taken(options, dict.fromkeys(text for r in results for text in r.remarks))
+    lacking = not_taken(known_ops()[op], *(result.lacks for result in results))
     skips: Counter[str] = Counter()
     for result in sorted(results, key=lambda result: not result.lacks):
-        if result.grade is Grade.SKIPPED:
+        if result.grade is Grade.SKIPPED and (result.examples or result.cause != NO_VERDICT):
             skips[lacking if result.lacks else result.detail] += result.examples
     return skips
 
 
 def verdict(report: Report, noun: str) -> str:
-    ran = _total(report.ran)
+    ran, settings = _total(report.ran), report.settings
     ops = {result.op for result in report.ran}
     parts = [f"{counted(ran, noun)} of {counted(len(ops), 'op')}" if ran else f"no {noun} ran"]
     if report.failures:
@@ -117,21 +114,21 @@ def verdict(report: Report, noun: str) -> str:
     parts += [counted(len(found), kind) for kind, found in report.gaps.items() if kind != SKIP]
     if report.stale:
         parts.append(counted(len(report.stale), "stale expected failure"))
-    if report.ops_not_run:
-        parts.append(f"no {noun} ran for --op {', '.join(report.ops_not_run)}")
-    if report.max_mass_lost is not None:
-        parts.append(f"with at most {100 * report.max_mass_lost:g}% of a tree's mass to lose")
-    if report.ops_declined:
-        parts.append(f"but no verdict on {', '.join(report.ops_declined)}")
+    if settings.max_mass_lost is not None:
+        parts.append(f"with at most {100 * settings.max_mass_lost:g}% of a tree's mass to lose")
+    doubtful = (result.op for result in report.results if result.cause == NO_VERDICT)
+    if ran and (names := dict.fromkeys([*report.ops_not_run, *report.ops_unjudged, *doubtful])):
+        parts.append(f"but no verdict on {', '.join(names)}")
     unjudged = "INCOMPLETE" if ran else "NOTHING JUDGED"
     word = {PASSED: "PASSED", FAILED: "FAILED"}.get(report.status, unjudged)
     text = f"{word}: {', '.join(parts)}"
-    if report.strict and report.gaps:
-        text += "; --strict lets nothing go unchecked"
-    if report.fails_only_on_unusual_input:
+    if settings.strict and report.gaps:
+        text += "; --strict allows nothing unchecked"
+    failed = report.failures + report.excused
+    if failed and report.passes and all(r.unusual for r in failed) and not report.stopped_early:
         text += f"; all realistic {noun}s passed"
-    profile = "" if report.profile == "full" else f", profile {report.profile}"
-    text += f" (target {report.target}, require {report.require}{profile})."
+    profile = "" if settings.profile == "full" else f", profile {settings.profile}"
+    text += f" (target {settings.target}, require {settings.pass_line}{profile})."
     if len(claimed) < len(report.results) and ops and ops == set(report.target_ops):
         text += " The port has no other ops."
     return text

@@ -1,24 +1,21 @@
 """The goldens as tests in a port's own pytest suite."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result, printable
-from kdtr.check.report import Report, describe_declined, gaps_of
+from kdtr.check.report import FAILED, Report
 from kdtr.check.run import Run
-from kdtr.check.runner import Result
+from kdtr.check.runner import NO_VERDICT, Result
 from kdtr.check.selection import select
 from kdtr.check.settings import Settings, refuse_unknown
-from kdtr.check.targets.route import DEFAULT_TIMEOUT, Route
 from kdtr.errors import InputError
 from kdtr.files import StrPath
 from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.registry import known_ops
-from kdtr.fixtures.verdict import Grade
 
 
 def pytest_cases(
@@ -39,7 +36,7 @@ def pytest_cases(
     expected_failures: StrPath | None = None,
     seed: int | None = None,
     suite: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Settings.timeout,
 ) -> type:
     """A class with one test for each case. Give it a name that starts with `Test`.
 
@@ -48,12 +45,13 @@ def pytest_cases(
     """
     import pytest
 
-    route = Route.choose(impl, command, outputs)
     if isinstance(limit, Mapping):
         limit = [f"{name}={most}" for name, most in limit.items()]
     limit, ops, cases = ([each] if isinstance(each, str) else each for each in (limit, ops, cases))
     settings = Settings(
-        route,
+        impl=None if impl is None else str(impl),
+        command=command,
+        outputs=None if outputs is None else str(outputs),
         require=require,
         timeout=timeout,
         rule=rule,
@@ -70,71 +68,66 @@ def pytest_cases(
         raise InputError(f"no case of {idle[0]} is selected")
     if selection.unmatched:
         raise InputError(f"stale expected failure {selection.unmatched[0]}: it matches no case")
-    report = Report(route.value, settings.pass_line, max_mass_lost=max_mass_lost)
-    run = Run(selection, settings, report, _path(save_outputs))
+    report = Report(settings)
+    run = Run(selection, report, _path(save_outputs))
+    stack, results = ExitStack(), dict[str, Result | None]()
+
+    def fail(messages: Iterable[str]) -> None:
+        if text := "\n".join(messages):
+            pytest.fail(printable(text), pytrace=False)
+
+    def sample(group: Iterable[Source]) -> Report:
+        """Results of `group`, up to one that was judged and is not trivial.
+
+        `-k` or xdist may have kept its other cases from this process, so they are run here.
+        """
+        seen = replace(report, results=[])
+        for source in sorted(group, key=lambda each: each.id not in results):
+            if source.id not in results:
+                results[source.id] = run.check(source, save=False)
+            if result := results[source.id]:
+                seen.results.append(result)
+                if replace(report, results=[result]).judged and not result.trivial:
+                    break
+        return seen
 
     class Cases:
-        stack = ExitStack()
-        examiner: Examiner
-        results: dict[str, Result | None]
-
         @classmethod
         def setup_class(cls) -> None:
-            cls.examiner, cls.results = cls.stack.enter_context(run.started()), {}
+            results.clear()
+            stack.enter_context(run.started())
 
         @classmethod
         def teardown_class(cls) -> None:
-            cls.stack.close()
-
-        def sample(self, group: Sequence[Source]) -> Report:
-            """Results of `group`, up to one that is not trivial.
-
-            `-k` or xdist may have kept its other cases from this process, so they are run here.
-            """
-            found = []
-            for source in sorted(group, key=lambda each: each.id not in self.results):
-                if source.id not in self.results:
-                    self.results[source.id], _ = self.examiner.check(source) or (None, None)
-                if result := self.results[source.id]:
-                    found.append(result)
-                    if result.grade is not Grade.SKIPPED and not result.trivial:
-                        break
-            return replace(report, results=found)
-
-        def fail_if_unjudged(self, case: Source) -> None:
-            """pytest passes a run of skips, so the last test of an op, and of all, must not."""
-            if case is last_of[op := case.op.name]:
-                seen = self.sample([source for source in sources if source.op.name == op])
-                if seen.ops_declined:
-                    pytest.fail(describe_declined(op), pytrace=False)
-                if op in ops and not seen.ran:
-                    pytest.fail(f"ops names {op}, but no case of it ran", pytrace=False)
-            if case is sources[-1] and not self.sample(sources).ran:
-                pytest.fail("nothing was judged: every case was skipped", pytrace=False)
+            stack.close()
 
         @pytest.mark.parametrize("case", sources, ids=[source.id for source in sources])
         def test_case(self, case: Source) -> None:
-            if case.op.name in ops and case.op.name not in self.examiner.target.ops:
-                pytest.fail(f"ops names {case.op.name}, but the target has none", pytrace=False)
-            result = self.results[case.id] = run.check(self.examiner, case)
-            self.fail_if_unjudged(case)
+            op = case.op.name
+            if op in ops and op not in report.target_ops:
+                fail([f"ops names {op}, but the target has none"])
+            result = results[case.id] = run.check(case)
+            # pytest passes a run of skips, so the last test of an op, and of all, must not.
+            if case is last_of[op]:
+                own = sample(source for source in sources if source.op.name == op)
+                fail(own.no_verdict.values())
+                if op in ops and not own.ran:
+                    fail([f"ops names {op}, but no case of it ran"])
+            if case is sources[-1] and not sample(sources).judged:
+                fail(["nothing was judged: every case was skipped"])
             if result is None:
                 pytest.skip("the realistic profile leaves it out")
-            gaps = [f"{kind}: {each}" for kind, each in gaps_of(result)]
-            gaps += [f"unknown {each}" for each in self.examiner.unknown_ops]
-            if strict and gaps and not report.fails(result):
-                pytest.fail(printable("\n".join(["strict, but this has:", *gaps])), pytrace=False)
-            for name in result.unknown + self.examiner.unknown_ops:
-                warnings.warn(printable(f"{result.op}: unknown {name}"), stacklevel=1)
-            if result.grade is Grade.SKIPPED:
+            for name in result.unknown + report.unknown_ops:
+                warnings.warn(printable(f"{op}: unknown {name}"), stacklevel=1)
+            alone = replace(report, results=[result])
+            if alone.failures:
+                fail([describe_result(run.diagnosed(result))])
+            is_blocking = result.cause == NO_VERDICT
+            fail(each.message for each in alone.problems if is_blocking or each.status == FAILED)
+            if alone.excused:
+                pytest.xfail(printable(result.detail))
+            if not alone.ran:
                 pytest.skip(result.detail)
-            if report.fails(result):
-                if report.is_expected(result):
-                    pytest.xfail(printable(result.detail))
-                (result,) = self.examiner.diagnosed([result])
-                pytest.fail(printable(describe_result(result)), pytrace=False)
-            if report.is_expected(result):
-                pytest.fail(printable(f"stale expected failure: {result.id} passed"), pytrace=False)
 
     return Cases
 

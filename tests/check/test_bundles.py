@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 from small_suite import build_golden, step_golden
+from standard_goldens import goldens
 
 import kdtr
 from kdtr.container import encode
@@ -17,10 +18,12 @@ def assert_manifest_is_true(folder, ids):
     }
 
 
-def test_a_golden_survives_the_trip(tmp_path):
-    golden = build_golden(pad_token=np.int32(0))
-    (path,) = write_goldens(tmp_path, [golden])
-    assert path == tmp_path / "tree_build/small.kdtr"
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_golden_survives_the_trip(tmp_path, dtype):
+    (path,) = write_goldens(tmp_path, [goldens("verify_attn_mla")[f"tiny-{dtype}"]])
+    assert path == tmp_path / f"verify_attn_mla/tiny-{dtype}.kdtr"
+    bundle = kdtr.load(path)
+    assert (bundle["out/output"].dtype.name, bundle["tol/output"].dtype) == (dtype, np.float32)
     assert encode(to_bundle(read_golden(path))) == path.read_bytes()
 
 
@@ -69,10 +72,20 @@ def test_two_bundles_with_one_id_are_refused(tmp_path):
         ("out/scores", None, "out/scores is missing"),
         ("out/tokens", np.zeros((2, 4), np.int64), "out/tokens has type int64"),
         ("out/tokens", np.zeros((2, 5), np.int32), r"\[2, 5\], but should be \[B=2, N=4\]"),
+        ("tol/lse", lambda a: None, "tol/lse is missing"),
+        ("tol/output", lambda a: a[:1], r"tol/output has shape \[1, "),
+        ("tol/output", lambda a: a + np.inf, r"tol/output\[0, 0, 0, 0\] is inf"),
+        ("tol/lse", lambda a: -a, "not negative"),
+        ("in/q", lambda a: a.astype("f8"), "should be float32 or bfloat16 or float16"),
+        ("in/kv_cache", lambda a: a.astype("f2"), "has type float16, but should be bfloat16"),
+        ("out/output", lambda a: a.astype("f4"), "has type float32, but should be bfloat16"),
     ],
 )
 def test_an_incomplete_golden_is_unreadable(tmp_path, entry, value, message):
-    bundle = to_bundle(build_golden()) | {entry: value}
+    """A function stands for a change to that entry of an attention golden."""
+    attention = to_bundle(goldens("verify_attn_mla")["tiny-bfloat16"])
+    bundle = attention if callable(value) else to_bundle(build_golden())
+    bundle[entry] = value(bundle[entry]) if callable(value) else value
     kdtr.save(tmp_path / "x.kdtr", {k: v for k, v in bundle.items() if v is not None})
     with pytest.raises(kdtr.FormatError, match=rf"x\.kdtr: .*{message}"):
         find_bundles(tmp_path)

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from kdtr.check.causes import explanations, group_by_cause
-from kdtr.check.runner import Result
+from kdtr.check.runner import Need, Result
 from kdtr.fixtures.verdict import Grade
 
 
@@ -24,7 +24,7 @@ def test_a_group_holds_one_diagnosis_or_else_one_symptom():
         failure("other", "token", "x"),
         failure("unknown", "token"),
         failure("second", "mask", "y"),
-        replace(failure("odd", "token"), needs="unusual input", unusual=True),
+        replace(failure("odd", "token"), need=Need.UNUSUAL_INPUT),
     ]
     assert [([r.case for r in g.results], g.diagnoses) for g in group_by_cause(run)] == [
         (["other", "small", "medium", "large"], {"x": 4}),

@@ -1,17 +1,16 @@
 """What a Python port may take and return, without the cost of a child process."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from checking import run_case, target_of
 from numpy.lib.stride_tricks import as_strided
 from small_suite import build_golden
 from standard_goldens import goldens
 
 from kdtr import reference
 from kdtr.check.ports import PortFunction
-from kdtr.check.runner import run_case
 from kdtr.check.targets.base import Fault, TargetError
 from kdtr.check.targets.guarded import call_guarded
 from kdtr.check.targets.memory import memory_for
@@ -26,8 +25,7 @@ UNEVEN = build_golden(budget=40, min_score=np.float32(-1.6))
 
 def graded(function, golden=UNEVEN, kind="numpy"):
     port = PortFunction(golden.op, function, memory_for(kind))
-    ops = {golden.op.name: port.optional_arguments}
-    target = SimpleNamespace(ops=ops, builtin=False, call=lambda _, inputs: port(inputs), log=str)
+    target = target_of(golden.op, lambda case: port(case.inputs), port.optional_arguments)
     return run_case(target, golden)
 
 

@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from checking import run_case
 from small_suite import build_golden, write_port
 
-from kdtr.check.runner import run_case
 from kdtr.check.targets.base import TargetError
-from kdtr.check.targets.python import python_target
+from kdtr.check.targets.process import python_target
 
 # Each budget brings out another way to misbehave.
 MISBEHAVIOUR = {

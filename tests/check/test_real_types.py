@@ -1,16 +1,12 @@
 """Ops whose real type the caller chooses, and whose outputs have tolerances, from end to end."""
 
-from types import SimpleNamespace
-
 import ml_dtypes
 import numpy as np
 import pytest
+from checking import answered
 from standard_goldens import goldens
 
 import kdtr
-from kdtr.check.runner import run_case
-from kdtr.container import encode
-from kdtr.fixtures.bundles import read_golden, to_bundle, write_goldens
 from kdtr.fixtures.coerce import user_inputs
 from kdtr.fixtures.op import keywords
 
@@ -19,40 +15,6 @@ TYPES = ["bfloat16", "float16", "float32"]
 
 def tiny(dtype="bfloat16"):
     return goldens("verify_attn_mla")[f"tiny-{dtype}"]
-
-
-def graded(output):
-    ops = {"verify_attn_mla": []}
-    target = SimpleNamespace(ops=ops, builtin=False, call=lambda *_: {"output": output}, log=str)
-    return run_case(target, tiny())
-
-
-@pytest.mark.parametrize("dtype", TYPES)
-def test_a_golden_survives_the_trip(tmp_path, dtype):
-    (path,) = write_goldens(tmp_path, [tiny(dtype)])
-    assert encode(to_bundle(read_golden(path))) == path.read_bytes()
-    bundle = kdtr.load(path)
-    assert (bundle["out/output"].dtype.name, bundle["tol/output"].dtype) == (dtype, np.float32)
-
-
-@pytest.mark.parametrize(
-    ("entry", "change", "message"),
-    [
-        ("tol/lse", lambda a: None, "tol/lse is missing"),
-        ("tol/output", lambda a: a[:1], r"tol/output has shape \[1, "),
-        ("tol/output", lambda a: a + np.inf, r"tol/output\[0, 0, 0, 0\] is inf"),
-        ("tol/lse", lambda a: -a, "not negative"),
-        ("in/q", lambda a: a.astype("f8"), "should be float32 or bfloat16 or float16"),
-        ("in/kv_cache", lambda a: a.astype("f2"), "has type float16, but should be bfloat16"),
-        ("out/output", lambda a: a.astype("f4"), "has type float32, but should be bfloat16"),
-    ],
-)
-def test_a_damaged_golden_is_unreadable(tmp_path, entry, change, message):
-    bundle = to_bundle(tiny())
-    bundle[entry] = change(bundle[entry])
-    kdtr.save(tmp_path / "x.kdtr", {k: v for k, v in bundle.items() if v is not None})
-    with pytest.raises(kdtr.FormatError, match=message):
-        read_golden(tmp_path / "x.kdtr")
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -80,8 +42,19 @@ def test_the_layout_takes_python_scalars():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_wider_output_is_judged_as_it_came(dtype):
     want, tolerance = tiny().outputs["output"].astype(dtype), tiny().tolerances["output"]
-    result = graded(want + 0.99 * tolerance)
+    result = answered(tiny(), {"output": want + 0.99 * tolerance})
     assert (result.grade, result.unchecked) == ("exact", ("lse",))
-    assert graded(want + 1.01 * tolerance).grade == "valid"
-    assert graded(want + 4 * tolerance).grade == "wrong"
-    assert graded(want > 0).grade == "error"
+    others = want + 1.01 * tolerance, want + 4 * tolerance, want > 0
+    assert [answered(tiny(), {"output": x}).grade for x in others] == ["valid", "wrong", "error"]
+
+
+@pytest.mark.parametrize(("stays", "becomes"), [(0x7FC00001, 0x7FC00000), (0x80000000, 0)])
+def test_an_uncommitted_row_must_keep_its_bytes(stays, becomes):
+    case = goldens("commit_delta_rule")["default"]
+    state = np.concatenate([case.inputs["state"], case.inputs["state"][:, :1]], axis=1)
+    state.view(np.uint32)[:, -1] = stays
+    case = case.op.golden("", "", case.inputs | {"state": state})
+    state, takes = case.outputs["state"].copy(), list(case.inputs)
+    assert answered(case, {"state": state}, takes=takes).grade == "exact"
+    state.view(np.uint32)[:, -1] = becomes
+    assert "a row that must not change" in answered(case, {"state": state}, takes=takes).detail

@@ -4,12 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from checking import run_case
 from click.testing import CliRunner
 from small_suite import build_golden
 from standard_goldens import goldens
 
 from kdtr import formats
-from kdtr.check.runner import run_case
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.cli import main
 from kdtr.fixtures.bundles import write_goldens

@@ -1,14 +1,14 @@
 from dataclasses import dataclass, field, replace
 
 import pytest
+from checking import target_of
 from hypothesis import strategies as st
 from small_suite import draft
 from standard_goldens import quick_strategies
 
 from kdtr.check.examiner import Examiner
 from kdtr.check.settings import Settings
-from kdtr.check.stress import Finding, Stress
-from kdtr.check.targets.route import Route
+from kdtr.check.stress import Finding, Sweep
 from kdtr.container import encode
 from kdtr.fixtures.op import keywords
 from kdtr.fixtures.registry import OPS
@@ -26,22 +26,19 @@ class Recording:
 
     is_wrong: object = lambda budget, call: False
     seen: list = field(default_factory=list)
-    builtin = False
+    builtin, log = False, ""
     ops = {"tree_build": []}  # noqa: RUF012
 
-    def call(self, op, inputs):
+    def call(self, golden):
+        op, inputs = golden.op.name, golden.inputs
         self.seen.append(encode(inputs))
         outputs = vars(OPS[op].reference(**keywords(inputs)))
         outputs["tokens"][0, 0] += self.is_wrong(inputs["budget"], len(self.seen))
         return outputs
 
-    def log(self):
-        return ""
-
 
 def sweep(target, op, examples, **options):
-    examiner = Examiner(target, Settings(Route("--impl", "")), lambda r: r.grade == "wrong")
-    results = list(Stress(examiner, **options).sweep(op, examples))
+    results = list(Sweep(Examiner(target, Settings("port.py")), op, **options).run(examples))
     if isinstance(results[0], Finding):
         return results[1:], (results[0].result, results[0].goldens[-1])
     return results, None
@@ -71,9 +68,8 @@ def test_options_that_the_target_lacks_are_not_drawn():
 
 
 def test_draws_that_need_a_lacking_option_are_drawn_again():
-    target = Recording()
-    target.ops = {"target_pick": ["temperature", "top_k"]}  # a temperature needs `uniform`
-    target.call = lambda op, inputs: vars(OPS[op].reference(**keywords(inputs)))
+    takes = "temperature", "top_k"  # a temperature needs `uniform`
+    target = target_of(OPS["target_pick"], lambda golden: golden.outputs, takes)
     op = replace(OPS["target_pick"], strategies=lambda: quick_strategies("target_pick"))
     results, _ = sweep(target, replace(op, crossing=None), 10)
     assert sum(result.examples for result in results if result.grade == "exact") == 10
@@ -94,7 +90,7 @@ def test_only_distinct_examples_that_ran_fill_the_count():
     assert sum(result.examples for result in ran) == 30
     assert (declined.examples, declined.detail[:21]) == (0, "unsupported: a budget")
     assert sweep(declining(40, wrong=33), op, 40)[1][1].inputs["budget"] == 33
-    assert "only 3 of 30" in sweep(declining(3), op, 30)[0][-1].message
+    assert "only 3 of 30" in sweep(declining(3), op, 30)[0][-1].detail
 
 
 def test_the_seed_decides_the_examples():
@@ -112,11 +108,12 @@ def test_a_failure_is_shrunk():
     assert "flaky" not in result.detail
 
 
-def test_shrinking_ends_when_its_time_is_up():
+def test_shrinking_ends_when_its_time_is_up(monkeypatch):
+    monkeypatch.setattr("kdtr.check.stress.SHRINK_SECONDS", 0)
     target = Recording(lambda budget, call: call >= 3)
-    _, finding = sweep(target, op_with(a=st.integers(0, 200)), 50, shrink_seconds=0)
+    _, finding = sweep(target, op_with(a=st.integers(0, 200)), 50)
     assert finding is not None
-    assert len(target.seen) == 6  # the third fails, as it is and mended, and is tried once more
+    assert len(target.seen) == 6  # the third fails, as it is and sanitized, and is tried once more
 
 
 def test_a_flaky_failure_is_still_a_failure():

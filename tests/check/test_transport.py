@@ -1,14 +1,20 @@
 """The protocol alone, with shell scripts for targets."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
-from small_suite import build_golden, eventually, is_gone, step_golden
+from checking import run_case
+from click.testing import CliRunner
+from small_suite import build_golden, eventually, is_gone
 
 import kdtr
-from kdtr.check.runner import run_case
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.process import ProcessTarget
+from kdtr.cli import main
 from kdtr.container import encode
+from kdtr.fixtures.bundles import write_goldens
 
 GOLDEN = build_golden()
 REQUEST = encode({"meta/op": "tree_build", **{f"in/{k}": v for k, v in GOLDEN.inputs.items()}})
@@ -58,7 +64,7 @@ def test_a_broken_answer_is_an_error(answer, detail):
 def test_the_timeout_covers_writing_and_kills_the_whole_group(tmp_path):
     with shell("sleep 1000 & echo $! > pid; cat hello; wait", timeout=0.2) as target:
         with pytest.raises(TargetError, match="timed out"):
-            target.call("tree_build", {"large": np.zeros(1 << 20)})
+            target.call(replace(GOLDEN, inputs={"large": np.zeros(1 << 20)}))
         eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
@@ -96,16 +102,16 @@ def test_only_an_intact_error_keeps_the_process(tmp_path, entries, starts):
     assert (tmp_path / "starts").read_text() == "\n" * starts
 
 
-def test_unknown_names_in_a_hello_explain_skips_and_stop_nothing():
+def test_unknown_names_in_a_hello_are_listed_and_stop_nothing():
     ops = {"ops/tree_build": "min_score,pad_token", "ops/greedy-step": ""}
     kdtr.save("hello", {"protocol": np.int32(1), **ops})
+    write_goldens(Path("g"), [build_golden(pad_token=np.int32(0))])
+    output = CliRunner().invoke(main, ["check", "g", "--exec", "cat hello"]).output
+    assert "the target does not take pad_token" in output
+    assert "unknown parameter min_score,pad_token (separate names with spaces)" in output
+    assert "unknown op greedy-step (nearest: greedy_step)" in output
     with shell(f"cat hello; {READ}; cat reply") as target:
         assert run_case(target, GOLDEN).grade == "exact"
-        assert run_case(target, build_golden(pad_token=np.int32(0))).detail == (
-            "the target does not take pad_token; it names 'min_score,pad_token', "
-            "which this kdtr does not know: separate names with spaces"
-        )
-        assert "it names 'greedy-step'" in run_case(target, step_golden()).detail
 
 
 def test_a_print_between_replies_costs_one_case(tmp_path):

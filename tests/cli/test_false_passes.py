@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from small_suite import build_golden, step_golden, write_port
+from standard_goldens import goldens
 
 import kdtr
 from kdtr.fixtures.bundles import to_bundle, write_goldens
@@ -33,22 +34,14 @@ FAULTS = {
 }
 
 
-def verdict(cli, *arguments):
-    result = cli("check", *arguments, "--json", "r.json", status=None)
-    report = json.loads(Path("r.json").read_text())
-    keys = "id", "grade", "detail", "needs", "unchecked", "mass_lost"
-    cases = [[case[key] for key in keys] for case in report["cases"]]
-    return result.exit_code, report["gaps"], cases
-
-
-def answers(*goldens):
-    for golden in goldens:
+def answers(*cases):
+    for golden in cases:
         Path("o", golden.op.name).mkdir(parents=True, exist_ok=True)
         np.savez(f"o/{golden.id}.npz", **golden.outputs)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_saved_outputs_give_the_verdict_of_the_live_run(cli, tmp_path, seed):
+def test_saved_outputs_give_the_verdict_of_the_live_run(check, tmp_path, seed):
     """Each port has two of the faults, and saves over right answers to every case."""
     rng = random.Random(seed)
     cases = [replace(build_golden(f"b{budget}", budget), suite=2) for budget in range(1, 5)]
@@ -60,14 +53,14 @@ def test_saved_outputs_give_the_verdict_of_the_live_run(cli, tmp_path, seed):
     port = write_port(tmp_path, "\n".join(body), TOP)
     flags = [["--strict"], ["--require", "valid"], ["--profile", "realistic"], []][seed % 4]
     flags += ["--timeout", "0.5" if "sleep" in "".join(body) else "60"]
-    live = verdict(cli, "g", "--impl", port, "--save-outputs", "o", *flags)
-    assert verdict(cli, "g", "--outputs", "o", *flags) == live
+    live = check("g", "--impl", port, "--save-outputs", "o", *flags, status=None)
+    saved = check("g", "--outputs", "o", *flags, status=live.status)
+    assert (saved.verdicts, saved.report["gaps"]) == (live.verdicts, live.report["gaps"])
 
 
-def test_a_second_call_that_passes_keeps_its_grade(cli, suite, tmp_path):
+def test_a_second_call_that_passes_keeps_its_grade(check, suite, tmp_path):
     port = write_port(tmp_path, f"{AGAIN}\n{FAULTS['short the second time']}", TOP)
-    status, _, (case,) = verdict(cli, "golden", "--case=three", "--impl", port, "--require=valid")
-    assert (status, case[1]) == (0, "valid")
+    assert check("golden", "--case=three", "--impl", port, "--require=valid").grades == ["valid"]
 
 
 def test_a_run_that_did_not_finish_leaves_no_answers_that_pass(cli, suite):
@@ -98,6 +91,41 @@ def test_a_golden_is_no_answer(cli, suite, suffix):
     cli("convert", "golden/tree_build/three.kdtr", f"o/tree_build/three.{suffix}")
     for folder in "o", "golden":
         assert "is a golden" in cli("check", "golden", "--outputs", folder, status=2).stderr
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("kept", [("out/", "tol/"), ("out/", "in/", "meta/about")])
+def test_a_golden_from_another_machine_is_no_answer(check, dtype, kept):
+    golden = goldens("verify_attn_gqa")[f"tiny-{dtype}"]
+    bundle = {name: value for name, value in to_bundle(golden).items() if name.startswith(kept)}
+    (path,) = write_goldens(Path("o"), [golden])
+    output = golden.outputs["output"].copy()
+    output.view(f"u{output.itemsize}")[0, 0] ^= 1
+    kdtr.save(path, bundle | {"out/output": output})
+    assert "is a golden" in check("--outputs", "o", "--case", golden.id, status=2).output
+    kdtr.save(path, bundle | {"out/output": output + golden.tolerances["output"] / 2})
+    check("--outputs", "o", "--case", golden.id)
+
+
+def test_the_realistic_profile_drops_no_answer_to_a_full_golden(check):
+    write_goldens(Path("g"), cases := [goldens("tree_build")[n] for n in ("real-16", "unsorted")])
+    answers(*cases)
+    arguments = "g", "--outputs", "o", "--profile", "realistic"
+    assert check(*arguments).grades == ["exact"] * 2
+    outputs = cases[1].outputs
+    answers(replace(cases[1], outputs=outputs | {"tokens": outputs["tokens"] + 1}))
+    assert "gen --profile realistic" in check(*arguments, status=2).output
+
+
+@pytest.mark.parametrize("flags", ["--limit budget=2", "--expected-failures known"])
+def test_the_last_line_names_an_op_that_a_flag_leaves_unjudged(check, flags):
+    write_goldens(Path("g"), [build_golden(budget=1), step_golden()])
+    answers(build_golden(budget=1), replace(step_golden(), name="other"))
+    Path("known").write_text("greedy_step/*")
+    arguments = "g", "--outputs", "o", *flags.split()
+    assert "but no verdict on greedy_step" in check(*arguments).last_line
+    check(*arguments, "--strict", status=1)
+    check(*arguments, "--case", "greedy_step/*", status=2)
 
 
 def test_an_answer_may_repeat_its_inputs(cli, suite):

@@ -81,7 +81,7 @@ def test_it_joins_the_standard_suite_only_while_it_is_installed(cli, site):
 
 def test_the_built_in_kernels_skip_it(beam, monkeypatch):
     monkeypatch.setattr(gpu, "beam_tree", gpu.tree_build, raising=False)
-    monkeypatch.setattr(ports, "_builtin", lambda: (gpu, ports.memory_for("numpy")))
+    monkeypatch.setattr(ports, "builtin_port", lambda: (gpu, ports.memory_for("numpy")))
     assert "beam_tree" in known_ops()
     assert ports.load_port("gpu").keys() == OPS.keys()
 

@@ -1,8 +1,6 @@
 """Ports with one fault each, under the profiles and the flags that go with them."""
 
-import json
 import shlex
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -16,65 +14,38 @@ from kdtr.fixtures.profiles import unusual_in
 from kdtr.fixtures.registry import OPS
 
 
-def report():
-    return {case["id"]: case for case in json.loads(Path("r.json").read_text())["cases"]}
-
-
 def cases(*names):
     return [word for name in names for word in ("--case", name)]
 
 
-def run_printed(cli, command, status):
-    words = shlex.split(command)
-    return cli(*words[words.index("kdtr") + 1 :], status=status).output
-
-
-def printed(output, label):
-    lines = (line.strip().partition(": ") for line in output.splitlines())
-    return [text for start, _, text in lines if start == label]
-
-
-def last_line(result):
-    return result.output.splitlines()[-1]
-
-
-def port(op, body, top=""):
-    """The reference, after `body` has had its way with the arguments in `a`."""
-    Path("port.py").write_text(
-        f"import numpy as np\nfrom kdtr import reference\n{textwrap.dedent(top)}\n"
-        f"def {op}(**a):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
-        f"    return reference.{op}(**a)\n"
-    )
-    return "--impl", "port.py", "--op", op, "--json", "r.json"
-
-
-def test_a_failure_on_unusual_input_says_which_and_the_realistic_profile_passes(cli):
+def test_a_failure_on_unusual_input_says_which_and_the_realistic_profile_passes(cli, check, port):
     body = """
     table = a["top_log_probs"]
     assert table.shape[2]
     a["top_log_probs"] = -np.sort(-table)
     """
     arguments = *port("tree_build", body), *cases("width-0", "unsorted", "default", "real-16")
-    assert "all realistic cases passed" in last_line(cli("check", *arguments, status=1))
-    assert {case["case"]: case["needs"] for case in report().values()} == {
+    result = check(*arguments, status=1)
+    assert "all realistic cases passed" in result.last_line
+    assert {case["case"]: case["needs"] for case in result.cases.values()} == {
         "width-0": "unusual input (K = 0)",
         "unsorted": "unusual input (unsorted rows)",
         "default": "",
         "real-16": "",
     }
-    assert "3 cases of" in last_line(cli("check", *arguments, "--profile", "realistic"))
+    assert "3 cases of" in check(*arguments, "--profile", "realistic").last_line
     assert "width-0" not in cli("check", *arguments, "--profile", "realistic", "--list").output
 
 
-def test_a_real_bug_is_not_put_down_to_unusual_input(cli):
+def test_a_real_bug_is_not_put_down_to_unusual_input(check, port):
     arguments = port("tree_build", "a['root_token'] = a['root_token'] * 0")
-    result = cli("check", *arguments, *cases("unsorted", "width-0"), status=1)
-    assert not report()["tree_build/unsorted"]["needs"]
-    assert "realistic" not in last_line(result)
+    result = check(*arguments, *cases("unsorted", "width-0"), status=1)
+    assert not result.cases["tree_build/unsorted"]["needs"]
+    assert "realistic" not in result.last_line
     assert "Hunts" not in result.output
 
 
-def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli):
+def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli, check):
     selection = "--op", "kv_compact", "--suite", "1"
     cli("gen", "real", *selection, "--profile", "realistic")
     written = [read_golden(path) for path in Path("real").glob("*/*.kdtr")]
@@ -85,7 +56,7 @@ def test_realistic_goldens_and_saved_outputs_of_either_profile_agree(cli):
     for outputs in "real", "full":
         path = Path(outputs, "kv_compact/tangled.kdtr")
         container.save(path, read_golden(path).outputs)
-        cli("check", "--outputs", outputs, "--profile", "realistic", *cases("kv_compact/tangled"))
+        check("--outputs", outputs, "--profile", "realistic", *cases("kv_compact/tangled"))
 
 
 READS_WHOLE_PAGES = """
@@ -94,52 +65,51 @@ return out | {{"output": out["output"] + 0 * a["v_cache"].sum()}}
 """
 
 
-def test_poison_is_graded_apart_from_arithmetic(cli):
+def test_poison_is_graded_apart_from_arithmetic(check, port):
     arguments = *port("verify_attn_gqa", READS_WHOLE_PAGES.format(change={})), *cases("*/tiny-wi*")
-    assert "all realistic cases" not in cli("check", *arguments, status=1).output  # none passed
-    (case,) = report().values()
+    result = check(*arguments, status=1)
+    assert "all realistic cases" not in result.output  # none passed
+    case = result.case
     assert "reads unused slots" in case["needs"]
-    cli("check", *arguments, "--profile", "realistic")
+    check(*arguments, "--profile", "realistic")
 
     port("verify_attn_gqa", READS_WHOLE_PAGES.format(change={"window": 3}))
-    cli("check", *arguments, status=1)
-    (case,) = report().values()
+    case = check(*arguments, status=1).case
     assert "reads unused slots" in case["also"]
     assert "nan" not in case["detail"]
     assert not case["needs"]
     assert any("window" in each for each in case["diagnoses"])
 
 
-def test_saved_outputs_are_judged_and_diagnosed_apart_from_their_nan(cli):
+def test_saved_outputs_are_judged_and_diagnosed_apart_from_their_nan(check):
     golden = goldens("verify_attn_gqa")["tiny-window-4"]
     output = mutant("verify_attn_gqa", "window-follows-slot").run(golden)["output"].copy()
     output[1, :2] = np.nan
     Path("o/verify_attn_gqa").mkdir(parents=True)
     container.save(f"o/{golden.id}.kdtr", {"output": output})
-    text = cli("check", "--outputs", "o", *cases(golden.id), status=1).output
-    assert "reads unused slots" in printed(text, "also")[0]
-    assert "Apart from NaN" in printed(text, "also")[0]
-    assert printed(text, "diagnosis") == ["the window follows a node's slot, not its depth"]
+    result = check("--outputs", "o", *cases(golden.id), status=1)
+    assert "reads unused slots" in result.printed("also")[0]
+    assert "Apart from NaN" in result.printed("also")[0]
+    assert result.printed("diagnosis") == ["the window follows a node's slot, not its depth"]
 
 
 KEEPS_ROOTS = "a['root_token'] = seen.setdefault(a['root_token'].shape, a['root_token'].copy())"
 
 
 @pytest.mark.parametrize("command", ["check", "stress"])
-def test_state_that_outlives_a_call_fails_and_so_does_its_replay(cli, command):
+def test_state_that_outlives_a_call_fails_and_so_does_its_replay(check, port, command):
     arguments = port("tree_build", KEEPS_ROOTS, top="seen = {}")
     selection = cases("batch1") if command == "check" else ("--examples", "40")
-    output = cli(command, *arguments, *selection, status=1).output
-    assert printed(output, "needs")[0].startswith("an earlier call")
-    assert "an earlier call" in run_printed(cli, printed(output, "replay")[0], 1)
+    result = check(*arguments, *selection, command=command, status=1)
+    assert result.printed("needs")[0].startswith("an earlier call")
+    assert "an earlier call" in result.run("replay", 1)
 
 
-def test_a_failure_after_another_case_replays_with_that_case(cli, suite):
+def test_a_failure_after_another_case_replays_with_that_case(check, port, suite):
     arguments = port("tree_build", "a['budget'] = seen.setdefault(0, a['budget'])", "seen = {}")
-    output = cli("check", "golden", *arguments, status=1).output
-    (replay,) = printed(output, "replay")
-    assert "--case tree_build/one --case tree_build/three" in replay
-    run_printed(cli, replay, 1)
+    result = check("golden", *arguments, status=1)
+    assert "--case tree_build/one --case tree_build/three" in result.printed("replay")[0]
+    result.run("replay", 1)
 
 
 BY_SHAPE = """
@@ -193,52 +163,49 @@ except ValueError:
     ],
     ids=lambda value: "" if "\n" in str(value) else value,
 )
-def test_the_kernel_profile_asks_for_what_only_kernels_owe(cli, case, body, demand):
+def test_the_kernel_profile_asks_for_what_only_kernels_owe(check, port, case, body, demand):
     arguments = *port(case.partition("/")[0], body), *cases(case), "--strict"
-    cli("check", *arguments, "--profile", "kernel", status=int(bool(demand)))
+    found = check(*arguments, "--profile", "kernel", status=int(bool(demand))).case
     if demand:
-        assert f"--profile kernel ({demand}" in report()[case]["needs"]
-        assert "--profile kernel --strict" in report()[case]["replay"]
+        assert f"--profile kernel ({demand}" in found["needs"]
+        assert "--profile kernel --strict" in found["replay"]
 
 
-def test_a_port_that_copies_a_huge_pool_is_stopped(cli):
+def test_a_port_that_copies_a_huge_pool_is_stopped(check, port):
     arguments = port("kv_compact", "a['cache'] = a['cache'].copy()")
-    output = cli("check", *arguments, *cases("default"), "--profile", "kernel").output
+    output = check(*arguments, *cases("default"), "--profile", "kernel").output
     assert "copies the whole pool" in output
     assert "1 untried kernel check" in output.splitlines()[-1]
 
 
-def test_limits_and_refusals_skip_and_strict_fails_on_them(cli, tmp_path):
+def test_limits_and_refusals_skip_and_strict_fails_on_them(check, tmp_path):
     write_goldens(tmp_path / "g", [build_golden(str(budget), budget) for budget in (1, 2, 3)])
     body = "if budget == 1: raise Unsupported('too small')\nassert budget < 3"
     impl = write_port(tmp_path, body, "from kdtr.porting import Unsupported")
-    arguments = "g", "--impl", impl, "--limit", "N=3", "--json", "r.json"
-    cli("check", *arguments)
-    details = [(case["grade"], case["detail"]) for case in report().values()]
-    assert details == [
+    arguments = "g", "--impl", impl, "--limit", "N=3"
+    assert [(case["grade"], case["detail"]) for case in check(*arguments).cases.values()] == [
         ("skipped", "unsupported: too small"),
         ("exact", ""),
         ("skipped", "above --limit N=3"),
     ]
-    assert "--strict" in last_line(cli("check", *arguments, "--strict", status=1))
-    assert "nearest: budget" in cli("check", *arguments, "--limit", "bugdet=3", status=2).output
-    assert "NAME=MAX" in cli("check", *arguments, "--limit", "N", status=2).output
+    assert "--strict" in check(*arguments, "--strict", status=1).last_line
 
 
-def test_stress_draws_only_what_the_profile_and_the_limits_allow(cli):
+def test_stress_draws_only_what_the_profile_and_the_limits_allow(check, port):
     body = """
     table = a["top_log_probs"].astype(float)
     assert 0 < a["budget"] <= 40 and table.size and (table[..., 1:] <= table[..., :-1]).all()
     assert (np.exp(table).sum(axis=2) <= 1.00001).all()
     """
     flags = "--profile", "realistic", "--limit", "budget=40", "--examples", "30"
-    assert "PASSED: 30 examples of 1 op (" in last_line(
-        cli("stress", *port("tree_build", body), *flags)
-    )
+    result = check(*port("tree_build", body), *flags, command="stress")
+    assert "PASSED: 30 examples of 1 op (" in result.last_line
 
 
 @pytest.mark.parametrize(("most", "status"), [(0, 2), (20, 0)])
-def test_stress_is_no_pass_for_a_port_that_takes_only_trivial_input(cli, monkeypatch, most, status):
+def test_stress_is_no_pass_for_a_port_that_takes_only_trivial_input(
+    cli, port, monkeypatch, most, status
+):
     monkeypatch.setattr("kdtr.check.stress._MISSES_PER_TURN", 10)
     monkeypatch.setattr("kdtr.check.stress._MISSES_PER_EXAMPLE", 10)
     body = f"if a['budget'] > {most}: raise Unsupported('too large')"
@@ -267,36 +234,65 @@ for slot in a["state_slots"][(a["commit_len"] == 0) & (a["state_slots"] >= 0)]:
     ],
     ids=range(7),
 )
-def test_the_realistic_profile_is_what_engines_send(cli, op, body, status):
-    cli("check", *port(op, body), "--profile", "realistic", status=status)
+def test_the_realistic_profile_is_what_engines_send(check, port, op, body, status):
+    check(*port(op, body), "--profile", "realistic", status=status)
 
 
-def test_keep_going_saves_one_failure_for_each_cause(cli):
+def test_keep_going_saves_one_failure_for_each_cause(check, port):
     body = "assert a['budget'] % 2\nassert a['top_log_probs'].shape[1] % 2"
     flags = "--keep-going", "--examples", "30", "--profile", "realistic", "--limit", "N=200"
-    result = cli("stress", *port("tree_build", body), *flags, status=1)
-    assert "30 examples of" in last_line(result)
-    assert len(printed(result.output, "replay")) == 2
+    result = check(*port("tree_build", body), *flags, command="stress", status=1)
+    assert "30 examples of" in result.last_line
+    assert len(result.printed("replay")) == 2
     assert len(list(Path("kdtr-failures").glob("*/*.kdtr"))) == 2
 
 
-def test_unknown_names_are_listed_on_each_route(cli, suite, tmp_path):
+def test_unknown_names_are_listed_on_each_route(check, suite, tmp_path):
     impl = Path(write_port(tmp_path, "out['visiblity'] = out.pop('visibility')"))
     impl.write_text(impl.read_text().replace("budget):", "budget, min_scor=None):"))
-    result = cli("check", "golden", "--impl", str(impl), "--save-outputs", "saved")
+    result = check("golden", "--impl", str(impl), "--save-outputs", "saved")
     assert "unknown parameter min_scor (nearest: min_score)" in result.output
-    assert "1 unchecked output" in last_line(result)
-    assert "2 unknown names" in last_line(result)
+    assert "1 unchecked output" in result.last_line
+    assert "2 unknown names" in result.last_line
     assert result.output.count("greedy_step") == 1
-    output = cli("check", "golden", "--outputs", "saved", "--strict", status=1).output
+    output = check("golden", "--outputs", "saved", "--strict", status=1).output
     assert "unknown output visiblity (nearest: visibility)" in output
 
 
-def test_saved_outputs_fail_as_the_port_did_and_can_be_shown(cli, suite, tmp_path):
+def test_saved_outputs_fail_as_the_port_did_and_can_be_shown(check, suite, tmp_path):
     impl = write_port(tmp_path, "out['tokens'][1, 1] += budget == 3")
-    output = cli("check", "golden", "--impl", impl, "--save-outputs", "saved", status=1).output
-    assert "request 1" in run_printed(cli, printed(output, "show")[0], 0)
-    again = cli("check", "golden", "--outputs", "saved", status=1).output
-    assert again.splitlines()[0] == output.splitlines()[0]
-    refusal = cli("check", "--impl", impl, "--save-outputs", "golden", status=2).output
+    live = check("golden", "--impl", impl, "--save-outputs", "saved", status=1)
+    assert "request 1" in live.run("show", 0)
+    assert check("golden", "--outputs", "saved", status=1).verdicts == live.verdicts
+    refusal = check("--impl", impl, "--save-outputs", "golden", status=2).output
     assert "holds more than outputs" in refusal
+
+
+# It stops a node early, which loses from 25% to 30% of the mass in the case `three`.
+SHORT = """
+out = {name: out[name] for name in ("num_nodes", "tokens", "visibility")}
+out["num_nodes"] = np.maximum(out["num_nodes"] - 1, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "grade", "status"),
+    [
+        ("", "valid", 1),
+        ("--rule any-size", "optimal", 0),
+        ("--rule chain-first", "valid", 1),
+        ("--max-mass-lost 0.4", "valid", 0),
+        ("--max-mass-lost 0.4 --require optimal", "valid", 1),
+        ("--require valid --rule chain-first --max-mass-lost 0.1", "valid", 1),
+    ],
+)
+def test_a_short_tree_under_the_flags(check, suite, tmp_path, flags, grade, status):
+    arguments = "golden", "--case", "three", "--impl", write_port(tmp_path, SHORT)
+    case = check(*arguments, *flags.split(), status=status).case
+    assert case["grade"] == grade
+    assert set(flags.split()) <= set(shlex.split(case["replay"])) or not status
+
+
+def test_stress_judges_tree_build_by_the_rule(cli, tmp_path):
+    words = "--op", "tree_build", "--examples", "20", "--impl", write_port(tmp_path, SHORT)
+    assert " optimal" in cli("stress", *words, "--rule", "any-size").output

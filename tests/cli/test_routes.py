@@ -1,6 +1,5 @@
 """--exec, --outputs, the Python examples and the pytest helper."""
 
-import json
 import re
 import shlex
 import sys
@@ -11,33 +10,11 @@ import pytest
 from small_suite import ROOT, build_golden, run, write_port
 
 import kdtr
-from kdtr.check.selection import whole_suite
 from kdtr.fixtures.registry import OPS
 from kdtr.porting import pytest_cases
 
 EXAMPLES = ROOT / "examples" / "python"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-
-
-@pytest.fixture(autouse=True)
-def this_kdtr(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-
-
-def cases():
-    return {case["id"]: case for case in json.loads(Path("report.json").read_text())["cases"]}
-
-
-def assert_replays(output, tmp_path):
-    again = run(re.search(r"^  replay: (.*)$", output, re.MULTILINE)[1], tmp_path, shell=True)
-    assert again.returncode == 1
-    assert again.stdout.splitlines()[0] == output.splitlines()[0]
-
-
-def test_the_example_server_has_every_op(cli):
-    command = shlex.join([sys.executable, str(EXAMPLES / "server.py")])
-    cli("check", "--exec", command, "--case", "default", "--json", "report.json")
-    assert all(case["grade"] in ("exact", OPS[case["op"]].pass_line) for case in cases().values())
 
 
 def test_the_one_request_example_is_short_and_exact(cli):
@@ -47,13 +24,14 @@ def test_the_one_request_example_is_short_and_exact(cli):
     cli("check", "--impl", str(example), *ops, "--require", "exact", "--suite", "1")
 
 
-def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):
+def test_stress_on_a_command_prints_a_tiny_case_that_replays(check, tmp_path):
     write_port(tmp_path, "print('why', file=sys.stderr); out['tokens'][:, 0] ^= 1")
     server = (EXAMPLES / "server.py").read_text()
     server = re.sub('"tree_build": ".*"', '"tree_build": ""', server)
     Path("my server.py").write_text(server)
     command = f"LANG=C {shlex.quote(sys.executable)} 'my server.py'"
-    output = cli("stress", "--op", "tree_build", "--exec", command, status=1).output
+    result = check("--op", "tree_build", "--exec", command, command="stress", status=1)
+    output = result.output
     assert "printed: why" in output
     assert "top_log_probs" in output
     (saved,) = Path("kdtr-failures").rglob("*.kdtr")
@@ -64,7 +42,7 @@ def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):
     flipped = [[root ^ 1, *drafts] for root, *drafts in tokens]
     assert re.search("tokens: .* = (.*)", expected)[1] == str(tokens)
     assert re.search("tokens: .* = (.*)", returned)[1] == str(flipped)
-    assert_replays(output, tmp_path)
+    assert result.run("replay", 1).splitlines()[0] == output.splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +51,6 @@ def test_stress_on_a_command_prints_a_tiny_case_that_replays(cli, tmp_path):
         ("check golden --exec ./absent", "command not found"),
         ("check golden --exec 'echo loading; sleep 100'", r"printed 'loading\n' on stdout"),
         ("check golden --exec 'echo no device >&2; exit 3'", "its hello\n  no device"),
-        ("check golden --exec ''", "--exec is empty"),
-        ("check golden --exec x --impl gpu", "--impl and --exec each name a target"),
-        ("check golden --exec x --outputs y", "--exec and --outputs each name a target"),
-        ("check golden --outputs absent", "there is no folder absent"),
-        ("check golden --outputs .", "holds no outputs"),
-        ("check golden --impl x.py --expected-failures absent", "absent: No such file"),
         ("stress --outputs golden", "cannot answer new inputs"),
     ],
 )
@@ -92,15 +64,15 @@ def test_the_protocol_fits_one_screen_of_the_help(cli):
     assert len(protocol.splitlines()) < 24
 
 
-def test_saved_outputs(cli, suite, tmp_path):
+def test_saved_outputs(check, suite, tmp_path):
     folder = tmp_path / "my outputs" / "tree_build"
     folder.mkdir(parents=True)
-    arguments = "check", "golden", "--outputs", "my outputs", "--json", "report.json"
+    arguments = "golden", "--outputs", "my outputs"
 
     def detail_of_three():
-        cli(*arguments, status=1)
-        assert [case["grade"] for case in cases().values()] == ["skipped", "exact", "error"]
-        return cases()["tree_build/three"]["detail"]
+        result = check(*arguments, status=1)
+        assert result.grades == ["skipped", "exact", "error"]
+        return result.cases["tree_build/three"]["detail"]
 
     np.savez(folder / "one.npz", **build_golden(budget=1).outputs)
     assert "there is no file my outputs/tree_build/three.*" in detail_of_three()
@@ -110,14 +82,15 @@ def test_saved_outputs(cli, suite, tmp_path):
     kdtr.save(folder / "three.KDTR", outputs)
     assert "ambiguous" in detail_of_three()
     (folder / "three.npz").unlink()
-    assert "PASSED: 2 cases of" in cli(*arguments).output
+    assert "PASSED: 2 cases of" in check(*arguments).output
     kdtr.save(folder / "three.KDTR", outputs | {"out/tokens": outputs["out/tokens"] + 1})
-    assert_replays(cli(*arguments, status=1).output, tmp_path)
+    result = check(*arguments, status=1)
+    assert result.run("replay", 1).splitlines()[0] == result.output.splitlines()[0]
 
 
 @pytest.mark.slow
 def test_the_example_suite_has_one_test_for_each_case(tmp_path):
-    count = sum(source.op.name in ("tree_build", "tree_accept") for source in whole_suite(None, 0))
+    count = sum(len(OPS[op].standard_cases()) for op in ("tree_build", "tree_accept"))
     done = run([*PYTEST, str(EXAMPLES / "test_port.py")], tmp_path)
     assert done.returncode == 0, done.stdout
     assert done.stdout.splitlines()[-1].startswith(f"{count} passed in")
@@ -125,6 +98,8 @@ def test_the_example_suite_has_one_test_for_each_case(tmp_path):
 
 def test_the_pytest_helper_tells_every_outcome_apart(suite, tmp_path):
     write_port(tmp_path, "out['tokens'][0, 0] += budget == 3")
+    short = "return dict(tokens=tree.tokens, parents=tree.parents, num_nodes=tree.num_nodes - 1)"
+    write_port(tmp_path, short, name="short.py")  # which loses from 25% to 30% of the mass
     (tmp_path / "known.txt").write_text("tree_build/*")
     (tmp_path / "test_mine.py").write_text(
         "from kdtr.porting import pytest_cases\n"
@@ -134,6 +109,11 @@ def test_the_pytest_helper_tells_every_outcome_apart(suite, tmp_path):
         "TestC = pytest_cases(**port, ops=['greedy_step'])\n"
         "TestD = pytest_cases(**port, cases='small')\n"
         "TestE = pytest_cases(**port, ops='tree_build', limit={'N': 1})\n"
+        "short = port | {'impl': 'short.py', 'cases': 'three'}\n"
+        "TestF = pytest_cases(**short, rule='any-size')\n"
+        "TestG = pytest_cases(**short, max_mass_lost=0.4)\n"
+        "TestH = pytest_cases(**short, max_mass_lost=0.1)\n"
+        "TestI = pytest_cases(**short, max_mass_lost=0.4, strict=True)\n"
     )
     output = run([*PYTEST, "-vv", "test_mine.py"], tmp_path).stdout
     assert re.findall(r"^test_mine.py::Test(.)::test_case\[(.*?)\] (\w+)", output, re.M) == [
@@ -146,8 +126,13 @@ def test_the_pytest_helper_tells_every_outcome_apart(suite, tmp_path):
         ("D", "greedy_step/small", "FAILED"),
         ("E", "tree_build/one", "SKIPPED"),
         ("E", "tree_build/three", "FAILED"),
+        ("F", "tree_build/three", "PASSED"),
+        ("G", "tree_build/three", "PASSED"),
+        ("H", "tree_build/three", "FAILED"),
+        ("I", "tree_build/three", "FAILED"),
     ]
     assert "--case tree_build/three --impl port.py" in output
+    assert "--max-mass-lost 0.1" in output
 
 
 @pytest.mark.parametrize("options", [{"ops": ["build"]}, {"require": "good"}, {"command": "x"}])

@@ -1,14 +1,10 @@
-"""A random op by every route, and what the checker must not conclude from luck."""
+"""A random op, and what the checker must not conclude from luck."""
 
-import json
-import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from small_suite import ROOT
 from standard_goldens import goldens, mutant
 
 from kdtr import formats
@@ -32,25 +28,9 @@ def tree_sample(tokens, next_token, next_sibling, num_nodes, logits, temperature
 """
 
 
-def results(cli, *arguments, status=0):
-    cli("check", *arguments, "--json", "report.json", status=status)
-    return {case["case"]: case for case in json.loads(Path("report.json").read_text())["cases"]}
-
-
 def stored(*names):
     write_goldens(Path("goldens"), [GOLDENS[name] for name in names])
     return "goldens"
-
-
-def test_the_example_server_and_its_saved_outputs(cli, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    folder = stored("padding", "drawn-top-p", "top-k-top-p-joint", "allowed")
-    server = shlex.join([sys.executable, str(ROOT / "examples" / "python" / "server.py")])
-    served = results(cli, folder, "--exec", server, "--save-outputs", "saved")
-    saved = results(cli, folder, "--outputs", "saved")
-    for name, case in served.items():
-        assert (case["grade"], case["detail"]) == ("exact", saved[name]["detail"])
-        assert case["detail"].startswith("the mean committed length is ")
 
 
 def test_gen_from_a_file_and_show(cli):
@@ -64,33 +44,33 @@ def test_gen_from_a_file_and_show(cli):
     assert "differ" not in shown
 
 
-def test_a_port_that_requires_draft_probs_skips_fixed_trees(cli):
+def test_a_port_that_requires_draft_probs_skips_fixed_trees(check):
     Path("port.py").write_text(
         "from kdtr import reference\n"
         "def tree_sample(draft_probs, **rest):\n"
         "    return reference.tree_sample(draft_probs=draft_probs[:], **rest)\n"
     )
-    found = results(cli, stored("disjoint", "drawn-disjoint"), "--impl", "port.py")
-    assert found["drawn-disjoint"]["grade"] == "exact"
-    assert found["disjoint"]["detail"] == "unsupported: the port requires draft_probs"
+    found = check(stored("disjoint", "drawn-disjoint"), "--impl", "port.py").cases
+    assert found["tree_sample/drawn-disjoint"]["grade"] == "exact"
+    assert found["tree_sample/disjoint"]["detail"] == "unsupported: the port requires draft_probs"
 
 
 @pytest.mark.parametrize(("call", "profile"), [(2, "full"), (3, "full"), (3, "kernel")])
-def test_a_borderline_failure_is_blamed_on_nothing_else(cli, call, profile):
+def test_a_borderline_failure_is_blamed_on_nothing_else(check, call, profile):
     """The port is slightly off in one call, as a slightly biased one is when it is unlucky."""
     Path("port.py").write_text(PORT.format(call=call, factor=2))
     golden = GOLDENS["default"]
     write_goldens(Path("goldens"), [golden, replace(golden, name="later")])
-    found = results(cli, "goldens", "--impl", "port.py", "--profile", profile, status=1)
-    (failed,) = (case for case in found.values() if case["grade"] == "wrong")
+    found = check("goldens", "--impl", "port.py", "--profile", profile, status=1)
+    (failed,) = (case for case in found.cases.values() if case["grade"] == "wrong")
     assert failed["borderline"]
     assert (failed["needs"], failed["after"]) == ("", [])
 
 
-def test_a_decisive_failure_is_still_looked_into(cli):
+def test_a_decisive_failure_is_still_looked_into(check):
     Path("port.py").write_text(PORT.format(call=2, factor=0))
-    found = results(cli, stored("default"), "--impl", "port.py", status=1)
-    assert found["default"]["needs"].startswith("an earlier call")
+    found = check(stored("default"), "--impl", "port.py", status=1)
+    assert found.case["needs"].startswith("an earlier call")
 
 
 RAGGED = """
@@ -106,23 +86,23 @@ def tree_sample(tokens, next_token, next_sibling, num_nodes, logits, temperature
 
 
 @pytest.mark.parametrize("short", [0, 1])
-def test_show_blames_only_the_slots_that_a_saved_list_should_have_had(cli, short):
+def test_show_blames_only_the_slots_that_a_saved_list_should_have_had(cli, check, short):
     Path("port.py").write_text(RAGGED.format(short=short))
     folder = stored("temperatures")
-    ran = results(cli, folder, "--impl", "port.py", "--save-outputs", "saved", status=short)
-    saved = results(cli, folder, "--outputs", "saved", status=short)
-    assert ran["temperatures"]["detail"] == saved["temperatures"]["detail"]
+    ran = check(folder, "--impl", "port.py", "--save-outputs", "saved", status=short)
+    saved = check(folder, "--outputs", "saved", status=short)
+    assert ran.verdicts == saved.verdicts
     case = "tree_sample/temperatures.kdtr"
     shown = cli("show", f"{folder}/{case}", "--actual", f"saved/{case}").output
     assert "float64" not in shown
     assert ("is missing or NaN, but is not" in shown) == ("is shown as" in shown) == bool(short)
 
 
-def test_the_options_that_a_port_lacks_share_one_line(cli):
+def test_the_options_that_a_port_lacks_share_one_line(check):
     Path("port.py").write_text(RAGGED.format(short=0))
     folder = stored("temperatures", "drawn-bad", "drawn-top-p", "allowed")
-    output = cli("check", folder, "--impl", "port.py", "--json", "report.json").output
-    (line,) = (each for each in output.splitlines() if "does not take" in each)
+    result = check(folder, "--impl", "port.py")
+    (line,) = (each for each in result.output.splitlines() if "does not take" in each)
     assert line.startswith("  skipped 3 cases: ")
     assert [line.count(each) for each in ("draft_probs", "top_p", "allowed")] == [1, 1, 1]
-    assert len(json.loads(Path("report.json").read_text())["gaps"]["skip"]) == 3
+    assert len(result.report["gaps"]["skip"]) == 3

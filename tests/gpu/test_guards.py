@@ -4,16 +4,16 @@ import textwrap
 
 import numpy as np
 import pytest
+from checking import run_case
 from device import golden
 from numpy.lib.stride_tricks import as_strided
 from small_suite import build_golden
 
 from kdtr import gpu
-from kdtr.check.runner import run_case
+from kdtr.check.ports import builtin_port
 from kdtr.check.targets.base import Fault
-from kdtr.check.targets.gpu import builtin_port
 from kdtr.check.targets.guarded import call_guarded
-from kdtr.check.targets.python import python_target
+from kdtr.check.targets.process import python_target
 from kdtr.fixtures.verdict import Grade
 
 pytestmark = pytest.mark.gpu

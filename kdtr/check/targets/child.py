@@ -5,7 +5,7 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from kdtr.check.targets.base import TargetError
@@ -68,10 +68,10 @@ class Child:
         """The last lines of stderr since the latest request."""
         return "\n".join(self._log.decode(errors="replace").splitlines()[-_LOG_LINES:])
 
-    def exchange(self, request: Sequence[Bytes], timeout: float, room: Callable[[], int]) -> Bundle:
+    def exchange(self, request: Sequence[Bytes], timeout: float, room: int) -> Bundle:
         """Send the parts of `request`, if any, and return the next bundle that comes back.
 
-        `room` gives the most bytes that its arrays can need.
+        `room` is the most bytes that its arrays can need.
         """
         self._log = b""
         self._unsent = [memoryview(part) for part in request]
@@ -94,12 +94,12 @@ class Child:
         except FormatError as error:
             raise TargetError(f"answered unreadably: {error}", "an unreadable answer") from None
 
-    def _answered(self, room: Callable[[], int]) -> bool:
+    def _answered(self, room: int) -> bool:
         self._refuse_prints(self._received)
         if len(self._received) < HEADER_SIZE:
             return False
         size = framed_size(self._received[:HEADER_SIZE])
-        if size > _SPARE_BYTES and size > (most := _SPARE_BYTES + room()):
+        if size > (most := _SPARE_BYTES + room):
             raise FormatError(f"its header claims {size:,} bytes, but it can need only {most:,}")
         return len(self._received) >= size
 

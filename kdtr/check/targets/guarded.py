@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kdtr.check.targets.base import Fault, TargetError, Unsupported
 from kdtr.check.targets.memory import Memory
-from kdtr.check.targets.views import FAR, Layout
+from kdtr.check.targets.views import FAR_BYTES, Layout
 from kdtr.fixtures.compare import first_marked
 from kdtr.fixtures.op import Arrays, Op, keywords
 from kdtr.spec import Role
@@ -111,7 +111,7 @@ def call_guarded(
     if out:
         arguments["out"] = {name: views[name] for name in writable if name not in arrays}
     memory.wait()
-    is_far = layout.startswith(FAR)
+    is_far = placed.size >= FAR_BYTES
     with _no_copies(placed.size) if is_far and not memory.on_device else nullcontext():
         result = function(**arguments)
     memory.wait()

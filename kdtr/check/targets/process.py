@@ -10,25 +10,32 @@ reply    `out/<output>`; or the text `error`; or the text `fault`, if it wrote o
 The end of its stdin tells the process to exit.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from kdtr.check.targets.base import Fault, TargetError, Unsupported
+from kdtr.check.targets.base import Fault, Reply, TargetError, Unsupported, raise_failure
 from kdtr.check.targets.child import Child
 from kdtr.container import Bundle, Bytes, encode_parts
-from kdtr.fixtures.op import Arrays
-from kdtr.fixtures.registry import known_ops
+from kdtr.fixtures.op import Golden
+from kdtr.fixtures.registry import known_ops, plugin_folders
 from kdtr.spec import Role
 
 PROTOCOL = 1
+BUILTIN = "gpu"
 _STARTUP_EXTRA_SECONDS = 10
 _EXIT_SECONDS = 5
-_LONGEST_REASON = 1 << 14  # in characters; a report keeps one for every case
-_FAILURES = {"error": TargetError, "fault": Fault, "unsupported": Unsupported}
+# Importing a framework and making a CUDA context take far longer than a case does.
+_IMPORT_SECONDS = 120
+
+# The child must import this same kdtr, installed or not, but not leave its folder on sys.path.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); import kdtr; del sys.path[0]; "
+    "from kdtr.check.serve import main; main(sys.argv.pop(1), sys.argv.pop(1).splitlines())"
+)
 
 
 class ProcessTarget:
@@ -50,13 +57,13 @@ class ProcessTarget:
         self._timeout = timeout
         self._startup = timeout + startup_extra
         self._child: Child | None = None
-        self._log = ""
+        self.log = ""
 
     def __enter__(self) -> Self:
         try:
             self._start()
         except TargetError as error:
-            raise TargetError(f"{error}\n{self._log}".rstrip()) from None
+            raise TargetError(f"{error}\n{self.log}".rstrip()) from None
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -66,40 +73,34 @@ class ProcessTarget:
         finally:
             self.stop()
 
-    def log(self) -> str:
-        return self._log
-
     @property
     def is_running(self) -> bool:
         return self._child is not None
 
-    def call(self, op: str, inputs: Arrays, layout: str = "") -> Mapping[str, object]:
-        meta = {"meta/op": op} | ({"meta/layout": layout} if layout else {})
-        request = encode_parts({**meta, **{f"in/{name}": inputs[name] for name in inputs}})
+    def call(self, golden: Golden, layout: str = "") -> Reply:
+        meta = {"meta/op": golden.op.name} | ({"meta/layout": layout} if layout else {})
+        request = encode_parts({**meta, **{f"in/{n}": each for n, each in golden.inputs.items()}})
         if self._child is None:
             self._start()
-        room = cache(lambda: _largest_reply(op, inputs))
-        return _under("out/", self._exchange(request, self._timeout, room))
+        return _under("out/", self._exchange(request, self._timeout, _largest_reply(golden)))
 
     def _start(self) -> None:
         try:
             self._child = Child(self._command)
-            hello = self._exchange([], self._startup, lambda: 0)
+            hello = self._exchange([], self._startup, 0)
             self.ops = _parse_hello(hello)
         except (TargetError, Fault, Unsupported, OSError) as error:
             self.stop()
             raise TargetError(f"the target could not start: {error}") from None
 
-    def _exchange(self, request: list[Bytes], timeout: float, room: Callable[[], int]) -> Bundle:
+    def _exchange(self, request: list[Bytes], timeout: float, room: int) -> Bundle:
         child = self._child
         assert child is not None
         intact = False
         try:
             reply = child.exchange(request, timeout, room)
             intact = "fault" not in reply and ("intact" in reply or "error" not in reply)
-            for entry, failure in _FAILURES.items():
-                if entry in reply:
-                    raise failure(str(reply[entry])[:_LONGEST_REASON])
+            raise_failure(reply)
             return reply
         except BaseException:
             # A CUDA error sticks to its context, and a stray write may have hit anything.
@@ -107,7 +108,7 @@ class ProcessTarget:
                 self.stop()
             raise
         finally:
-            self._log = child.log()
+            self.log = child.log()
 
     def stop(self) -> None:
         """The next call gets a fresh process."""
@@ -116,12 +117,23 @@ class ProcessTarget:
             self._child = None
 
 
-def _largest_reply(name: str, inputs: Arrays) -> int:
+def python_target(impl: str, timeout: float) -> ProcessTarget:
+    """For `--impl`: a child that serves a Python file, a module or the built-in kernels."""
+    home = str(Path(__file__).parents[3])
+    # -P: files in the working folder must not shadow kdtr's own imports.
+    # -u and faulthandler: a crash leaves its last prints and its Python stack in the log.
+    command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _BOOTSTRAP, home, impl]
+    command.append("\n".join(plugin_folders()))
+    return ProcessTarget(
+        command, timeout, startup_extra=_IMPORT_SECONDS, builtin=impl == BUILTIN, takes_views=True
+    )
+
+
+def _largest_reply(golden: Golden) -> int:
     """The bytes of every output in a 64-bit type, with masks unpacked, and of the inputs."""
-    op = known_ops()[name]
-    layout = op.output_layout(inputs)
-    counts = (math.prod(layout[f.name][0]) * (32 if f.role is Role.MASK else 1) for f in op.outputs)
-    return 8 * sum(counts) + sum(array.nbytes for array in inputs.values())
+    fields, outputs = golden.op.outputs, golden.outputs
+    counts = (outputs[f.name].size * (32 if f.role is Role.MASK else 1) for f in fields)
+    return 8 * sum(counts) + sum(array.nbytes for array in golden.inputs.values())
 
 
 def _parse_hello(hello: Bundle) -> dict[str, list[str]]:

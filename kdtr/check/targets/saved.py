@@ -1,7 +1,9 @@
 """The `--outputs` route: results that were made elsewhere, in `DIR/<op>/<case>.<extension>`."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,23 @@ from numpy.typing import NDArray
 
 from kdtr import formats
 from kdtr.check.ragged import to_batch
-from kdtr.check.targets.base import Fault, TargetError, Unsupported
+from kdtr.check.runner import Need, Result, worse
+from kdtr.check.targets.base import FAILURES, Reply, TargetError, raise_failure
 from kdtr.errors import FormatError, InputError, KdtrError
 from kdtr.fixtures.bundles import UNFINISHED
 from kdtr.fixtures.coerce import user_outputs
+from kdtr.fixtures.compare import Marks, first_marked
 from kdtr.fixtures.folders import refuse_broken_link
-from kdtr.fixtures.op import Arrays, Golden
+from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.registry import known_ops
+from kdtr.fixtures.verdict import Grade
+from kdtr.spec.values import is_real
 
 RECORD = "meta/verdict"  # what `--save-outputs` adds to an answer
-FAILURES = {"error": TargetError, "fault": Fault, "unsupported": Unsupported}
+# The causes of an error that says nothing of the port, since its answer could not be read.
+UNREAD = _MISSING, _AMBIGUOUS, _UNREADABLE = "a missing file", "several files", "an unreadable file"
 _MOST_LISTED = 10
+_SLIVER = 1 / 16  # of a tolerance, by which goldens from two machines may differ
 _OF_A_GOLDEN = "meta/", "in/", "tol/"
 
 
@@ -28,10 +36,43 @@ class NoAnswers(KdtrError):
     """The folder holds something other than a port's answers, which ends the run."""
 
 
+@dataclass(frozen=True)
+class Record:
+    """What a run found on one case. The answer alone can't show a second call or a kernel check."""
+
+    result: Result
+    profile: str
+    rule: str
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Record":
+        content = json.loads(text)
+        saved: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in content["result"].items()
+            if name in Result.__dataclass_fields__  # another version may have saved more
+        }
+        saved |= {"grade": Grade(saved["grade"]), "need": saved["need"] and Need(saved["need"])}
+        return cls(Result(**saved), content["profile"], content["rule"])
+
+    def applied_to(self, fresh: Result, op: Op, rule: str) -> Result:
+        """The worse of this run's result and `fresh`, which is that of the answer judged anew."""
+        live = replace(self.result, op=fresh.op, case=fresh.case)
+        if fresh.grade is Grade.SKIPPED and live.grade is not Grade.SKIPPED:
+            return fresh  # by a --limit that the live run did not have
+        if rule != self.rule and op.judges_by_rule and live.grade in (Grade.OPTIMAL, Grade.VALID):
+            return worse(fresh, replace(live, grade=Grade.EXACT, mass_lost=None))
+        return worse(live, fresh)
+
+
 class SavedOutputs:
     """A folder has an op if it holds any file of it. It then needs a file for each of its cases."""
 
     builtin = False
+    log = ""
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -52,14 +93,19 @@ class SavedOutputs:
                 f"ending in {', '.join(formats.EXTENSIONS)}"
             )
 
-    def record(self, case_id: str) -> str:
-        """The text that `--save-outputs` left with the case's answer, if any."""
-        for path in self._files.get(case_id, ()):
-            with suppress(FormatError, OSError):  # `read` reports it
-                return str(formats.read_only(path, [RECORD], "").get(RECORD) or "")
-        return ""
+    def record(self, case_id: str) -> Record | None:
+        """What `--save-outputs` left with the case's answer, if anything."""
+        text = None
+        with suppress(LookupError, FormatError, OSError):  # `call` reports it
+            text = formats.read_only(self._files[case_id][0], [RECORD], "").get(RECORD)
+        try:
+            return None if text is None else Record.from_text(str(text))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise FormatError(
+                f"the saved verdict of {case_id} is unreadable: run --save-outputs again"
+            ) from None
 
-    def read(self, golden: Golden) -> Mapping[str, object]:
+    def call(self, golden: Golden) -> Reply:
         if (mark := self._folder / golden.op.name / UNFINISHED).exists():
             raise NoAnswers(
                 f"{self._folder} is unfinished: the run that wrote it was stopped, or is still "
@@ -67,44 +113,48 @@ class SavedOutputs:
             )
         paths = self._files.get(golden.id, [])
         if not paths:
-            raise TargetError(f"there is no file {self._folder / golden.id}.*", "a missing file")
+            raise TargetError(f"there is no file {self._folder / golden.id}.*", _MISSING)
         if len(paths) > 1:
             names = " and ".join(map(str, paths))
-            raise TargetError(f"ambiguous: {names} answer one case; keep one", "several files")
+            raise TargetError(f"ambiguous: {names} answer one case; keep one", _AMBIGUOUS)
         try:
             entries = formats.read_only(paths[0], FAILURES, "")
-            for entry, failure in FAILURES.items():
-                if isinstance(text := entries.get(entry), str):
-                    raise failure(text)
+            raise_failure({name: text for name, text in entries.items() if isinstance(text, str)})
             _refuse_golden(golden, paths[0], entries)
             found = (entry.removeprefix("out/") for entry in entries)
             # Those that are no outputs are only to be listed as unknown.
             others = {name: "" for name in found if not name.startswith(_OF_A_GOLDEN)}
             return others | read_outputs(golden, paths[0], complete=True)
         except (FormatError, OSError) as error:
-            raise TargetError(str(error), "an unreadable file") from None
-
-    def log(self) -> str:
-        return ""
+            raise TargetError(str(error), _UNREADABLE) from None
 
 
 def _refuse_golden(golden: Golden, path: Path, entries: Collection[str]) -> None:
     """An answer may repeat its case's other entries, but then not with the expected outputs."""
-    whole = "meta/op", "meta/case", "meta/about", *(f"in/{name}" for name in golden.inputs)
-    if all(entry in entries for entry in (*whole, *(f"out/{name}" for name in golden.outputs))):
+    kinds = {entry.partition("/")[0] for entry in entries}
+    is_marked = "tol" in kinds or ("in" in kinds and "meta/about" in entries)
+    if is_marked and all(f"out/{name}" in entries for name in golden.outputs):
         found = read_outputs(golden, path)
-        if not any(_differ(found.get(name), want) for name, want in golden.outputs.items()):
+        if all(_is_expected(golden, name, found.get(name)) for name in golden.outputs):
             raise NoAnswers(
                 f"--outputs: {path} is a golden, not a port's answer; save only the port's outputs"
             )
 
 
-@np.errstate(invalid="ignore")  # a signalling NaN warns when it is widened
-def _differ(found: NDArray[Any] | None, want: NDArray[Any]) -> bool:
-    """By value, since another format may have widened the type."""
-    return found is None or not np.array_equal(
-        found.astype(np.float64), want.astype(np.float64), equal_nan=True
-    )
+def _is_expected(golden: Golden, name: str, found: NDArray[Any] | None) -> bool:
+    """By value, since a format may widen the type and another machine may change the last bits."""
+    want = golden.outputs[name]
+    last_bit = float(np.spacing(np.ones((), want.dtype))) if is_real(want) else 0
+    tolerance = np.broadcast_to(golden.tolerances.get(name, 0), want.shape)
+
+    @np.errstate(invalid="ignore")  # a signalling NaN warns when it is widened
+    def differing(*arrays: NDArray[Any]) -> Marks:
+        got, want, tolerance = (each.astype(np.float64) for each in arrays)
+        return ~np.isclose(got, want, last_bit, tolerance * _SLIVER, equal_nan=True)
+
+    if found is None or found.shape != want.shape:
+        return False
+    return first_marked(differing, found, want, tolerance) is None
 
 
 def read_outputs(golden: Golden, path: Path, *, complete: bool = False) -> Arrays:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,7 @@ from kdtr.fixtures.op import Arrays
 from kdtr.spec import OpSpec
 from kdtr.spec.limits import INT32_MAX
 
-STRIDED, INTERLEAVED, FAR = "strided views", "interleaved caches", "offsets past 2^31 and 2^32"
-
-_FAR_LAYERS = f"{FAR} between the layers of "
+_FAR = "offsets past 2^31 and 2^32"
 _ROW_ALIGNMENT = 16  # in bytes, which vector loads and TMA need
 _ALIGNMENT = 256
 _FAR_ELEMENTS = 2**32 * 9 // 8  # so that more than the last page lies past 2^32
@@ -39,16 +38,23 @@ class View:
         return typed.reshape(self.whole) if self.whole else self.select(typed.reshape(self.storage))
 
 
-def layouts_of(spec: OpSpec) -> list[str]:
+def layouts_of(spec: OpSpec) -> dict[str, Callable[["Layout"], None]]:
+    """The layouts to try on an op, by name, each with the function that places its views."""
     if not any(field.strided for field in spec.inputs):
-        return []
-    if not _pool_axes(spec):
-        return [STRIDED, FAR]
+        return {}
+    if not (pools := _pool_axes(spec)):
+        return {"strided views": Layout.stride, _FAR: Layout.spread_longest_axis}
     # An argument with a layer axis can be as large as a pool.
-    others = (
-        f.name for f in spec.inputs if f.strided and f.layered and f.name not in _pool_axes(spec)
-    )
-    return [STRIDED, INTERLEAVED, FAR, *(f"{_FAR_LAYERS}{name}" for name in others)]
+    others = (f.name for f in spec.inputs if f.strided and f.layered and f.name not in pools)
+    return {
+        "strided views": Layout.stride,
+        "interleaved caches": Layout.interleave,
+        _FAR: Layout.spread_pools,
+        **{
+            f"{_FAR} between the layers of {n}": partial(Layout.spread_layers, name=n)
+            for n in others
+        },
+    }
 
 
 class Layout:
@@ -57,28 +63,12 @@ class Layout:
     def __init__(self, spec: OpSpec, inputs: Arrays, name: str) -> None:
         self.inputs, self.size = inputs, 0
         self.views: dict[str, View] = {}
-        strided = [f.name for f in spec.inputs if f.strided and f.name in inputs]
-        arrays = {each: inputs[each] for each in strided if name and inputs[each].size}
-        pools = {each: axis for each, axis in _pool_axes(spec).items() if each in arrays}
-        if name == STRIDED:
-            for each in arrays:
-                self._stride(each)
-        elif name == INTERLEAVED:
-            self._interleave(pools)
-        elif name.startswith(_FAR_LAYERS):
-            if (layered := name.removeprefix(_FAR_LAYERS)) in arrays:
-                self._spread({layered: 0}, whole=False)
-        elif pools:
-            factor = self._spread(pools, whole=True)
-            for field in spec.inputs:
-                if field.indexes and field.name in inputs:
-                    table, count = inputs[field.name], next(self._lengths(pools))
-                    moved = np.where((table >= 0) & (table < count), table * factor, table)
-                    self.inputs = self.inputs | {field.name: moved}
-        elif arrays:
-            first, array = next(iter(arrays.items()))
-            if longer := [axis for axis, size in enumerate(array.shape[:-1]) if size > 1]:
-                self._spread({first: max(longer, key=array.shape.__getitem__)}, whole=False)
+        strided = (f.name for f in spec.inputs if f.strided and f.name in inputs)
+        self._arrays = {each: inputs[each] for each in strided if inputs[each].size}
+        self._pools = {n: axis for n, axis in _pool_axes(spec).items() if n in self._arrays}
+        self._tables = [f.name for f in spec.inputs if f.indexes and f.name in inputs]
+        if name:
+            layouts_of(spec)[name](self)
 
     def gathered(self, name: str, output: Any) -> Any:
         """An output; but if it is a whole pool that was spread out, only the entries in use."""
@@ -103,24 +93,42 @@ class Layout:
             groups.setdefault((array.shape, array.itemsize, axis), []).append(name)
         return groups
 
-    def _stride(self, name: str) -> None:
+    def stride(self) -> None:
         """The two axes before the last trade places, and no stride follows from the shape."""
-        shape, itemsize = self.inputs[name].shape, self.inputs[name].itemsize
-        a, b = max(len(shape) - 3, 0), max(len(shape) - 2, 0)
-        sizes = [*shape[:-1], shape[-1] + _ROW_ALIGNMENT // itemsize]
-        sizes[a], sizes[b] = sizes[b], sizes[a]
-        storage = tuple(size + (0 < axis < len(shape) - 1) for axis, size in enumerate(sizes))
-        corner = tuple(map(slice, shape))
-        start = self._reserve(storage, itemsize)
-        self.views[name] = View(start, storage, lambda array: array.swapaxes(a, b)[corner])
+        for name, array in self._arrays.items():
+            shape, itemsize = array.shape, array.itemsize
+            a, b = max(len(shape) - 3, 0), max(len(shape) - 2, 0)
+            sizes = [*shape[:-1], shape[-1] + _ROW_ALIGNMENT // itemsize]
+            sizes[a], sizes[b] = sizes[b], sizes[a]
+            storage = tuple(size + (0 < axis < len(shape) - 1) for axis, size in enumerate(sizes))
+            select = partial(_swapped_corner, a, b, shape)
+            self.views[name] = View(self._reserve(storage, itemsize), storage, select)
 
-    def _interleave(self, pools: dict[str, int]) -> None:
+    def interleave(self) -> None:
         """Like pools take turns page by page, as K and V do in vLLM. A lone one leaves gaps."""
-        for (shape, itemsize, axis), names in self._alike(pools).items():
+        for (shape, itemsize, axis), names in self._alike(self._pools).items():
             storage = _split(shape, axis, max(len(names), 2))
             start = self._reserve(storage, itemsize)
             for turn, name in enumerate(names):
                 self.views[name] = View(start, storage, _taking(axis, turn))
+
+    def spread_layers(self, name: str) -> None:
+        if name in self._arrays:
+            self._spread({name: 0}, whole=False)
+
+    def spread_longest_axis(self) -> None:
+        for name, array in list(self._arrays.items())[:1]:
+            if longer := [axis for axis, size in enumerate(array.shape[:-1]) if size > 1]:
+                self._spread({name: max(longer, key=array.shape.__getitem__)}, whole=False)
+
+    def spread_pools(self) -> None:
+        if not self._pools:
+            return self.spread_longest_axis()
+        factor, count = self._spread(self._pools, whole=True), next(self._lengths(self._pools))
+        for name in self._tables:
+            table = self.inputs[name]
+            moved = np.where((table >= 0) & (table < count), table * factor, table)
+            self.inputs = self.inputs | {name: moved}
 
     def _spread(self, axes: dict[str, int], whole: bool) -> int:
         """Move the entries along these axes apart, all by one factor, and return that.
@@ -159,6 +167,10 @@ def _pool_axes(spec: OpSpec) -> dict[str, int]:
 
 def _split(shape: tuple[int, ...], axis: int, ways: int) -> tuple[int, ...]:
     return (*shape[: axis + 1], ways, *shape[axis + 1 :])
+
+
+def _swapped_corner(a: int, b: int, shape: tuple[int, ...], array: Any) -> Any:
+    return array.swapaxes(a, b)[tuple(map(slice, shape))]
 
 
 def _taking(axis: int, turn: int) -> Callable[[Any], Any]:
