@@ -1,7 +1,6 @@
 """Random models, a stand-in drafter and the checks that the decode tests share."""
 
-import copy
-from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -14,10 +13,10 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
+import kdtr  # noqa: E402
 from kdtr import decode  # noqa: E402
 from kdtr.decode import backends, loop, target  # noqa: E402
-from kdtr.errors import GpuUnavailableError  # noqa: E402
-from kdtr.gpu.runtime.device import load_cupy  # noqa: E402
+from kdtr.fixtures.op import keywords  # noqa: E402
 from kdtr.spec.masks import pack_mask  # noqa: E402
 
 __all__ = ["decode", "torch", "transformers"]
@@ -110,11 +109,8 @@ def random_model(family, device="cpu", dtype="float32", **settings):
     settings = SMALL | FAMILY_SETTINGS.get(family, {}) | settings
     config = transformers.AutoConfig.for_model(family, **settings)
     # Plain torch, which is the same on every device and in every type.
-    experts = (
-        {"experts_implementation": "batched_mm"}
-        if "deepseek" in family or EXPERTS.keys() <= settings.keys()
-        else {}
-    )
+    is_batched = "deepseek" in family or EXPERTS.keys() <= settings.keys()
+    experts = {"experts_implementation": "batched_mm"} if is_batched else {}
     model = transformers.AutoModelForCausalLM.from_config(config, **experts)
     seed_weights(model)
     return model.to(device, getattr(torch, dtype)).eval()
@@ -135,10 +131,6 @@ def seed_weights(model, seed=0):
 
 
 def require_gpu():
-    try:
-        load_cupy()
-    except GpuUnavailableError:
-        pytest.skip("needs CuPy and an NVIDIA GPU")
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")
     assert torch.get_float32_matmul_precision() == "highest", "TF32 would change float32 tokens"
@@ -198,6 +190,33 @@ class StandInDrafter:
         return length < self.ends[b] and (known[:length] != sequence or len(known) == length)
 
 
+def speculate(model, prompts, limits, answers=None, ask=False, **options):
+    """`generate` with a stand-in drafter, which knows nothing unless it is given `answers`."""
+    answers, asked = answers or [[]] * len(prompts), model if ask else None
+    drafter = StandInDrafter(prompts, answers, model.config.vocab_size, asked)
+    return decode.generate(model, prompts, drafter, max_new_tokens=limits, **options)
+
+
+def assert_lossless(model, prompts, limits, least=0, faults=(), **options):
+    """Also that the trees mattered in `least` steps, and that each fault changes the output."""
+    expected = own_generate(model, prompts, limits)
+    result = speculate(model, prompts, limits, expected, **options)
+    assert result.tokens == expected
+    assert_trees_mattered(result, least)
+    for fault in faults:
+        with fault():
+            broken = speculate(model, prompts, np.minimum(limits, 12), expected, **options).tokens
+        assert [tokens[:12] for tokens in expected] != broken, fault
+    return result
+
+
+def recorded(folder, op, name):
+    """The arguments in a recording's file."""
+    bundle = dict(kdtr.load(folder / op / f"{name}.kdtr"))
+    assert bundle.pop("meta/op") == op
+    return keywords({key.removeprefix("in/"): np.array(each) for key, each in bundle.items()})
+
+
 def assert_trees_mattered(result, least):
     """At least `least` steps took a later sibling, and as many kept a moved row below another."""
     ranks = [each for request in result.ranks for each in request]
@@ -206,67 +225,26 @@ def assert_trees_mattered(result, least):
     assert sum(any(node != j for j, node in enumerate(path) if j > 1) for path in paths) >= least
 
 
-# bfloat16 keeps 8 bits, so a rounding is off by at most 2^-8 of its value. About 64 roundings lie
-# between a token and the logits of a two-layer model, and independent errors add as squares.
-NEAR_TIE = 64**0.5 * 2**-8
-
-
-def shortfalls(model, prompt, tokens):
-    """By teacher forcing in float32: how far each possible token is below the best, relatively."""
-    exact = copy.deepcopy(model).float()
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        logits = exact(torch.tensor([prompt + tokens[:-1]], device=model.device)).logits
-    logits = logits[0, len(prompt) - 1 :].cpu().numpy()
-    best = logits.max(axis=1, keepdims=True)
-    return (best - logits) / np.abs(best)
-
-
-def worst_shortfall(model, prompts, outputs, expected):
-    """Over every token of `outputs`, and the token of `expected` where the two first part."""
-    worst = 0
-    for prompt, ours, theirs in zip(prompts, outputs, expected, strict=True):
-        below = shortfalls(model, prompt, ours)
-        parted = [i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b][:1]
-        worst = max(worst, *below[range(len(ours)), ours], *(below[i, theirs[i]] for i in parted))
-    return worst
-
-
-@contextmanager
-def causal_mask():
-    """Every node sees all earlier slots, as in an engine that drops the tree's mask."""
+def as_chains(name):
+    """The target gets a chain's `visibility` or `parents`, as in an engine that drops the tree."""
     logits = target.TargetModel.logits
 
-    def broken(self, *, visibility, **others):
-        batch, nodes, _ = visibility.shape
-        chain = pack_mask(np.tile(np.tri(nodes, dtype=bool), (batch, 1, 1))).view(np.int32)
-        return logits(self, visibility=torch.from_numpy(chain).to(visibility.device), **others)
+    def broken(self, trees, *others, **options):
+        nodes = trees["parents"].shape[1]
+        mask = pack_mask(np.tri(nodes, dtype=bool)).view(np.int32)
+        chain = torch.tensor(mask if name == "visibility" else np.arange(nodes) - 1).to(trees[name])
+        chains = chain.expand_as(trees[name]).contiguous()
+        return logits(self, trees | {name: chains}, *others, **options)
 
-    with patch.object(target.TargetModel, "logits", broken):
-        yield
+    return patch.object(target.TargetModel, "logits", broken)
 
 
-@contextmanager
 def skipped_compaction():
-    """The step compacts a copy of the cache, so that no row of the real one moves."""
+    """The step compacts a copy of the cache, so that no row of the true one moves."""
     tensors = loop.PagedCache.tensors
-    with patch.object(loop.PagedCache, "tensors", lambda self: [t.clone() for t in tensors(self)]):
-        yield
+    return patch.object(loop.PagedCache, "tensors", lambda self: [t.clone() for t in tensors(self)])
 
 
-@contextmanager
-def siblings_as_a_chain():
-    """The recurrent layers continue from the previous slot, as kernels made for chains do."""
-    logits = target.TargetModel.logits
-
-    def broken(self, *, parents, **others):
-        chain = torch.arange(-1, parents.shape[1] - 1).to(parents).repeat(len(parents), 1)
-        return logits(self, parents=chain, **others)
-
-    with patch.object(target.TargetModel, "logits", broken):
-        yield
-
-
-@contextmanager
 def wrong_nodes_committed(op):
     """This commit absorbs the first `commit_len` slots, and not the accepted path."""
     step, name = loop._Loop.step, "conv_state" if op == "commit_conv" else "state"
@@ -281,8 +259,9 @@ def wrong_nodes_committed(op):
         backends.run(op, self._recurrent.commits()[op] | paths)
         return draft, commit
 
-    with patch.object(loop._Loop, "step", broken):
-        yield
+    return patch.object(loop._Loop, "step", broken)
 
 
-FAULTS = causal_mask, skipped_compaction
+FAULTS = partial(as_chains, "visibility"), skipped_compaction
+COMMIT_FAULTS = [partial(wrong_nodes_committed, op) for op in ("commit_conv", "commit_delta_rule")]
+RECURRENT_FAULTS = partial(as_chains, "parents"), *COMMIT_FAULTS

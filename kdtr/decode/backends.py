@@ -1,6 +1,7 @@
 """The references and the kernels behind one interface, on torch tensors."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,40 +12,35 @@ from kdtr import torch as operators
 from kdtr.errors import InputError
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.step import ReferenceStep
-from kdtr.results import Commit, Draft
 from kdtr.spec.values import HostArray, to_numpy
 
 
-def _to_torch(array: HostArray) -> Tensor:
+def _shared(name: str, value: Any) -> Any:
+    """`value` with numpy arrays in place of tensors, over the same memory."""
+    if isinstance(value, list):
+        return [_shared(name, each) for each in value]
+    return to_numpy(name, value) if isinstance(value, Tensor) else value
+
+
+def _tensor(array: HostArray) -> Tensor:
     return torch.from_numpy(array.view("int32") if array.dtype == "uint32" else array)
 
 
-def _shared(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments` with numpy arrays in place of tensors, over the same memory."""
-
-    def share(name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [share(name, each) for each in value]
-        return to_numpy(name, value) if isinstance(value, Tensor) else value
-
-    return {name: share(name, value) for name, value in arguments.items()}
-
-
-def _tensors(result: Any) -> dict[str, Tensor]:
-    return {name: each if each is None else _to_torch(each) for name, each in vars(result).items()}
+def _tensors(result: Any) -> Any:
+    return replace(result, **{n: _tensor(a) for n, a in vars(result).items() if a is not None})
 
 
 class HostStep:
     """`ReferenceStep` on CPU tensors."""
 
     def __init__(self, **arguments: Any) -> None:
-        self._step = ReferenceStep(**_shared(arguments))
+        self._step = ReferenceStep(**{n: _shared(n, each) for n, each in arguments.items()})
 
-    def draft(self, draft_logits: Tensor | None = None) -> Draft[Tensor]:
-        return Draft(**_tensors(self._step.draft(**_shared({"draft_logits": draft_logits}))))
+    def draft(self, draft_logits: Tensor | None = None) -> Any:
+        return _tensors(self._step.draft(_shared("draft_logits", draft_logits)))
 
-    def commit(self, target_logits: Tensor) -> Commit[Tensor]:
-        return Commit(**_tensors(self._step.commit(to_numpy("target_logits", target_logits))))
+    def commit(self, target_logits: Tensor) -> Any:
+        return _tensors(self._step.commit(_shared("target_logits", target_logits)))
 
 
 def step_type(device: torch.device) -> Callable[..., gpu.DecodeStep | HostStep]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kdtr.decode.support import check_length
 from kdtr.errors import InputError
 from kdtr.spec.values import integer, real
 
@@ -45,10 +46,7 @@ class Batch:
         max_new_tokens: Any,
         stop_tokens: Any,
         temperature: Any,
-        *,
-        top_k: Any,
-        top_p: Any,
-        min_p: Any,
+        filters: dict[str, Any],
     ) -> None:
         vocabulary = model.config.vocab_size
         self.prompts = [
@@ -60,12 +58,12 @@ class Batch:
         self.remaining = self._each("max_new_tokens", max_new_tokens, _count)
         self._temperatures = self._each("temperature", temperature, _temperature)
         self._filters = {}
-        for name, given, check, off, dtype in (
-            ("top_k", top_k, _count, 0, torch.int32),
-            ("top_p", top_p, _share, 1, torch.float32),
-            ("min_p", min_p, _share, 0, torch.float32),
+        for name, check, off, dtype in (
+            ("top_k", _count, 0, torch.int32),
+            ("top_p", _share, 1, torch.float32),
+            ("min_p", _share, 0, torch.float32),
         ):
-            values = self._each(name, off if given is None else given, check)
+            values = self._each(name, off if filters[name] is None else filters[name], check)
             if any(t and each != off for t, each in zip(self._temperatures, values, strict=True)):
                 self._filters[name] = torch.tensor(values, dtype=dtype, device="cpu")
         if stop_tokens is None:
@@ -76,6 +74,7 @@ class Batch:
             stops = [stops] if isinstance(stops, int) else stops
             self._stops = _tokens("stop_tokens", stops, vocabulary)
         self.full_lengths = [len(p) + n for p, n in zip(self.prompts, self.remaining, strict=True)]
+        check_length(model, max(self.full_lengths, default=0))
         self.outputs: list[list[int]] = [[] for _ in self.prompts]
 
     def sequences(self) -> list[list[int]]:

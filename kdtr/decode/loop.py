@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.decode.backends import HostStep, step_type
+from kdtr.decode.backends import step_type
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.dflash import BlockDrafter, DFlashDrafter, check_pair
@@ -18,16 +18,9 @@ from kdtr.decode.graph import Readback, StepGraph, not_captured, upload
 from kdtr.decode.recording import Recording, StepRecorder
 from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.settings import RepetitionPenalty, check_settings
-from kdtr.decode.support import (
-    REAL_TYPES,
-    check_length,
-    check_memory,
-    check_model,
-    recurrent_layers,
-)
+from kdtr.decode.support import REAL_TYPES, check_memory, check_model, recurrent_layers
 from kdtr.decode.target import TargetModel
 from kdtr.errors import InputError
-from kdtr.gpu import DecodeStep
 from kdtr.results import Commit, Draft
 from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET
 from kdtr.spec.values import bind_axes, boolean, integer
@@ -80,8 +73,7 @@ def generate(
     check_model(model)
     check_settings(model.generation_config)
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    batch = Batch(model, prompts, max_new_tokens, stop_tokens, temperature, **filters)
-    check_length(model, max(batch.full_lengths, default=0))
+    batch = Batch(model, prompts, max_new_tokens, stop_tokens, temperature, filters)
     budget = integer("budget", budget, 0, MAX_GPU_BUDGET)
     page_size = integer("page_size", page_size, 1)
     rng = np.random.default_rng(None if seed is None else integer("seed", seed, 0, 2**64 - 1))
@@ -148,9 +140,7 @@ class _Loop:
         else:
             self._function = drafter
             if graph and self._device.type == "cuda":
-                not_captured(
-                    "a drafter that takes lists of tokens, so every step waits for the GPU"
-                )
+                not_captured("a drafter that takes lists of tokens, so each step waits for the GPU")
         modules = recurrent_layers(model)
         self._recurrent = RecurrentStates(modules, len(batch.prompts)) if modules else None
         self._target = TargetModel(
@@ -192,16 +182,10 @@ class _Loop:
         recorder = None
         if record:
             recorder = StepRecorder(record, self._steps_launched, state, self._cache, draft)
-        target_logits = self._target.logits(
-            tokens=draft.tokens,
-            # Deeper nodes are never committed, and the model may have no position for them.
-            positions=draft.positions.clamp(max=max(self._batch.full_lengths) - 2),
-            prefix_len=state.prefix_len,
-            visibility=draft.visibility,
-            parents=draft.parents,
-            num_nodes=draft.num_nodes,
-            observer=recorder.verify if recorder else None,
-        )
+        # Deeper nodes are never committed, and the model may have no position for them.
+        positions = draft.positions.clamp(max=max(self._batch.full_lengths) - 2)
+        trees = vars(draft) | {"positions": positions, "prefix_len": state.prefix_len}
+        target_logits = self._target.logits(trees, recorder.verify if recorder else None)
         if self._penalty:
             target_logits = self._penalty.apply(target_logits, draft)
         commit = self._decode_step.commit(target_logits)
@@ -216,19 +200,16 @@ class _Loop:
         if self._proposal:
             for name, each in proposal.items():
                 self._proposal[name].copy_(each)
-        else:  # only the drafter's first answer tells its depth and its kind
-            self._proposal = proposal
-            self._decode_step = self._new_decode_step()
-
-    def _new_decode_step(self) -> DecodeStep | HostStep:
-        return self._step_type(
+            return
+        self._proposal = proposal  # only the drafter's first answer tells its depth and its kind
+        self._decode_step = self._step_type(
             cache=self._cache.tensors(),
             page_table=self._cache.page_table,
             depth=self._sizes["D"],
             budget=self._budget,
             vocabulary=self._sizes["V"],
             **self._state.arguments(),
-            **({} if "draft_logits" in self._proposal else self._proposal),
+            **({} if "draft_logits" in proposal else proposal),
             **(self._recurrent.allocate(self._budget + 1) if self._recurrent else {}),
         )
 
@@ -240,7 +221,7 @@ class _Loop:
         bind_axes(self._sizes, "the drafter's result", logits.shape, "B D V")
         integer("the drafter's depth D", self._sizes["D"], 0, MAX_DEPTH)
         if not logits.is_floating_point():
-            raise InputError(f"the drafter must return real logits, not {logits.dtype}")
+            raise InputError(f"the drafter must return floating-point logits, not {logits.dtype}")
         logits = logits if logits.dtype in REAL_TYPES else logits.float()
         # A finished request's rows may hold anything.
         return logits.masked_fill(self._state.max_commit[:, None, None] == 0, 0).contiguous()

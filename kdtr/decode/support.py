@@ -52,12 +52,9 @@ def _check_config(name: str, config: Any) -> None:
                 f"{name}'s {kind} RoPE is unsupported: it depends on a pass's furthest position"
             )
     if getattr(config, "sliding_window", None) == 1:
-        raise InputError(
-            f"{name}'s sliding_window is 1, at which transformers' cache keeps all keys"
-        )
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(
-        config, "is_causal", True
-    ):
+        raise InputError(f"{name}'s sliding_window is 1, for which transformers keeps all keys")
+    is_causal = getattr(config, "is_causal", True)
+    if getattr(config, "use_bidirectional_attention", False) or not is_causal:
         raise InputError(f"{name}'s attention is bidirectional, but must be causal")
 
 

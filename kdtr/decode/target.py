@@ -45,8 +45,7 @@ class _Pass:
 
     cache: PagedCache
     slots: Tensor
-    requests: dict[str, Tensor]  # the arguments that all layers share
-    parents: Tensor
+    trees: Mapping[str, Tensor]
     observer: Observer | None
     capped: bool  # whether the model's own attention applies the soft cap that it is passed
     layers_done: int = field(default=0, init=False)
@@ -70,10 +69,7 @@ class _Pass:
 
     def recurrent(self, states: RecurrentStates, module: Any, hidden_states: Tensor) -> Tensor:
         def verify(op: str, own: Mapping[str, Any]) -> Tensor:
-            arguments = {**own, "parents": self.parents, "num_nodes": self.requests["num_nodes"]}
-            if self.observer:
-                self.observer(self.layers_done, op, arguments)
-            return run(op, arguments).output
+            return self._run(op, own, "parents", "num_nodes")
 
         output = states.forward(module, hidden_states, verify)
         self.layers_done += 1
@@ -82,12 +78,17 @@ class _Pass:
     def _attend(
         self, op: str, q: Tensor, rows: dict[str, Tensor], scalars: dict[str, Any]
     ) -> Tensor:
-        caches = self.cache.write(self.layers_done, self.slots, rows)
-        arguments = {"q": q.transpose(1, 2).contiguous(), **caches, **self.requests, **scalars}
-        if self.observer:
-            self.observer(self.layers_done, op, arguments)
+        own = self.cache.write(self.layers_done, self.slots, rows) | scalars
+        own |= {"q": q.transpose(1, 2).contiguous(), "page_table": self.cache.page_table}
+        output = self._run(op, own, "prefix_len", "visibility", "num_nodes")
         self.windows[self.layers_done] = scalars.get("window")
         self.layers_done += 1
+        return output
+
+    def _run(self, op: str, own: Mapping[str, Any], *shared: str) -> Tensor:
+        arguments = {**own, **{name: self.trees[name] for name in shared}}
+        if self.observer:
+            self.observer(self.layers_done, op, arguments)
         return run(op, arguments).output
 
 
@@ -122,11 +123,8 @@ def _attention(
     given = {name: each for name, each in more.items() if each is not None}
     if given.get("is_causal"):  # as the loop's attention always is
         del given["is_causal"]
-    if (
-        unknown := given.keys()
-        - NO_EFFECT
-        - (GQA_OPTIONS.keys() if current.latent is None else set())
-    ):
+    applied = GQA_OPTIONS.keys() if current.latent is None else set()
+    if unknown := given.keys() - NO_EFFECT - applied:
         raise InputError(
             f"{type(module).__name__} passes {', '.join(sorted(unknown))} to attention, "
             "which the loop cannot apply"
@@ -190,7 +188,7 @@ class TargetModel:
             }
             if self._states:
                 self._states.allocate(width)
-            self.logits(**tensors, observer=None, last_only=True)
+            self.logits(tensors, last_only=True)
             if self._states:
                 # A prompt's last token is the first root, which the states must not absorb yet.
                 kept = tensors["num_nodes"].new_tensor((lengths - 1 - start).clip(0, width))
@@ -199,28 +197,14 @@ class TargetModel:
                     run(op, arguments | paths)
 
     def logits(
-        self,
-        *,
-        tokens: Tensor,
-        positions: Tensor,
-        prefix_len: Tensor,
-        visibility: Tensor,
-        parents: Tensor,
-        num_nodes: Tensor,
-        observer: Observer | None,
-        last_only: bool = False,
+        self, trees: Mapping[str, Tensor], observer: Observer | None = None, last_only: bool = False
     ) -> Tensor:
-        """Cache the nodes of a batch of trees, and return their [B, N, V] logits."""
-        requests = {
-            "page_table": self._cache.page_table,
-            "prefix_len": prefix_len,
-            "visibility": visibility,
-            "num_nodes": num_nodes,
-        }
-        slots = self._cache.slots(prefix_len, num_nodes, tokens.shape[1])
+        """Cache the nodes of a `Draft`'s fields and `prefix_len`. Return their [B, N, V] logits."""
+        tokens, positions = trees["tokens"], trees["positions"]
+        slots = self._cache.slots(trees["prefix_len"], trees["num_nodes"], tokens.shape[1])
         # Releases that run Gemma 2 with sdpa drop its soft cap there.
         capped = self._model.config._attn_implementation != "sdpa"
-        current = _Pass(self._cache, slots, requests, parents, observer, capped)
+        current = _Pass(self._cache, slots, trees, observer, capped)
         with self._plugged_in(current):
             output = self._model(
                 input_ids=tokens.long(),

@@ -5,16 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from decoding import (
-    DEVICES,
-    StandInDrafter,
-    assert_trees_mattered,
-    decode,
-    own_generate,
-    random_model,
-    random_prompts,
-    torch,
-)
+from decoding import DEVICES, assert_lossless, random_model, random_prompts, speculate, torch
 
 from kdtr import InputError, reference
 from kdtr.decode import target
@@ -23,21 +14,14 @@ from kdtr.spec.masks import pack_mask
 PROMPTS, LIMITS = random_prompts(19, 4), [30, 17]
 
 
-def run(model, answers=([], [])):
-    return decode.generate(model, PROMPTS, StandInDrafter(PROMPTS, answers), max_new_tokens=LIMITS)
-
-
 @pytest.mark.parametrize(("family", "argument"), [("gemma2", "softcap"), ("gpt_oss", "s_aux")])
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_output_is_the_models_own_only_with_its_option(device, family, argument, monkeypatch):
     model = random_model(family, device)
-    expected = own_generate(model, PROMPTS, LIMITS)
-    result = run(model, expected)
-    assert result.tokens == expected
-    assert_trees_mattered(result, 3)
+    expected = assert_lossless(model, PROMPTS, LIMITS, 3).tokens
     monkeypatch.delitem(target.GQA_OPTIONS, argument)
     monkeypatch.setattr(target, "NO_EFFECT", target.NO_EFFECT | {argument})
-    assert run(model, expected).tokens != expected
+    assert speculate(model, PROMPTS, LIMITS, expected).tokens != expected
 
 
 @pytest.mark.parametrize(
@@ -54,7 +38,7 @@ def test_an_argument_that_the_loop_cannot_apply_is_refused(family, extra):
         lambda module, arguments, keywords: (arguments, keywords | extra), with_kwargs=True
     )
     with pytest.raises(InputError, match=f"Attention passes {next(iter(extra))} to attention"):
-        run(model)
+        speculate(model, PROMPTS, LIMITS)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

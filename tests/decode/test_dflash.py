@@ -3,13 +3,19 @@
 import runpy
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
-from decoding import DEVICES, assert_trees_mattered, decode, own_generate, torch, transformers
+from decoding import (
+    DEVICES,
+    assert_trees_mattered,
+    decode,
+    own_generate,
+    recorded,
+    torch,
+    transformers,
+)
 from drafting import random_drafter, small_target
 
-import kdtr
 from kdtr import InputError, reference
 from kdtr.decode.dflash import BlockDrafter
 
@@ -119,13 +125,8 @@ def test_a_lattices_step_is_recorded(tmp_path):
     target = small_target()
     recording = decode.Recording(tmp_path, steps=[1])
     ours(target, random_drafter(target, lattice=True), record=recording, max_new_tokens=8)
-    built, walked = (
-        kdtr.load(tmp_path / op / "step-1.kdtr") for op in ("tree_build_lattice", "tree_accept")
-    )
-    tree = reference.tree_build_lattice(
-        **{n[3:]: each for n, each in built.items() if n != "meta/op"}
-    )
-    np.testing.assert_array_equal(tree.tokens, walked["in/tokens"])
+    tree = reference.tree_build_lattice(**recorded(tmp_path, "tree_build_lattice", "step-1"))
+    assert tree.tokens.tolist() == recorded(tmp_path, "tree_accept", "step-1")["tokens"].tolist()
 
 
 @pytest.mark.parametrize(("block_size", "budget"), [(1, 4), (9, 0), (9, 2)])

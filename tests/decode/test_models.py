@@ -3,22 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from decoding import (
-    DEVICES,
-    StandInDrafter,
-    decode,
-    own_generate,
-    random_model,
-    random_prompts,
-    torch,
-    transformers,
-)
+from decoding import DEVICES, decode, own_generate, random_model, random_prompts, speculate, torch
+from transformers import LlamaConfig
 
 from kdtr import InputError, reference
 from kdtr.decode.support import GQA_FAMILIES, MLA_FAMILIES
 
 PROMPTS, LIMITS = random_prompts(11, 4), [14, 9]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+DYNAMIC, LAYER = {"rope_type": "dynamic", "factor": 2.0}, "model.layers.1.self_attn"
+EAGER = LlamaConfig(attn_implementation="eager")
 VARIANTS = [
     ("llama", {"is_causal": True, "sliding_window": 24}),  # as many keys as a request reaches
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
@@ -30,9 +24,15 @@ VARIANTS = [
 ]
 
 
-def run(model, answers=([], [])):
-    drafter = StandInDrafter(PROMPTS, answers)
-    return decode.generate(model, PROMPTS, drafter, max_new_tokens=LIMITS, page_size=3).tokens
+def run(model, answers=None):
+    return speculate(model, PROMPTS, LIMITS, answers, page_size=3).tokens
+
+
+def edited(family, path, name, change):
+    """A model in which `change` has replaced an attribute of the module at `path`."""
+    module = (model := random_model(family)).get_submodule(path)
+    setattr(module, name, change(getattr(module, name)))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -62,38 +62,16 @@ def test_every_family_is_lossless(family, settings):
         (lambda: random_model("llama", "meta"), "not on meta"),
         (lambda: random_model("gpt2", n_positions=23), "may reach 25 tokens.* ends at 24"),
         (lambda: random_model("gemma3_text", use_bidirectional_attention=True), "bidirectional"),
-        (
-            lambda: random_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
-            "dynamic RoPE",
-        ),
+        (lambda: random_model("llama", rope_parameters=DYNAMIC), "dynamic RoPE"),
+        (lambda: edited("llama", "", "lm_head", lambda head: head.to("meta")), "is on cpu, meta"),
+        (lambda: edited("deepseek_v3", LAYER, "kv_b_proj", torch.nn.Sequential), "a Sequential"),
+        (lambda: edited("llama", LAYER, "config", lambda _: EAGER), "2 layers, but .* 1 times"),
     ],
 )
 def test_an_unsupported_model_is_refused(make, message):
     model = make()
     with pytest.raises(InputError, match=message):
-        run(model)
-
-
-def test_a_model_on_two_devices_is_refused():
-    model = random_model("llama")
-    model.lm_head.to("meta")
-    with pytest.raises(InputError, match="is on cpu, meta"):
-        run(model)
-
-
-def test_a_wrapped_latent_projection_is_refused():
-    model = random_model("deepseek_v3")
-    attention = model.model.layers[1].self_attn
-    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
-    with pytest.raises(InputError, match="plain weight, but it is a Sequential"):
-        run(model)
-
-
-def test_a_layer_with_attention_of_its_own_is_refused():
-    model = random_model("llama")
-    model.model.layers[1].self_attn.config = transformers.LlamaConfig(attn_implementation="eager")
-    with pytest.raises(InputError, match=r"has 2 layers, but called .* 1 times"):
-        run(model)
+        decode.generate(model, PROMPTS, lambda _: torch.zeros(2, 1, 499), max_new_tokens=LIMITS)
 
 
 @pytest.mark.parametrize(

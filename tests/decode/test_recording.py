@@ -3,44 +3,32 @@
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from decoding import DEVICES, StandInDrafter, decode, own_generate, random_model, random_prompts
+from decoding import (
+    DEVICES,
+    assert_lossless,
+    decode,
+    own_generate,
+    random_model,
+    random_prompts,
+    recorded,
+    speculate,
+)
 
 import kdtr
 from kdtr import reference
 from kdtr.cli import main
 from kdtr.container import encode
-from kdtr.fixtures.op import keywords
 
 PROMPTS, LIMITS = random_prompts(20, 3, 7), [30, 1, 30]
-STEP_OPS = (
-    "draft_topk",
-    "tree_build",
-    "target_pick",
-    "tree_accept",
-    "greedy_step",
-    "kv_compact",
-    "draft_tree",
-)
-
-
-def inputs(path):
-    bundle = dict(kdtr.load(path))
-    assert bundle.pop("meta/op") == path.parent.name
-    return keywords({name.removeprefix("in/"): np.array(each) for name, each in bundle.items()})
-
-
-def record(folder, family, device="cpu", dtype="float32"):
-    model = random_model(family, device, dtype)
-    drafter = StandInDrafter(PROMPTS, own_generate(model, PROMPTS, LIMITS))
-    recording = decode.Recording(folder, steps=[1, 2], layers=[1])
-    options = {"max_new_tokens": LIMITS, "page_size": 4, "record": recording}
-    return decode.generate(model, PROMPTS, drafter, **options)
+STEP_OPS = "draft_topk", "tree_build", "target_pick", "tree_accept", "kv_compact"
+STEP_OPS += "greedy_step", "draft_tree"
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_recorded_step_replays_to_the_next(tmp_path, device):
-    result = record(tmp_path, "deepseek_v3", device)
-    given = {op: inputs(tmp_path / op / "step-1.kdtr") for op in STEP_OPS}
+    model, record = random_model("deepseek_v3", device), decode.Recording(tmp_path, [1, 2], [1])
+    result = assert_lossless(model, PROMPTS, LIMITS, page_size=4, record=record)
+    given = {op: recorded(tmp_path, op, "step-1") for op in STEP_OPS}
     replayed = {op: getattr(reference, op)(**given[op]) for op in STEP_OPS}
     equal = np.testing.assert_array_equal
     equal(replayed["draft_topk"].top_token_ids, given["tree_build"]["top_token_ids"])
@@ -51,7 +39,7 @@ def test_a_recorded_step_replays_to_the_next(tmp_path, device):
     assert given["kv_compact"]["commit_len"][1] == 0
     assert any(result.ranks[0][1] + result.ranks[2][1]), "no row moved"
 
-    after = inputs(tmp_path / "verify_attn_mla" / "step-2-layer-1.kdtr")
+    after = recorded(tmp_path, "verify_attn_mla", "step-2-layer-1")
     assert after["kv_cache"].shape[1:] == (4, 512 + 64)
     assert after["v_dim"] == 512
     equal(np.unique(after["page_table"]), range(-1, len(after["kv_cache"])))
@@ -70,7 +58,9 @@ def test_a_recorded_step_replays_to_the_next(tmp_path, device):
     [("deepseek_v3", "bfloat16", "verify_attn_mla"), ("mistral", "float32", "verify_attn_gqa")],
 )
 def test_gen_makes_goldens_of_a_recording(tmp_path, family, dtype, attention):
-    record(tmp_path / "steps", family, dtype=dtype)
+    record = decode.Recording(tmp_path / "steps", steps=[1, 2], layers=[1])
+    answers = own_generate(model := random_model(family, dtype=dtype), PROMPTS, LIMITS)
+    speculate(model, PROMPTS, LIMITS, answers, page_size=4, record=record)
     files = sorted((tmp_path / "steps").glob("*/*"))
     assert [file.parent.name for file in files] == sorted(2 * [*STEP_OPS, attention])
     assert sum(file.stat().st_size for file in files) < 2e6
@@ -84,3 +74,18 @@ def test_gen_makes_goldens_of_a_recording(tmp_path, family, dtype, attention):
     done = CliRunner().invoke(main, ["check", str(tmp_path / "golden"), "--impl", "kdtr.reference"])
     assert done.exit_code == 0, done.output
     assert (tmp_path / "golden" / attention / "step-2-layer-1.kdtr").exists()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_recorded_commits_lead_to_the_next_steps_states(tmp_path, device):
+    model, record = random_model("qwen3_5_text", device), decode.Recording(tmp_path, [1, 2], [0, 2])
+    assert_lossless(model, random_prompts(5, 3), [14, 1], budget=12, record=record)
+    assert not (tmp_path / "kv_compact").exists(), "neither layer has attention"
+    for kind, pool in ("conv", "conv_state"), ("delta_rule", "state"):
+        committed, verify = recorded(tmp_path, f"commit_{kind}", "step-1"), f"verify_{kind}"
+        getattr(reference, f"commit_{kind}")(**committed)
+        for layer, state in zip((0, 2), committed[pool], strict=True):
+            before, after = (recorded(tmp_path, verify, f"step-{n}-layer-{layer}") for n in (1, 2))
+            np.testing.assert_allclose(state, after[pool], atol=1e-5)
+            assert not np.allclose(state, before[pool], atol=1e-2, equal_nan=True)
+            assert np.isfinite(getattr(reference, verify)(**after).output).all()

@@ -2,20 +2,11 @@
 
 import numpy as np
 import pytest
-from decoding import (
-    DEVICES,
-    VOCABULARY,
-    StandInDrafter,
-    decode,
-    own_generate,
-    random_model,
-    random_prompts,
-    torch,
-)
+from decoding import DEVICES, decode, own_generate, random_model, random_prompts, speculate, torch
 
 from kdtr import InputError
 
-PROMPTS = random_prompts(5, 1, 9)
+PROMPTS, VOCABULARY = random_prompts(5, 1, 9), 499
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +25,8 @@ def blind(depth=2, vocabulary=VOCABULARY, dtype=torch.float32):
 
 @pytest.mark.parametrize("limit", range(7))
 def test_a_limit_or_a_stop_token_cuts_a_path_anywhere(model, expected, limit):
-    stop = expected[2][limit]
-    drafter = StandInDrafter(PROMPTS, expected)
-    limits = [limit, 0, 12]
-    result = decode.generate(
-        model, PROMPTS, drafter, max_new_tokens=limits, stop_tokens=stop, top_k=None
-    )
+    stop, limits = expected[2][limit], [limit, 0, 12]
+    result = speculate(model, PROMPTS, limits, expected, stop_tokens=stop, top_k=None)
     for tokens, answer, most in zip(result.tokens, expected, limits, strict=True):
         assert tokens == answer[: min(most, [*answer, stop].index(stop) + 1)]
     assert [sum(map(len, paths)) for paths in result.paths] == list(map(len, result.tokens))
@@ -163,7 +150,7 @@ def test_each_request_samples_from_what_its_filters_leave(device):
         ({"drafter": lambda sequences: None}, "must return a tensor of logits"),
         ({"drafter": blind(vocabulary=7)}, r"shape \[3, 2, 7\], but should be \[B=3, D=2, V=499\]"),
         ({"drafter": blind(depth=65)}, "depth D must be from 0 to 64"),
-        ({"drafter": blind(dtype=torch.int64)}, "real logits, not torch.int64"),
+        ({"drafter": blind(dtype=torch.int64)}, "floating-point logits, not torch.int64"),
         ({"drafter": lambda given: blind(len(given[1]))(given)}, r"should be \[B=3, D=1, V=499\]"),
     ],
 )

@@ -1,18 +1,20 @@
 """A model's `generation_config` is applied or refused."""
 
+from functools import partial
+
 import pytest
 from decoding import (
     DEVICES,
-    StandInDrafter,
-    assert_trees_mattered,
+    assert_lossless,
     decode,
     own_generate,
     random_model,
+    recorded,
+    speculate,
     torch,
     transformers,
 )
 
-import kdtr
 from kdtr import InputError
 
 # Few tokens, so that a path often repeats one of its own.
@@ -25,21 +27,16 @@ def configured(device="cpu", dtype="float32", **settings):
     return model
 
 
-def run(model, answers=([], [], []), **options):
-    drafter = StandInDrafter(PROMPTS, answers, VOCABULARY)
-    return decode.generate(model, PROMPTS, drafter, max_new_tokens=LIMITS, budget=40, **options)
+run = partial(speculate, prompts=PROMPTS, limits=LIMITS, budget=40)
 
 
 @pytest.mark.parametrize("penalty", [0.8, 1.5])
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_repetition_penalty_follows_each_path(device, penalty):
     model = configured(device, repetition_penalty=penalty)
-    expected = own_generate(model, PROMPTS, LIMITS)
+    expected = assert_lossless(model, PROMPTS, LIMITS, 3, budget=40).tokens
     assert expected != own_generate(configured(device), PROMPTS, LIMITS)
-    result = run(model, expected)
-    assert result.tokens == expected
-    assert_trees_mattered(result, 3)
-    assert run(model, expected, temperature=2, top_k=1).tokens == expected
+    assert run(model, answers=expected, temperature=2, top_k=1).tokens == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -48,25 +45,20 @@ def test_every_recorded_node_has_transformers_penalised_logits(device, tmp_path)
     model.lm_head.register_forward_hook(lambda module, given, logits: raw.append(logits))
     answers = own_generate(model, PROMPTS, LIMITS)
     raw.clear()
-    result = run(model, answers, record=decode.Recording(tmp_path, steps=[0, 3]), graph=False)
+    result = run(model, answers=answers, record=decode.Recording(tmp_path, [0, 3]), graph=False)
     penalise = transformers.RepetitionPenaltyLogitsProcessor(1.05)
     for step in 0, 3:
-        tree = kdtr.load(tmp_path / "tree_accept" / f"step-{step}.kdtr")
-        logits = kdtr.load(tmp_path / "target_pick" / f"step-{step}.kdtr")["in/logits"]
+        tree = recorded(tmp_path, "tree_accept", f"step-{step}")
+        logits = recorded(tmp_path, "target_pick", f"step-{step}")["logits"]
         for b in 0, 1:
             done = sum(map(len, result.paths[b][:step]))
             pending = [(0, (PROMPTS[b] + result.tokens[b][:done])[:-1])]
             while pending:
                 node, before = pending.pop()
-                path = [*before, tree["in/tokens"][b, node].item()]
-                own = penalise(
-                    torch.tensor([path], device=device), raw[step + 1][b, [node]].float()
-                )
+                path, row = [*before, tree["tokens"][b, node].item()], raw[step + 1][b, [node]]
+                own = penalise(torch.tensor([path], device=device), row.float())
                 assert logits[b, node].tolist() == own[0].tolist()
-                links = (
-                    (tree["in/next_token"][b, node], path),
-                    (tree["in/next_sibling"][b, node], before),
-                )
+                links = (tree["next_token"][b, node], path), (tree["next_sibling"][b, node], before)
                 pending += [(int(link), tokens) for link, tokens in links if link >= 0]
 
 
@@ -74,12 +66,8 @@ def test_every_recorded_node_has_transformers_penalised_logits(device, tmp_path)
     "settings",
     [
         {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "typical_p": 0.5},
-        {
-            "cache_implementation": "hybrid",
-            "max_length": 4096,
-            "bos_token_id": 1,
-            "pad_token_id": 0,
-        },
+        {"cache_implementation": "hybrid", "max_length": 4096},
+        {"bos_token_id": 1, "pad_token_id": 0},
         {"eos_token_id": [7, 11, 50256, -1]},
         {"_from_model_config": True, "transformers_version": "4.37.0", "chat_format": "chatml"},
         {"suppress_tokens": [], "min_new_tokens": 0, "guidance_scale": 1.0, "length_penalty": 2.0},
@@ -87,9 +75,7 @@ def test_every_recorded_node_has_transformers_penalised_logits(device, tmp_path)
     ],
 )
 def test_settings_that_checkpoints_ship_give_the_models_own_tokens(settings):
-    model = configured(**settings)
-    expected = own_generate(model, PROMPTS, LIMITS)
-    assert run(model, expected).tokens == expected
+    assert_lossless(configured(**settings), PROMPTS, LIMITS, budget=40)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from decoding import (
-    FAULTS,
-    StandInDrafter,
-    assert_trees_mattered,
-    decode,
-    own_generate,
-    torch,
-    transformers,
-)
+from decoding import FAULTS, assert_lossless, torch, transformers
 from model_extra import unavailable
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,20 +26,9 @@ def test_the_output_is_the_models_own_and_a_fault_shows(smollm2):
     model, tokenizer = smollm2
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    expected = own_generate(model, prompts, LIMITS)
-    assert "Paris" in tokenizer.decode(expected[0])
-    assert expected[0][-1] == tokenizer.eos_token_id
-
-    def run(prompts, answers, limits):
-        drafter = StandInDrafter(prompts, answers, model.config.vocab_size)
-        return decode.generate(model, prompts, drafter, max_new_tokens=limits, budget=20)
-
-    result = run(prompts, expected, LIMITS)
-    assert result.tokens == expected
-    assert_trees_mattered(result, 4)
-    for fault in FAULTS:
-        with fault():
-            assert run(prompts[1:], expected[1:], 12).tokens != [expected[1][:12]], fault.__name__
+    answer, _ = assert_lossless(model, prompts, LIMITS, 4, FAULTS, budget=20).tokens
+    assert "Paris" in tokenizer.decode(answer)
+    assert answer[-1] == tokenizer.eos_token_id
 
 
 @pytest.mark.usefixtures("smollm2")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from model_extra import ADVICE
 
 HIDE = "import sys; sys.modules['transformers'] = None; "
 
@@ -20,9 +21,9 @@ def test_the_import_names_the_extra():
     assert "install kdtr's extra `models`" in python("import kdtr.decode").stderr
 
 
-@pytest.mark.parametrize(("required", "summary"), [("", "1 skipped"), ("1", "1 error")])
-def test_the_model_tests_skip_visibly_unless_they_are_required(required, summary):
+@pytest.mark.parametrize(("required", "summary"), [("", "Deselected 1 file"), ("1", "1 error")])
+def test_the_model_tests_are_left_out_visibly_unless_they_are_required(required, summary):
     program = "import pytest; pytest.main(['tests/decode/test_smollm2.py'])"
     output = python(program, KDTR_REQUIRE_MODELS=required).stdout
-    assert "transformers: make test TEST_EXTRAS=models" in output
+    assert ADVICE in output
     assert summary in output
