@@ -34,33 +34,21 @@ class PortFunction:
         self._memory = memory
         self.on_device = memory.on_device
         try:
-            parameters = inspect.signature(function).parameters
-            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # compiled functions may have no signature
-            parameters, takes_all = inspect.Signature().parameters, True
-        self._takes = {field.name for field in op.inputs if takes_all or field.name in parameters}
-        self._takes |= {"out"} & parameters.keys()
+            parameters = [inspect.Parameter("any", inspect.Parameter.VAR_KEYWORD)]
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        names, arguments = [each.name for each in named], {field.name for field in op.inputs}
+        self._takes = (arguments | {"out"}) & set(names) | (arguments if takes_all else set())
         self.optional_arguments = [
-            field.name for field in op.inputs if field.optional and field.name in self._takes
+            f.name for f in op.inputs if f.optional and f.name in self._takes
         ]
+        self.unknown_parameters = [name for name in names if name not in self._takes]
         # A port may name an optional argument and give it no default.
-        self._defaults = {
-            field.name: field.default
-            for field in op.inputs
-            if field.optional
-            and field.name in parameters
-            and parameters[field.name].default is inspect.Parameter.empty
-        }
-        self.unknown_parameters = [
-            name
-            for name, each in parameters.items()
-            if name not in self._takes and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        ]
-        self._unknown = [
-            name
-            for name in self.unknown_parameters
-            if parameters[name].default is inspect.Parameter.empty
-        ]
+        required = [each.name for each in named if each.default is each.empty]
+        self._defaults = {f.name: f.default for f in op.inputs if f.optional and f.name in required}
+        self._unknown = [name for name in required if name not in self._takes]
 
     def hint(self, error: Exception) -> str:
         """What the signature, or else the error, suggests when the function raises."""

@@ -194,7 +194,7 @@ class _Search:
         settings, op = self.sweep.examiner.settings, self.sweep.op
         kept = {name: array for name, array in drawn.items() if name not in self.sweep.lacks}
         is_cut = len(kept) < len(drawn)
-        # Without an option such as `window`, the op may read slots that the draw has poisoned.
+        # Without an option such as `window`, the op may read slots that the draw filled with NaN.
         kinds = [k for k in op.unusual if settings.profile == "realistic" or (is_cut and k.unused)]
         about = f"Found by the {self.name} strategy with seed {self.sweep.seed}."
         try:
@@ -262,7 +262,8 @@ class _Search:
         fails = self.sweep.examiner.settings.fails(result)
         key = result.symptom if fails else (result.grade, result.diagnoses)
         tally = self.tallies.get(key) or replace(result, examples=0)
-        self.tallies[key] = replace(worse(tally, result), about="", examples=tally.examples + 1)
+        both = replace(worse(tally, result), about="", trivial=tally.trivial and result.trivial)
+        self.tallies[key] = replace(both, examples=tally.examples + 1)
         self.sweep.on_example()
 
 

@@ -43,7 +43,7 @@ with the error."""
 @click.option(
     "--outputs",
     metavar="DIR2",
-    help="The target: results made elsewhere, in DIR2/<op>/<case>.<extension>.",
+    help="Check the results saved in DIR2/<op>/<case>.<extension>.",
 )
 @click.option(
     "--case",
@@ -79,10 +79,11 @@ def check(
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Judge a target on DIR's goldens, or on the standard suite.
+    """Check a port on the goldens in DIR, or on the standard suite.
 
-    Exits with 0 if cases ran and all passed; 1 if one failed, an op named with --op did not run
-    or an expected failure is stale; and 2 if what was selected could not be judged.
+    Exits with 0 if all cases passed. Exits with 1 if a case failed, an op named with --op did not
+    run, an expected failure is stale or --strict found a gap. Exits with 2 if the selected cases
+    could not be judged.
     """
     selected = partial(select, folder, seed, options["op_names"], globs, suite_number)
     if listing:

@@ -74,13 +74,13 @@ def judging_options(command: Command) -> Command:
         click.option(
             "--impl",
             metavar="gpu|FILE.py|MODULE",
-            help="The target: the built-in kernels (the default), or a Python port.",
+            help="Check this Python port, or the built-in kernels (the default).",
         ),
         click.option(
             "--exec",
             "command",
             metavar="COMMAND",
-            help="The target: a shell command that serves the protocol of `kdtr check --help`.",
+            help="Check this shell command, which speaks the protocol in `kdtr check --help`.",
         ),
         profile_option,
         click.option(
@@ -92,7 +92,7 @@ def judging_options(command: Command) -> Command:
         click.option(
             "--strict",
             is_flag=True,
-            help="Fail on a skipped case, an unchecked output or an unknown name.",
+            help="Fail if anything goes unchecked, such as a skipped case or an optional output.",
         ),
         click.option(
             "--require",
@@ -112,7 +112,7 @@ def judging_options(command: Command) -> Command:
             type=float,
             metavar="F",
             help="Fail a valid tree only if it loses more than this share (0 to 1) of the "
-            "probability mass. Implies --require valid.",
+            "probability mass. --require then defaults to valid.",
         ),
         click.option(
             "--timeout",

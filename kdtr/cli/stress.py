@@ -42,7 +42,7 @@ from kdtr.show.text import describe_golden
     "--keep-going", is_flag=True, help="Go on after a failure, and save one for each cause."
 )
 def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: Any) -> None:
-    """Judge a target on random inputs, and shrink, print and save a failure.
+    """Check a port on random inputs. A failure is shrunk, printed and saved as a golden.
 
     Exits as `kdtr check` does.
     """

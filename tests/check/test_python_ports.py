@@ -28,6 +28,7 @@ def grades(impl, *goldens, timeout=60):
         return [run_case(target, golden) for golden in goldens]
 
 
+@pytest.mark.slow
 def test_each_failure_costs_one_case_and_a_ruined_process_is_replaced(tmp_path):
     body = "global ruined\nassert not ruined\nruined = budget in (10, 11, 13, 16)\n"
     body += "print('budget', budget)\n"
@@ -121,18 +122,14 @@ def test_a_function_gets_the_keywords_that_it_names(tmp_path, definition, expect
     assert [result.grade for result in results] == expected
 
 
-def test_a_file_imports_its_siblings_and_may_share_a_standard_modules_name(tmp_path, monkeypatch):
+@pytest.mark.parametrize("impl", ["json.py", "engine.port"])
+def test_a_port_is_found_beside_a_file_or_from_the_working_folder(tmp_path, monkeypatch, impl):
+    (tmp_path / "engine").mkdir()
+    write_port(tmp_path / "engine")
     write_port(tmp_path, name="sibling.py")
     (tmp_path / "json.py").write_text("import json; json.loads\nfrom sibling import tree_build")
     monkeypatch.chdir(tmp_path)
-    assert grades("json.py", build_golden())[0].grade == "exact"
-
-
-def test_a_module_is_found_from_the_working_folder(tmp_path, monkeypatch):
-    (tmp_path / "engine").mkdir()
-    write_port(tmp_path / "engine")
-    monkeypatch.chdir(tmp_path)
-    assert grades("engine.port", build_golden())[0].grade == "exact"
+    assert grades(impl, build_golden())[0].grade == "exact"
 
 
 def test_a_port_gets_to_exit_by_itself(tmp_path):
@@ -159,33 +156,21 @@ def test_a_port_that_cannot_start_says_why(tmp_path, monkeypatch, impl, top, mes
         grades(impl)
 
 
-@pytest.mark.parametrize(
-    ("parameters", "mismatch"),
-    [
-        ("log_probs, ids, budget, scale=1", "kdtr has no log_probs, ids"),
-        ("top_log_probs, top_token_ids, budget", "it has no parameter named root_token"),
-        ("*more, **arguments", None),
-    ],
-)
-def test_an_exception_comes_with_what_the_signature_suggests(tmp_path, parameters, mismatch):
-    port = tmp_path / "port.py"
-    port.write_text(f"def tree_build({parameters}):\n    raise ValueError")
-    (result,) = grades(str(port), build_golden())
-    assert result.grade == "error"
-    hint = (
-        f"{mismatch}: whole batches are passed by keyword, as top_log_probs, top_token_ids, "
-        "root_token, budget (kdtr.porting wraps functions of one request)"
-    )
-    assert result.detail.partition("; note that ")[2] == (hint if mismatch else "")
-
-
 GLUE = "from kdtr.porting import wrap_build, wrap_draft\n"
 TABLES = "def tree_build(top_log_probs, top_token_ids, root_token, budget):\n    return "
+RAISES = "def tree_build({}):\n    raise ValueError".format
+BY_KEYWORD = (
+    ": whole batches are passed by keyword, as top_log_probs, top_token_ids, root_token, budget "
+    "(kdtr.porting wraps functions of one request)"
+)
 
 
 @pytest.mark.parametrize(
     ("source", "said"),
     [
+        (RAISES("log_probs, ids, budget, scale=1"), "kdtr has no log_probs, ids" + BY_KEYWORD),
+        (RAISES("top_log_probs, top_token_ids, budget"), "named root_token" + BY_KEYWORD),
+        (RAISES("*more, **arguments"), "ValueError (at"),
         (GLUE + "tree_build = wrap_build(lambda logits, budget: 0)", "draft_tree = wrap_draft("),
         (GLUE + "tree_build = wrap_draft(lambda logits, budget: 0)", "name it draft_tree, not"),
         (TABLES + "top_log_probs.float()", 'set KDTR_ARRAYS = "torch-cpu"'),
@@ -196,4 +181,5 @@ def test_a_mistake_in_the_glue_gets_its_remedy(tmp_path, source, said):
     (port := tmp_path / "glue.py").write_text(source)
     (result,) = grades(str(port), build_golden())
     assert (result.grade, said in result.detail) == ("error", True), result.detail
-    assert ("KDTR_ARRAYS" in result.detail) == ("KDTR_ARRAYS" in said)
+    for words in "KDTR_ARRAYS", BY_KEYWORD:
+        assert (words in result.detail) == (words in said)

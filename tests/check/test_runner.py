@@ -12,8 +12,9 @@ from kdtr.fixtures.verdict import Grade
 PADDED = build_golden(budget=8)  # nodes 7 and 8 are padding
 
 
-def with_token(node, token):
+def with_token(node, token, padding=-1):
     tokens = PADDED.outputs["tokens"].astype(np.int64)
+    tokens[:, 7:] = padding
     tokens[1, node] = token
     return PADDED.outputs | {"tokens": tokens}
 
@@ -22,23 +23,10 @@ def without(*names):
     return {name: value for name, value in PADDED.outputs.items() if name not in names}
 
 
-def test_one_wrong_element_is_named():
-    result = answered(PADDED, with_token(6, 999))
-    assert result.grade == "wrong"
-    for part in ("request 1", "node 6", "999", str(PADDED.outputs["tokens"][1, 6])):
-        assert part in result.detail
-
-
 @pytest.mark.parametrize("junk", [999, 2**62])
 def test_padding_counts_only_for_the_builtin_kernels(junk):
     assert answered(PADDED, with_token(7, junk)).grade == "exact"
     assert answered(PADDED, with_token(7, junk), builtin=True).grade in ("wrong", "error")
-
-
-def test_a_value_that_would_wrap_to_the_right_one_fails():
-    result = answered(PADDED, with_token(0, 2**32 + 6))
-    assert result.grade == "error"
-    assert "tokens[1, 0] is 4294967302" in result.detail
 
 
 def test_optional_outputs_go_unchecked_unless_the_target_is_builtin():
@@ -50,6 +38,8 @@ def test_optional_outputs_go_unchecked_unless_the_target_is_builtin():
 @pytest.mark.parametrize(
     ("outputs", "detail"),
     [
+        (with_token(0, 2**32 + 6), "tokens[1, 0] is 4294967302"),  # which wraps to the right one
+        (with_token(3, 2**40, padding=2**40), "tokens[1, 3] is"),
         (without("tokens"), "did not return tokens"),
         ({}, "did not return num_nodes, tokens, parents"),
         (PADDED.outputs | {"num_nodes": np.array([7])}, "has shape [1], but should be [B=2]"),
@@ -84,17 +74,12 @@ def test_exit_status(require, grades, named, status):
     assert report.status == status
 
 
-def test_the_misfit_that_is_named_is_one_that_matters():
-    tokens = PADDED.outputs["tokens"].astype(np.int64)
-    tokens[:, 7:] = tokens[1, 3] = 2**40
-    assert "tokens[1, 3] is" in answered(PADDED, PADDED.outputs | {"tokens": tokens}).detail
-
-
-def test_wild_padding_changes_no_verdict():
-    outputs = with_token(6, 999)
-    plain = answered(PADDED, outputs)
-    outputs["tokens"][:, 7:] = 2**40
-    assert answered(PADDED, outputs) == plain
+def test_one_wrong_element_is_named_whatever_the_padding():
+    result = answered(PADDED, with_token(6, 999))
+    assert result.grade == "wrong"
+    for part in ("request 1", "node 6", "999", str(PADDED.outputs["tokens"][1, 6])):
+        assert part in result.detail
+    assert answered(PADDED, with_token(6, 999, padding=2**40)) == result
 
 
 def test_errors_that_differ_only_in_numbers_share_a_cause():

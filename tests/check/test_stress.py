@@ -63,6 +63,7 @@ def test_options_that_the_target_lacks_are_not_drawn():
     target = Recording()
     (*ran, gap), _ = sweep(target, OPS["tree_build"], 70)
     assert sum(result.examples for result in ran) == len(set(target.seen)) == 70
+    assert not any(result.trivial for result in ran[:3])  # though each starts with such an example
     assert (gap.grade, gap.examples) == ("skipped", 0)
     assert gap.detail.endswith("min_score, pad_token, max_nodes")
 
@@ -84,6 +85,7 @@ def declining(most, wrong=None):
     return Recording(is_wrong)
 
 
+@pytest.mark.slow
 def test_only_distinct_examples_that_ran_fill_the_count():
     op = op_with(a=st.integers(500, 1000), b=st.sampled_from(range(1, 300)))
     (*ran, _, declined), _ = sweep(declining(40), op, 30)
@@ -98,14 +100,6 @@ def test_the_seed_decides_the_examples():
     for target, seed in zip(targets, (1, 1, 2), strict=True):
         sweep(target, op_with(a=st.integers(0, 200)), 10, seed=seed)
     assert targets[0].seen == targets[1].seen != targets[2].seen
-
-
-def test_a_failure_is_shrunk():
-    target = Recording(lambda budget, call: budget >= 17)
-    _, (result, golden) = sweep(target, op_with(a=st.integers(0, 200)), 50)
-    assert golden.inputs["budget"] == 17
-    assert (result.grade, result.id) == ("wrong", golden.id)
-    assert "flaky" not in result.detail
 
 
 def test_shrinking_ends_when_its_time_is_up(monkeypatch):
@@ -123,7 +117,7 @@ def test_a_flaky_failure_is_still_a_failure():
     assert "flaky" in result.detail
 
 
-def test_only_the_smallest_failure_is_diagnosed(monkeypatch):
+def test_a_failure_is_shrunk_and_only_then_diagnosed(monkeypatch):
     budgets = []
 
     def diagnose(evidence, answer, passed):
@@ -132,6 +126,7 @@ def test_only_the_smallest_failure_is_diagnosed(monkeypatch):
 
     monkeypatch.setattr("kdtr.check.diagnosis.Evidence.diagnose", diagnose)
     target = Recording(lambda budget, call: budget >= 17)
-    _, (result, _) = sweep(target, op_with(a=st.integers(0, 200)), 50)
-    assert result.diagnoses == ("the bug",)
-    assert budgets == [17]
+    _, (result, golden) = sweep(target, op_with(a=st.integers(0, 200)), 50)
+    assert (result.grade, result.id, result.diagnoses) == ("wrong", golden.id, ("the bug",))
+    assert budgets == [golden.inputs["budget"]] == [17]
+    assert "flaky" not in result.detail

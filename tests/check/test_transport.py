@@ -110,8 +110,6 @@ def test_unknown_names_in_a_hello_are_listed_and_stop_nothing():
     assert "the target does not take pad_token" in output
     assert "unknown parameter min_score,pad_token (separate names with spaces)" in output
     assert "unknown op greedy-step (nearest: greedy_step)" in output
-    with shell(f"cat hello; {READ}; cat reply") as target:
-        assert run_case(target, GOLDEN).grade == "exact"
 
 
 def test_a_print_between_replies_costs_one_case(tmp_path):

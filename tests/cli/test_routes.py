@@ -17,6 +17,7 @@ EXAMPLES = ROOT / "examples" / "python"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
 
+@pytest.mark.slow
 def test_the_one_request_example_is_short_and_exact(cli):
     example = EXAMPLES / "one_request.py"
     assert len(example.read_text().splitlines()) < 10
