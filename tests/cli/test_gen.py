@@ -66,26 +66,18 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
         assert find_bundles(tmp_path / folder)
 
 
-def test_no_repeated_flag_is_dropped(cli):
-    np.savez("a.npz", **draft(budget=1))
-    np.savez("b.npz", **draft(budget=2))
+def test_no_file_or_flag_is_dropped_in_silence(cli):
     own = ("gen", "out", "--op", "tree_build", "--from", "a.npz")
-    cli(*own, "--from", "b.npz")
-    budgets = {each.name: each.golden().inputs["budget"] for each in find_bundles(Path("out"))}
-    assert budgets == {"a": 1, "b": 2}
     for flag in "--name", "--prefix", "--seed", "--suite":
         assert f"{flag} may be given only once" in cli(*own, flag, "1", flag, "2", status=2).stderr
-
-
-def test_a_second_file_with_the_same_stem(cli):
-    own = ("gen", "out", "--op", "tree_build", "--from", "mine.npz")
-    np.savez("mine.npz", **realistic_draft())
-    assert cli(*own).stderr == cli(*own).stderr == ""
-    np.savez("mine.npz", **realistic_draft(budget=1))
+    np.savez("a.npz", **realistic_draft(budget=3))
+    np.savez("b.npz", **realistic_draft(budget=2))
+    assert cli(*own, "--from", "b.npz").stderr == cli(*own).stderr == ""
+    np.savez("a.npz", **realistic_draft(budget=1))
     assert cli(*own, "--name", "second.try").stderr == ""
     budgets = {each.name: each.golden().inputs["budget"] for each in find_bundles(Path("out"))}
-    assert budgets == {"mine": 3, "second.try": 1}
-    assert "replaced another case called tree_build/mine" in cli(*own).stderr
+    assert budgets == {"a": 3, "b": 2, "second.try": 1}
+    assert "replaced another case called tree_build/a" in cli(*own).stderr
 
 
 def test_an_interrupted_folder_never_passes(cli, monkeypatch):

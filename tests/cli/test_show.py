@@ -126,13 +126,6 @@ def test_the_failing_request_opens_and_only_its_differing_paths_are_marked(show)
     assert "!" not in show(answer, "--request", "0")
 
 
-def test_scores_summed_in_float32_mark_no_node(show):
-    outputs = save(build_golden())
-    output = show(outputs | {"scores": outputs["scores"] * (1 + 2**-24)})
-    assert "!" not in output
-    assert "scores differ in their last digits at 3 of the nodes" in output
-
-
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.chance])
 def test_every_op_shows_a_right_answer_and_a_wrong_one(show, name):
     op = OPS[name]
@@ -180,8 +173,11 @@ def test_one_wrong_element_of_a_cache_shows_in_its_picture(show):
     assert red[1] > red[0] + 20
 
 
-def test_padding_and_absent_outputs_are_no_difference(show):
+def test_rounded_scores_padding_and_absent_outputs_mark_no_node(show):
     outputs = save(build_golden(budget=9))
+    output = show(outputs | {"scores": outputs["scores"] * (1 + 2**-24)})
+    assert "!" not in output
+    assert "scores differ in their last digits at 6 of the nodes" in output
     outputs["tokens"][:, 7:] = 123
     output = show({name: outputs[name] for name in ("num_nodes", "tokens", "parents")})
     assert "no differences" in output

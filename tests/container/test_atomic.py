@@ -4,16 +4,15 @@ import errno
 import os
 import signal
 import stat
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from small_suite import run
 
 import kdtr
 from kdtr.files import atomic_write
 
-# The kernel stops the write at 4 KiB: with a fatal signal by default, else with an error.
+# The kernel stops the write at 4 KiB: with an error, or with a signal that kills without clean-up.
 LIMITED_SAVE = """
 import resource, signal, sys
 import numpy, kdtr
@@ -26,15 +25,6 @@ except OSError as error:
     print(error.errno, error.filename)
 """
 
-KILLED_WRITE = """
-import os, signal, sys
-from kdtr.files import atomic_write
-with atomic_write(sys.argv[1]) as file:
-    file.write(b"half")
-    file.flush()
-    os.kill(os.getpid(), signal.SIGKILL)
-"""
-
 
 @pytest.fixture
 def old(tmp_path):
@@ -43,27 +33,19 @@ def old(tmp_path):
     return path
 
 
-def run(script, *arguments):
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-
-
-def test_death_in_the_middle_of_a_save(old):
-    assert run(LIMITED_SAVE, old, "SIG_DFL", 100_000).returncode == -signal.SIGXFSZ
+@pytest.mark.parametrize(
+    ("handler", "size"),
+    [("SIG_DFL", 100_000), ("SIG_IGN", 4000), ("SIG_IGN", 100_000)],
+    ids=["killed", "a full disk at the flush", "a full disk at a write"],
+)
+def test_a_save_that_is_cut_short(old, handler, size):
+    done = run([sys.executable, "-c", LIMITED_SAVE, old, handler, str(size)], old.parent)
     assert kdtr.load(old) == {"x": "old"}
-    assert [draft.stat().st_size for draft in old.parent.glob(".kdtr-*.tmp")] == [4096]
-
-
-def test_sigkill_in_the_middle_of_a_write(old):
-    assert run(KILLED_WRITE, old).returncode == -signal.SIGKILL
-    assert kdtr.load(old) == {"x": "old"}
-
-
-@pytest.mark.parametrize("size", [4000, 100_000], ids=["at the flush", "at a write"])
-def test_a_full_disk(old, size):
-    assert run(LIMITED_SAVE, old, "SIG_IGN", size).stdout == f"{errno.EFBIG} {old}\n"
-    assert kdtr.load(old) == {"x": "old"}
-    assert list(old.parent.iterdir()) == [old]
+    drafts = [draft.stat().st_size for draft in old.parent.iterdir() if draft != old]
+    if handler == "SIG_DFL":
+        assert (done.returncode, drafts) == (-signal.SIGXFSZ, [4096])
+    else:
+        assert (done.stdout, drafts) == (f"{errno.EFBIG} {old}\n", [])
 
 
 def test_an_interrupt(old):
@@ -73,13 +55,10 @@ def test_an_interrupt(old):
     assert list(old.parent.iterdir()) == [old]
 
 
-def test_a_new_file_has_the_permissions_that_open_gives(old):
+def test_a_new_file_has_the_permissions_that_open_gives_and_a_replaced_one_its_own(old):
     plain = old.with_name("plain")
     plain.touch()
     assert old.stat().st_mode == plain.stat().st_mode
-
-
-def test_a_replaced_file_keeps_its_permissions(old):
     old.chmod(0o640)
     kdtr.save(old, {})
     assert stat.S_IMODE(old.stat().st_mode) == 0o640

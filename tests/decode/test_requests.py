@@ -61,6 +61,7 @@ def test_a_finished_requests_draft_is_ignored(model, expected):
 
     result = decode.generate(model, PROMPTS[:2], drafter, max_new_tokens=[0, 3])
     assert result.tokens == [[], expected[1][:3]]
+    assert decode.generate(model, [], drafter, max_new_tokens=3).tokens == []
 
 
 def test_progress_sees_every_step(model):
@@ -78,10 +79,6 @@ def test_a_long_prompt_takes_few_passes(device):
     model.model.norm.register_forward_hook(lambda _, given, output: widths.append(output.shape[1]))
     result = decode.generate(model, prompts, blind(), max_new_tokens=2, budget=2, graph=False)
     assert (result.tokens, widths[:3]) == (expected, [1024, 76, 3])
-
-
-def test_no_prompts_give_no_tokens(model):
-    assert decode.generate(model, [], blind(), max_new_tokens=3).tokens == []
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import h5py
 import ml_dtypes
@@ -77,32 +78,23 @@ def test_every_narrow_bit_pattern_and_every_types_edges(tmp_path, extension):
     assert encode(formats.read(tmp_path / f"x{extension}")) == encode(bundle)
 
 
-def test_plain_numpy_and_h5py_see_the_values(tmp_path):
-    formats.write(tmp_path / "x.npz", CASE)
-    formats.write(tmp_path / "x.h5", CASE)
+def test_other_programs_see_the_values(tmp_path):
+    for extension in FOREIGN:
+        formats.write(tmp_path / f"x{extension}", CASE)
+    equal = partial(np.testing.assert_array_equal, strict=True)
     with np.load(tmp_path / "x.npz") as archive, h5py.File(tmp_path / "x.h5") as root:
         assert set(archive) == set(CASE)
         assert archive["meta/about"].item() == root["meta/about"].asstr()[()] == "naïve"
         for file in archive, root:
-            assert file["in/q"][...].tolist() == [-1.5, 3]
-            assert file["in/budget"][...] == 3
-            np.testing.assert_array_equal(file["in/table"][...], CASE["in/table"], strict=True)
-
-
-def test_plain_safetensors_sees_the_values(tmp_path):
-    formats.write(tmp_path / "x.safetensors", CASE)
+            assert (file["in/q"][...].tolist(), file["in/budget"][...]) == ([-1.5, 3], 3)
+            equal(file["in/table"][...], CASE["in/table"])
     with safetensors.safe_open(tmp_path / "x.safetensors", "numpy") as file:
         assert file.metadata() == {"meta/about": "naïve"}
-        np.testing.assert_array_equal(file.get_tensor("in/q"), CASE["in/q"], strict=True)
-
-
-def test_the_json_is_strict_and_plain(tmp_path):
-    formats.write(tmp_path / "x.json", CASE)
+        equal(file.get_tensor("in/q"), CASE["in/q"])
     top = json.loads((tmp_path / "x.json").read_text("ascii"), parse_constant=pytest.fail)
     assert top["meta/about"] == "naïve"
     assert top["in/budget"] == {"dtype": "int32", "shape": [], "data": 3}
-    table = np.array(top["in/table"]["data"], top["in/table"]["dtype"])
-    np.testing.assert_array_equal(table, CASE["in/table"], strict=True)
+    equal(np.array(top["in/table"]["data"], top["in/table"]["dtype"]), CASE["in/table"])
 
 
 @pytest.mark.parametrize(

@@ -111,19 +111,25 @@ def test_tree_only_masks(slots):
     equal(words[..., keys // 32] >> keys % 32 & 1, wanted)
 
 
-@pytest.mark.parametrize("slots", SIZES)
-def test_flat_masks_as_their_kernels_index_them(slots):
-    arguments = scene(slots, PREFIXES, 20)
-    full = call(layouts, "sglang_full_mask", arguments)
-    packed = call(layouts, "flashinfer_mask", arguments)
+@pytest.mark.parametrize(
+    ("slots", "window"),
+    [*((slots, None) for slots in SIZES), *((33, window) for window in (1, 2, 3, 8, 2**31 - 1))],
+)
+def test_masks_as_their_kernels_index_them(slots, window):
+    arguments = scene(slots, PREFIXES, 20) | {"window": window}
+    names = "sglang_full_mask", "flashinfer_mask", "transformers_inputs"
+    full, packed, dense = (call(layouts, name, arguments) for name in names)
     for b, prefix in enumerate(PREFIXES):
         wanted = np.hstack([np.ones((slots, prefix), bool), ancestry(arguments["tree"], b)])
+        for row in wanted if window else ():  # it keeps the last tokens of a node's own path
+            row[row.nonzero()[0][:-window]] = False
         query, key = np.indices(wanted.shape)
         entry = query * (prefix + slots) + key
         assert full.indptr[b] == slots * (b * slots + sum(PREFIXES[:b]))
         assert (full.mask[full.indptr[b] + entry] == wanted).all()
         assert packed.indptr[b + 1] - packed.indptr[b] == (wanted.size + 7) // 8
         assert (packed.mask[packed.indptr[b] + entry // 8] >> entry % 8 & 1 == wanted).all()
+        assert ((dense.attention_mask[b, 0, query, key] == 0) == wanted).all()
 
 
 @pytest.mark.parametrize("left_padded", [False, True])
@@ -137,23 +143,6 @@ def test_transformers_inputs(pair, dtype, left_padded):
     assert result.attention_mask.ravel().tolist() == [0 if e == "1" else lowest for e in entries]
     assert result.position_ids.dtype == np.int64
     assert result.position_ids.tolist() == [[2, 3, 3, 4], [1, 2, 1, 1]]
-
-
-@pytest.mark.parametrize("window", [1, 2, 3, 8, 2**31 - 1])
-def test_a_window_keeps_the_last_tokens_of_each_nodes_own_path(window):
-    arguments = scene(33, PREFIXES, 20) | {"window": window}
-    full, packed = (
-        call(layouts, name, arguments) for name in ("sglang_full_mask", "flashinfer_mask")
-    )
-    dense = call(layouts, "transformers_inputs", arguments).attention_mask
-    for b, prefix in enumerate(PREFIXES):
-        wanted = np.hstack([np.ones((33, prefix), bool), ancestry(arguments["tree"], b)])
-        for row in wanted:
-            row[row.nonzero()[0][:-window]] = False
-        bits = np.unpackbits(packed.mask[packed.indptr[b] :], count=wanted.size, bitorder="little")
-        np.testing.assert_array_equal(bits, wanted.ravel())
-        np.testing.assert_array_equal(full.mask[slice(*full.indptr[b : b + 2])], wanted.ravel())
-        np.testing.assert_array_equal(dense[b, 0, :, : prefix + 33] == 0, wanted)
 
 
 def test_no_row_is_empty_whatever_the_visibility(pair):
