@@ -16,9 +16,6 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/(\d+)")
 
 
 class GoldenFolder(click.Path):
-    def __init__(self) -> None:
-        super().__init__(file_okay=False, path_type=Path)
-
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "" or str(value).startswith("-"):
             self.fail(f"it needs a folder's name, not {value!r}", param, ctx)
@@ -51,7 +48,7 @@ class ReportFile(click.Path):
         return path
 
 
-GOLDEN_FOLDER = GoldenFolder()
+GOLDEN_FOLDER = GoldenFolder(file_okay=False, path_type=Path)
 _JSON = ".json", b'{\n  "'
 JSON_REPORT, JSON_REPORT_OR_DASH = ReportFile(*_JSON), ReportFile(*_JSON, allow_dash=True)
 JUNIT_REPORT = ReportFile(".xml", b"<?xml")

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -82,7 +81,8 @@ def show(
         if actual or plot or request is not None:
             lack = "nothing to compare with" if actual else "no tree to draw"
             raise InputError(f"{file} has {lack}: {error}") from None
-        _say_all(entries + [f"no tree to draw: {error}"] * ("meta/op" in bundle))
+        lack = f"no tree to draw: {error}"
+        print(*map(printable, [*entries, lack] if "meta/op" in bundle else entries), sep="\n")
         return
     if request is not None and request >= golden.batch_size:
         raise InputError(f"--request {request}: {file} has {counted(golden.batch_size, 'request')}")
@@ -93,15 +93,9 @@ def show(
     else:
         notes = [_title(golden, request or 0)]
         lines = _drawn(notes[0], tree_of(golden, golden.outputs, request or 0), [], 0, look, plot)
-    _say_all([*entries, "", *notes, ""])
-    print(*lines, sep="\n")
+    print(*map(printable, [*entries, "", *notes, ""]), *lines, sep="\n")
     if plot:
         say(f"wrote {plot}")
-
-
-def _say_all(lines: Iterable[str]) -> None:
-    for line in lines:
-        say(line)
 
 
 def _title(golden: Golden, request: int | None) -> str:

@@ -1,7 +1,6 @@
 """safetensors: arrays are its tensors, and text is its metadata.
 
-The library is not used. It maps the whole file, copies the data, lacks fp8 for numpy, and aborts
-the process when it runs out of memory.
+The library cannot give fp8 to numpy, and maps the whole file even to read one small tensor.
 """
 
 import json

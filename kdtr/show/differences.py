@@ -161,11 +161,8 @@ def renumbered_mask(expected: Forest, nodes: Array, twins: Array, size: int) -> 
 
 
 def _subtrees(tree: Forest, nodes: list[int], label: str) -> Iterator[str]:
-    sizes = dict.fromkeys(nodes, 1)
-    for node in reversed(tree.depths):
-        if node in sizes and tree.parents[node] in sizes:
-            sizes[tree.parents[node]] += sizes[node]
-    for top in (node for node in nodes if tree.parents[node] not in sizes):
+    below = tree.hanging(members := set(nodes))
+    for top in (node for node in nodes if tree.parents[node] not in members):
         parts = [f"{label} {top}"]
         if top in tree.defects:
             parts.append(tree.defects[top])
@@ -173,7 +170,7 @@ def _subtrees(tree: Forest, nodes: list[int], label: str) -> Iterator[str]:
             parts.append(f"path {listed(tree.arrays['tokens'][[*tree.ancestors(top)][::-1]])}")
         if "scores" in tree.arrays:
             parts.append(f"score {tree.arrays['scores'][top]:.7g}")
-        yield ", ".join(parts) + f", and {sizes[top] - 1:,} below it" * (sizes[top] > 1)
+        yield ", ".join(parts) + f", and {below[top]:,} below it" * (below[top] > 0)
 
 
 def counted_part(tree: Forest, name: str) -> Array:

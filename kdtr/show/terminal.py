@@ -1,6 +1,5 @@
 """A tree, or two side by side, as lines for a terminal. No text from a file is in them."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice, zip_longest
@@ -65,7 +64,7 @@ def _rows(tree: Forest, differing: Collection[int], look: Look) -> list[_Row]:
     marked = list(islice(differing, look.nodes or None))
     wanted = {*range(len(tree))[: look.nodes or None], *tree.path, *marked} & tree.depths.keys()
     shown = {each for node in wanted for each in tree.ancestors(node)}
-    hidden = _hidden_below(tree, shown)
+    hidden = tree.hanging(tree.depths.keys() - shown)
     accepted, columns = set(tree.path), [name for name in _COLUMNS if name in tree.arrays]
 
     table = [["   node", *(_COLUMNS[name] for name in columns), ""]]
@@ -92,15 +91,6 @@ def _cell(value: np.generic) -> str:
     if value.dtype.kind != "f":
         return str(value)
     return format(value, ".4f" if value == 0 or 1e-4 <= abs(value.item()) < 1e6 else ".3e")
-
-
-def _hidden_below(tree: Forest, shown: set[int]) -> Counter[int]:
-    """For each node, how many of the nodes that are not shown hang from it."""
-    hidden: Counter[int] = Counter()
-    for node in reversed(tree.depths):
-        if node not in shown:
-            hidden[tree.parents[node]] += 1 + hidden[node]
-    return hidden
 
 
 def _branches(tree: Forest, shown: set[int]) -> Iterator[tuple[int, str]]:

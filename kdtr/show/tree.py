@@ -1,6 +1,7 @@
 """One request's tree in a form that can always be drawn, however malformed its arrays are."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,6 +55,13 @@ class Forest:
         while node != NO_PARENT:
             yield node
             node = self.parents[node]
+
+    def hanging(self, nodes: Container[int]) -> Counter[int]:
+        """For each node, how many of `nodes` lie below it with no other node between."""
+        counts: Counter[int] = Counter()
+        for node in filter(nodes.__contains__, reversed(self.depths)):
+            counts[self.parents[node]] += 1 + counts[node]
+        return counts
 
     def links(self) -> Arrays:
         """The links that the parents imply, with siblings in index order."""
