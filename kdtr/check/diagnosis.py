@@ -4,7 +4,6 @@ On one case many mutants agree with a target by chance. So a mutant is named onl
 accounts for the target's other answers, and no other mutant does so as well.
 """
 
-import re
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -26,7 +25,7 @@ TRIAL_SECONDS = 2  # of CPU time, to weigh one mutant against the evidence
 # A second bug may explain why a target fails unlike a mutant, but hardly why it passes.
 PASS_WEIGHT = 4
 # A mutant with a bound, such as 256, also matches a port whose bound is lower, on the larger cases.
-BOUND = re.compile(r"(?<![\w.^-])([4-9]|\d[\d,]*\d)\b")
+LEAST_BOUND = 4  # below this, there is hardly a lower one
 HOPELESS = -16  # the support at which a mutant's trial ends early
 RULED_OUT = -(2**30)
 FEW = 4  # among more answers of one grade than this, a single match may be chance
@@ -65,7 +64,7 @@ class _Suspect:
             is_worse = verdict.grade.rank > answer.grade.rank and not verdict.borderline
             return -PASS_WEIGHT if is_worse else -1
         is_missed = answer.grade is self.mutant.grade and answer.grade.rank > Grade.OPTIMAL.rank
-        if is_missed and BOUND.search(self.mutant.diagnosis):
+        if is_missed and (self.mutant.bound or 0) >= LEAST_BOUND:
             return RULED_OUT
         # Frequencies that are alike prove less than equal outputs, so a miss counts against them.
         return -1 if is_missed and answer.golden.op.chance else 0
