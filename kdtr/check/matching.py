@@ -1,7 +1,7 @@
 """Whether a mutant gives the same answer as a target, on one case."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,7 @@ from kdtr.check.mutation import answer
 from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, real_slots
 from kdtr.fixtures.mutant import Mutant
 from kdtr.fixtures.op import Arrays, Golden
+from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.verdict import Grade, Verdict
 from kdtr.spec import Field, Role
 from kdtr.spec.values import is_real
@@ -102,14 +103,10 @@ class _Comparison:
 def _one_request(golden: Golden, outputs: Arrays, b: int) -> tuple[Golden, Arrays] | None:
     """The golden and `outputs` of request `b` alone, unless the batch cannot be split."""
     spec = golden.op.spec
-    axes = {field.name: spec.batch_axis(field) for field in (*spec.inputs, *spec.outputs)}
-    is_shared = any(axes[name] is None for name in golden.outputs) or spec.batch in golden.inputs
+    is_shared = any(spec.batch_axis(f) is None for f in spec.outputs) or spec.batch in golden.inputs
     if is_shared or golden.batch_size == 1:
         return None
-
-    def cut(arrays: Arrays) -> Arrays:
-        return {n: a if axes[n] is None else a.take([b], axes[n]) for n, a in arrays.items()}
-
+    cut = partial(some_requests, spec, requests=np.array([b]))
     parts = cut(golden.inputs), cut(golden.outputs), cut(golden.tolerances)
     return Golden(golden.op, golden.name, golden.about, *parts), cut(outputs)
 
