@@ -55,8 +55,8 @@ def judge_reply(golden: Golden, reply: Reply, builtin: bool) -> tuple[Verdict, A
     The built-in kernels must give every output, padding included.
     """
     fields = golden.op.outputs
-    absent = [field for field in fields if field.name not in reply]
-    if missing := [field.name for field in absent if builtin or field.is_missing_from(reply)]:
+    absent = [field.name for field in fields if field.name not in reply]
+    if missing := absent if builtin else golden.op.missing_from(reply):
         raise TargetError(f"did not return {', '.join(missing)}")
     given = [_convert(golden, field, reply[field.name]) for field in fields if field.name in reply]
     outputs = {each.field.name: each.with_junk() for each in given}

@@ -77,9 +77,9 @@ class PortFunction:
     def __call__(self, inputs: Arrays, layout: str = "") -> Arrays:
         """An output that the op lacks comes back empty, so that its name can be reported."""
         op, out = self._op, "out" in self._takes
-        for field in op.inputs:
-            if field.requirable and field.name in self._defaults and field.name not in inputs:
-                raise Unsupported(f"the port requires {field.name}")
+        for name in op.requirable:
+            if name in self._defaults and name not in inputs:
+                raise Unsupported(f"the port requires {name}")
         result = call_guarded(op, self._call, inputs, self._memory, out=out, layout=layout)
         given = {name: value for name, value in result.items() if value is not None}
         shapes = op.output_layout(inputs)

@@ -150,5 +150,5 @@ def missing_op(op: str, case: str, examples: int = 1) -> Result:
 def not_taken(op: Op, *lacks: tuple[str, ...]) -> str:
     """Why cases were skipped, given the options of each that the target does not take."""
     names = dict.fromkeys(name for each in lacks for name in each)
-    advice = (field.advice for field in op.inputs if field.advice and (field.name,) in lacks)
+    advice = (text for option, text in op.advice.items() if (option,) in lacks)
     return "; ".join([f"the target does not take {', '.join(names)}", *advice])

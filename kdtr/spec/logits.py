@@ -10,7 +10,6 @@ from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import DEPTH, NODE_COUNT
 
 VOCABULARY = Limit(1, MAX_VOCABULARY, meaning="the vocabulary")
-OWN_GENERATOR = "a sampler with its own random generator is judged by the op tree_sample"
 
 # The options of every op that samples, and the axis that they derive.
 FILTERS = (
@@ -54,7 +53,7 @@ TARGET_PICK = OpSpec(
         Field("logits", np.float32, "B N V", other_types=HALF_TYPES, strided=True),
         Field("num_nodes", np.int32, "B", optional=True),
         Field("temperature", np.float32, "B", optional=True),
-        Field("uniform", np.float32, "B N", optional=True, advice=OWN_GENERATOR),
+        Field("uniform", np.float32, "B N", optional=True),
         *FILTERS,
     ),
     outputs=(Field("target_predict", np.int32, "B N", length="num_nodes", padding=-1),),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -53,21 +53,12 @@ class Field:
     slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis
     padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
     indexes: str = ""  # the axis of a pool, such as "pages", that this argument's entries index
-    requirable: bool = False  # a port that gives this option no default skips the cases without it
-    advice: str = ""  # for a port that skips a case for want of this option alone
-    # A port may leave this output out if it returns all of one of these groups, which imply it.
-    implied_by: tuple[tuple[str, ...], ...] = ()
 
     @cached_property
     def type_names(self) -> tuple[str, ...]:
         # torch has few operations on uint32, so a mask may hold the same bits as int32.
         others = (np.int32,) if self.role is Role.MASK else self.other_types
         return tuple(np.dtype(each).name for each in (self.dtype, *others))
-
-    def is_missing_from(self, given: Container[str]) -> bool:
-        """Whether outputs with the `given` names cannot be judged for want of this one."""
-        groups = (self.name,), *self.implied_by
-        return not self.optional and not any(all(n in given for n in each) for each in groups)
 
     def alike(self, name: str, axes: str, **changes: Any) -> Field:
         """Another field, which always has this argument's type."""

@@ -15,7 +15,7 @@ TREE_SAMPLE = OpSpec(
         Field("logits", np.float32, "B N V", other_types=HALF_TYPES, strided=True),
         Field("temperature", np.float32, "B"),
         Field("seed", np.int32, "B"),
-        Field("draft_probs", np.float32, "B N V", optional=True, requirable=True),
+        Field("draft_probs", np.float32, "B N V", optional=True),
         *FILTERS,
         *(field for field in TREE_ACCEPT.inputs if field.optional),
     ),

@@ -34,7 +34,6 @@ MAX_NODES = Field("max_nodes", np.int32, "B", optional=True)
 ACCEPTED_PATH = Field("accepted_path", np.int32, "B N")
 PROPOSED = Field("proposed", np.int32, "B N")
 COMMIT_LEN = Field("commit_len", np.int32, "B")
-_SHAPES = ("next_token", "next_sibling"), ("visibility",)  # each gives a tree's shape by itself
 
 
 def mask_width(sizes: Mapping[str, int]) -> int:
@@ -66,7 +65,7 @@ TREE_BUILD = OpSpec(
     outputs=(
         NUM_NODES,
         Field("tokens", np.int32, "B N", length="num_nodes", padding="pad_token"),
-        Field("parents", np.int32, "B N", length="num_nodes", padding=-1, implied_by=_SHAPES),
+        Field("parents", np.int32, "B N", length="num_nodes", padding=-1),
         Field("depths", np.int32, "B N", optional=True, length="num_nodes"),
         Field("scores", np.float64, "B N", optional=True, length="num_nodes", padding=-np.inf),
         Field("next_token", np.int32, "B N", optional=True, length="num_nodes", padding=-1),

@@ -51,6 +51,7 @@ def test_examples_are_spread_over_the_strategies(examples, shares):
     assert finding is None
     assert [result.examples for result in results if result.examples] == shares
     assert len(target.seen) == examples
+    assert results[0].trivial == (shares[0] == 1)  # the first example has a budget of 0
 
 
 def test_the_count_is_of_examples_that_really_ran():
@@ -63,7 +64,6 @@ def test_options_that_the_target_lacks_are_not_drawn():
     target = Recording()
     (*ran, gap), _ = sweep(target, OPS["tree_build"], 70)
     assert sum(result.examples for result in ran) == len(set(target.seen)) == 70
-    assert not any(result.trivial for result in ran[:3])  # though each starts with such an example
     assert (gap.grade, gap.examples) == ("skipped", 0)
     assert gap.detail.endswith("min_score, pad_token, max_nodes")
 

@@ -161,8 +161,7 @@ def read_outputs(golden: Golden, path: Path, *, complete: bool = False) -> Array
     """A file's outputs, padded. With `complete`, it must have all that are not optional."""
     entries = formats.read_only(path, golden.outputs, "out/", ragged=True)
     fields = {field.name: field for field in golden.op.outputs}
-    found = {entry.removeprefix("out/") for entry in entries}
-    missing = [name for name, field in fields.items() if field.is_missing_from(found)]
+    missing = golden.op.missing_from([entry.removeprefix("out/") for entry in entries])
     if complete and missing:
         listed = ", ".join(list(entries)[:_MOST_LISTED]) + ", ..." * (len(entries) > _MOST_LISTED)
         raise TargetError(
