@@ -19,7 +19,7 @@ from kdtr.bench.logits import DEPTH, NODES, VOCABULARY, real_rows
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.workload import Arguments, upload
 
-CALLS, REPEATS = 20, 30
+CALLS, REPEATS, PAGES = 20, 30, 2
 ROTATED = 10  # sets of logits, which together are several times the L2 cache
 
 
@@ -54,11 +54,11 @@ def time_ops() -> None:
 def time_step() -> None:
     """The target agrees with the draft's first choices, so that rows of the cache move."""
     with torch.device("cuda"):
-        shape = cache_bench.PAGES, cache_bench.PAGE_SIZE, cache_bench.HEADS, cache_bench.HEAD_SIZE
+        shape = PAGES, cache_bench.PAGE_SIZE, cache_bench.HEADS, cache_bench.HEAD_SIZE
         cache = [torch.zeros(shape, dtype=torch.bfloat16) for _ in range(cache_bench.TENSORS)]
-        pages = (torch.arange(1 << 14, dtype=torch.int32) % cache_bench.PAGES)[None]
+        pages = (torch.arange(1 << 14, dtype=torch.int32) % PAGES)[None]
         prefix_len, root_token = torch.zeros(2, 1, dtype=torch.int32)
-        draft = tensors(upload({"logits": real_rows(1)}))["logits"]
+        draft = tensors(upload({"logits": real_rows(1, DEPTH)}))["logits"]
     sizes = {"depth": DEPTH, "budget": NODES - 1, "vocabulary": VOCABULARY}
     most = prefix_len + cache_bench.KEPT
     step = gpu.DecodeStep(cache, pages, prefix_len, root_token, **sizes, max_commit=most)

@@ -2,10 +2,10 @@
 
 import re
 
-from kdtr import reference
+from kdtr.fixtures.registry import OPS
 
-# An op's family is the part of `kdtr.reference` that defines it.
-FAMILY_OF = {name: getattr(reference, name).__module__.split(".")[2] for name in reference.__all__}
+# An op's family is the part of `kdtr.fixtures` that has its parameters.
+FAMILY_OF = {name: op.params.__module__.split(".")[2] for name, op in OPS.items()}
 FAMILIES = sorted(set(FAMILY_OF.values()))
 _FILE_NAME = re.compile(rf"\btest((?:_(?:{'|'.join(FAMILIES)}))+)(?:_\w+)?\.py")
 _KERNEL_NAME = re.compile(rf"test_nvrtc\.py::.*[\[-]({'|'.join(FAMILIES)})[_/]")

@@ -10,6 +10,7 @@ import numpy as np
 from build_cache import ROOT, cached
 
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.strategies import all_strategies
 
 TREE_OPS = ["tree_build", "tree_accept", "greedy_step"]
 ATTENTION_OPS = ["verify_attn_mla", "verify_attn_gqa"]
@@ -43,27 +44,28 @@ def goldens(op, seed=0):
 
 
 @cache
-def _crossed_golden(op, name):
+def _pairwise_golden(op, name):
     def make(path):
-        case = next(case for case in OPS[op].crossed_cases() if case.name == name)
+        case = next(case for case in OPS[op].pairwise_cases() if case.name == name)
         path.write_bytes(pickle.dumps(replace(OPS[op].generate(case, 0), op=None), protocol=4))
 
     path = cached(f"{op}-{name}.pickle", _what_goldens_depend_on(), make, keep_older=False)
     return replace(pickle.loads(path.read_bytes()), op=OPS[op])
 
 
-def crossed_goldens(op, keep=lambda choice: True):
-    """Suite 2's crossed goldens whose choice passes `keep`, cheapest first, made when reached."""
-    crossing = OPS[op].crossing
-    for name, choice in sorted(crossing.choices.items(), key=lambda each: crossing.cost(each[1])):
-        if keep(choice):
-            yield _crossed_golden(op, name)
+def pairwise_goldens(op, keep=lambda params: True):
+    """Those whose parameters pass `keep`, smallest first, made when reached."""
+    for case in sorted(OPS[op].pairwise_cases(), key=lambda case: case.params.size):
+        if keep(case.params):
+            yield _pairwise_golden(op, case.name)
 
 
 def mutant(op, name):
     return next(each for each in OPS[op].mutants() if each.name == name)
 
 
+@cache
 def quick_strategies(op):
-    """One op's strategies, less the one whose examples take seconds."""
-    return {name: each for name, each in OPS[op].strategies().items() if name != "large"}
+    """One op's strategies, less those whose examples can take seconds."""
+    every = all_strategies(OPS[op])
+    return {name: every[name] for name in every if not name.startswith(("large", "crossed"))}

@@ -1,30 +1,21 @@
 """The workload of `kv_compact`: K and V of 36 layers as separate bfloat16 tensors."""
 
-import numpy as np
-
-from kdtr.bench.data import normal
 from kdtr.bench.workload import Arguments, Workload, upload
-from kdtr.gpu.runtime.device import load_cupy
+from kdtr.fixtures.cache.params import Request, listed
+from kdtr.fixtures.rng import Rng
 
 TENSORS, HEADS, HEAD_SIZE = 72, 8, 128
-NODES, KEPT = 65, 8
-PAGES, PAGE_SIZE = 2, 64
+NODES, KEPT, PAGE_SIZE = 65, 8, 64
+PATH = tuple(range(0, 9 * KEPT, 9))
 ARGUMENT_SETS = 48  # enough that the rows they move do not fit in the L2 cache
 
 
 def _argument_sets() -> list[Arguments]:
-    cache = normal((TENSORS, PAGES, PAGE_SIZE, HEADS, HEAD_SIZE), 0)
-    path = np.full((1, NODES), -1, np.int32)
-    path[0, :KEPT] = 9 * np.arange(KEPT)
-    rest = {
-        "page_table": np.arange(PAGES, dtype=np.int32)[None, ::-1],
-        "prefix_len": np.array([60], np.int32),
-        "accepted_path": path,
-        "commit_len": np.array([KEPT], np.int32),
-    }
-    tensors = list(map(load_cupy().asarray, cache))
+    params = listed([Request(60, PATH)], NODES, PAGE_SIZE, (HEADS, HEAD_SIZE), TENSORS)
+    inputs = params.inputs(Rng(0))
+    tensors = upload({"cache": inputs.pop("cache")})["cache"]
     return [
-        {"cache": [each.copy() for each in tensors], **upload(rest)} for _ in range(ARGUMENT_SETS)
+        {"cache": [each.copy() for each in tensors], **upload(inputs)} for _ in range(ARGUMENT_SETS)
     ]
 
 

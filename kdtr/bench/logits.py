@@ -1,13 +1,16 @@
 """Workloads of the ops that read logits: bfloat16, over Qwen3's vocabulary."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kdtr.bench.data import cold_copies, normal
-from kdtr.bench.workload import Arguments, Workload
+from kdtr.bench.workload import Workload
+from kdtr.fixtures.logits.inputs.draws import anywhere
+from kdtr.fixtures.logits.params import LogitsParams, pick, topk
 from kdtr.fixtures.op import Arrays
+from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.tree.inputs.recorded import real_drafts
 from kdtr.spec.values import HostArray
 
@@ -17,19 +20,24 @@ DEPTH, WIDTH, NODES = 15, 64, 65
 SAMPLED_ROWS = 4
 RECORDED, RECORDED_ROWS = 256, 30
 TAIL_SPREAD, TOP_LOGIT = 2.5, 20
-FILTERS: dict[str, Arrays] = {
+FILTERS: dict[str, dict[str, Any]] = {
     "none": {},
-    "top-k 20 + top-p 0.95": {"top_k": np.array(20, np.int32), "top_p": np.array(0.95, np.float32)},
-    "top-p 0.95": {"top_p": np.array(0.95, np.float32)},
+    "top-k 20 + top-p 0.95": {"top_k": (20,), "top_p": (0.95,)},
+    "top-p 0.95": {"top_p": (0.95,)},
 }
 
 
-def request_settings(batch: int, filters: str) -> Arrays:
-    settings = {"temperature": np.array(1, np.float32), **FILTERS[filters]}
-    return {name: np.full(batch, value) for name, value in settings.items()}
+def sampling(batch: int, filters: str) -> LogitsParams:
+    shape = batch, NODES, VOCABULARY
+    return pick(shape, temperature=(1,), draws=(anywhere,), **FILTERS[filters])
 
 
-def real_rows(batch: int, count: int = DEPTH) -> HostArray:
+def settings(params: LogitsParams) -> Arrays:
+    """Every argument but the logits, which would be slow to make as the cases do."""
+    return {n: a for n, a in replace(params, V=2).inputs(Rng(0)).items() if n != "logits"}
+
+
+def real_rows(batch: int, count: int) -> HostArray:
     """A model's recorded 256 best log-probs in each row, above a normal tail."""
     best = real_drafts()["top_log_probs"].reshape(-1, RECORDED)[:RECORDED_ROWS]
     rows = TAIL_SPREAD * normal((RECORDED_ROWS, VOCABULARY), 0).astype(np.float32)
@@ -39,51 +47,36 @@ def real_rows(batch: int, count: int = DEPTH) -> HostArray:
     return np.resize((rows + TOP_LOGIT).astype("bfloat16"), (batch, count, VOCABULARY))
 
 
-def masked_rows(batch: int) -> HostArray:
+def _normal_rows(batch: int, count: int) -> HostArray:
+    """These are hard for top-p, which keeps three quarters of them."""
+    return normal((batch, count, VOCABULARY), 0)
+
+
+def _masked_rows(batch: int, count: int) -> HostArray:
     """As a grammar leaves them: all but four logits are -inf."""
-    rows = normal((batch, DEPTH, VOCABULARY), 0)
+    rows = _normal_rows(batch, count)
     rows[..., np.arange(VOCABULARY) % (VOCABULARY // 4) != VOCABULARY // 8] = -np.inf
     return rows
 
 
-def _topk(batch: int, k: int, kind: str) -> Workload:
-    rows = {"real": real_rows, "masked": masked_rows}[kind]
+def _workload(params: LogitsParams, **label: Any) -> Workload:
+    kinds = {"normal": _normal_rows, "real": real_rows, "masked": _masked_rows}
+    make = kinds[label.get("logits", "normal")]
     return Workload(
-        "draft_topk",
-        {"batch": batch, "rows": DEPTH, "vocabulary": VOCABULARY, "k": k, "logits": kind},
-        lambda: cold_copies({"logits": rows(batch), "k": np.array(k, np.int32)}),
-        bytes_moved=2 * batch * DEPTH * VOCABULARY,
+        params.op,
+        {"batch": params.B, "rows": params.row_count, "vocabulary": VOCABULARY, **label},
+        lambda: cold_copies({"logits": make(params.B, params.row_count), **settings(params)}),
+        bytes_moved=2 * params.B * params.row_count * VOCABULARY,
         sample=_sample,
     )
 
 
-def _pick_argument_sets(batch: int) -> list[Arguments]:
-    return cold_copies({"logits": normal((batch, NODES, VOCABULARY), 0)})
+def _topk(batch: int, k: int, kind: str) -> Workload:
+    return _workload(topk((batch, DEPTH, VOCABULARY), k), k=k, logits=kind)
 
 
 def _draws(batch: int, kind: str, filters: str) -> Workload:
-    """Normal logits are hard for top-p, which keeps three quarters of them."""
-
-    def argument_sets() -> list[Arguments]:
-        shape = batch, NODES, VOCABULARY
-        logits = real_rows(batch, NODES) if kind == "real" else normal(shape, 0)
-        uniform = np.random.default_rng(0).random(shape[:2], np.float32)
-        settings = request_settings(batch, filters)
-        return cold_copies({"logits": logits, "uniform": uniform} | settings)
-
-    return Workload(
-        "target_pick",
-        {
-            "batch": batch,
-            "rows": NODES,
-            "vocabulary": VOCABULARY,
-            "logits": kind,
-            "filters": filters,
-        },
-        argument_sets,
-        bytes_moved=2 * batch * NODES * VOCABULARY,
-        sample=_sample,
-    )
+    return _workload(sampling(batch, filters), logits=kind, filters=filters)
 
 
 def _sample(arrays: Arrays) -> Arrays:
@@ -95,16 +88,7 @@ WORKLOADS = [
     *(_topk(batch, WIDTH, "real") for batch in BATCHES),
     *(_topk(1, k, "real") for k in (256, 1024)),
     *(_topk(1, k, "masked") for k in (WIDTH, 256, 1024)),
-    *(
-        Workload(
-            "target_pick",
-            {"batch": batch, "rows": NODES, "vocabulary": VOCABULARY},
-            partial(_pick_argument_sets, batch),
-            bytes_moved=2 * batch * NODES * VOCABULARY,
-            sample=_sample,
-        )
-        for batch in BATCHES
-    ),
+    *(_workload(pick((batch, NODES, VOCABULARY))) for batch in BATCHES),
     *(_draws(batch, "normal", filters) for filters in FILTERS for batch in BATCHES),
     *(_draws(batch, "real", "top-p 0.95") for batch in BATCHES),
 ]

@@ -1,8 +1,7 @@
 """Workloads of the tree ops: the real tables, with D = 15, cut to `budget` columns."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -18,10 +17,11 @@ from kdtr.fixtures.tree.inputs.recorded import (
     selector_lattice,
     selector_lattices,
 )
-from kdtr.fixtures.tree.inputs.steps import build, steered
+from kdtr.fixtures.tree.inputs.steps import SteeredStep, build, steered
+from kdtr.fixtures.tree.params import TreeParams
 
 BATCHES = (1, 64)
-BUDGETS = (16, 64, 256, 1024)
+SHAPES = [(batch, budget) for batch in BATCHES for budget in (16, 64, 256, 1024)]
 
 
 def _table_count() -> int:
@@ -35,72 +35,53 @@ def real_batch(first: int, batch: int, budget: int) -> Arrays:
     return {name: value[tables] if value.ndim else value for name, value in real.items()}
 
 
-def _drafts(batch: int, budget: int) -> list[Arrays]:
-    """One batch that starts with each real table, so that every table weighs the same."""
-    return [real_batch(first, batch, budget) for first in range(_table_count())]
+def deepest_walks(draft: Arrays) -> SteeredStep:
+    """Each walk goes to its tree's deepest node, which is the slowest."""
+    trees = build(draft)
+    return steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist())
 
 
-def _builds(batch: int, budget: int) -> list[Arguments]:
-    return [upload(draft) for draft in _drafts(batch, budget)]
+def _argument_sets(p: TreeParams, is_uniform: bool) -> list[Arguments]:
+    """One batch starts with each recorded table or lattice, so that all weigh the same."""
+    if p.op == "draft_tree":
+        return cold_copies(p.with_options(Rng(0), _logits(p)))
+    if p.op == "tree_build_lattice":  # the selector's have K = 16
+        firsts = range(len(selector_lattices()["root_token"]))
+        drafts = [selector_lattice(first + np.arange(p.B), p.budget) for first in firsts]
+    else:
+        drafts = [real_batch(first, p.B, p.budget) for first in range(_table_count())]
+    if is_uniform:  # the worst case: all candidates tie, so nodes are popped one by one
+        drafts = [drafts[0] | {"top_log_probs": np.zeros_like(drafts[0]["top_log_probs"])}]
+    drafts = [p.with_options(Rng(0), draft) for draft in drafts]
+    walk = {"tree_accept": SteeredStep.accept_inputs, "greedy_step": SteeredStep.step_inputs}
+    return [upload(walk[p.op](deepest_walks(each)) if p.op in walk else each) for each in drafts]
 
 
-def _uniform(batch: int, budget: int) -> list[Arguments]:
-    """The worst case: with rows of zeros all candidates tie, so nodes are popped one by one."""
-    draft = real_batch(0, batch, budget)
-    draft["top_log_probs"][:] = 0
-    return [upload(draft)]
-
-
-def _lattices(batch: int, budget: int) -> list[Arguments]:
-    """The selector's lattices have K = 16. As with the tables, each starts one batch."""
-    firsts = range(len(selector_lattices()["root_token"]))
-    return [upload(selector_lattice(first + np.arange(batch), budget)) for first in firsts]
-
-
-def _logits(batch: int, budget: int, **k: int) -> list[Arguments]:
+def _logits(p: TreeParams) -> Arrays:
     """Each real table's 256 log-probs, over a tail of normal logits that holds little mass."""
-    real = real_batch(0, min(batch, _table_count()), 256)
+    real = real_batch(0, min(p.B, _table_count()), 256)
     tail = np.random.default_rng(0).standard_normal(VOCABULARY, np.float32) - 24
     rows = np.tile(tail.astype(bfloat16), (*real["top_token_ids"].shape[:2], 1))
     np.put_along_axis(rows, real["top_token_ids"], real["top_log_probs"].astype(bfloat16), axis=2)
-    logits = rows.take(np.arange(batch), axis=0, mode="wrap")
-    others = {"root_token": np.ones(batch, np.int32), "budget": np.array(budget, np.int32)}
-    others |= {name: np.array(value, np.int32) for name, value in k.items()}
-    return cold_copies({"logits": logits, **others})
+    others = {"root_token": np.ones(p.B, np.int32), "budget": np.array(p.budget, np.int32)}
+    return {"logits": rows.take(np.arange(p.B), axis=0, mode="wrap"), **others}
 
 
 def _last_request(arrays: Arrays) -> Arrays:
     return {name: value[-1:] if value.ndim else value for name, value in arrays.items()}
 
 
-def _walks(batch: int, budget: int, from_tables: bool) -> list[Arguments]:
-    """Each walk goes to its tree's deepest node, which is the slowest."""
-    steps = []
-    for draft in _drafts(batch, budget):
-        trees = build(draft)
-        steps.append(steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist()))
-    return [upload(each.step_inputs() if from_tables else each.accept_inputs()) for each in steps]
-
-
-def _workloads(
-    op: str, make: Callable[[int, int], list[Arguments]], budgets: tuple[int, ...], **more: str
-) -> list[Workload]:
-    return [
-        Workload(op, {"batch": batch, "budget": budget, **more}, partial(make, batch, budget))
-        for batch in BATCHES
-        for budget in budgets
-    ]
+def _workload(op: str, batch: int, budget: int, rows: str = "", **options: Any) -> Workload:
+    shape = {"batch": batch, "budget": budget, **options} | ({"rows": rows} if rows else {})
+    make = partial(_argument_sets, TreeParams(op, batch, budget=budget, **options), bool(rows))
+    return Workload(op, shape, make, sample=_last_request if op == "draft_tree" else dict)
 
 
 WORKLOADS = [
-    *_workloads("tree_build", _builds, BUDGETS),
-    *_workloads("tree_build", _uniform, BUDGETS, rows="uniform"),
-    *_workloads("tree_build_lattice", _lattices, BUDGETS),
-    *(replace(each, sample=_last_request) for each in _workloads("draft_tree", _logits, (64,))),
-    *(
-        Workload("draft_tree", {"batch": 1, "budget": n, "k": 32}, partial(_logits, 1, n, k=32))
-        for n in (32, 63)
-    ),
-    *_workloads("tree_accept", partial(_walks, from_tables=False), (64,)),
-    *_workloads("greedy_step", partial(_walks, from_tables=True), (64,)),
+    *(_workload("tree_build", *shape) for shape in SHAPES),
+    *(_workload("tree_build", *shape, rows="uniform") for shape in SHAPES),
+    *(_workload("tree_build_lattice", *shape) for shape in SHAPES),
+    *(_workload("draft_tree", batch, 64) for batch in BATCHES),
+    *(_workload("draft_tree", 1, budget, k=32) for budget in (32, 63)),
+    *(_workload(op, batch, 64) for op in ("tree_accept", "greedy_step") for batch in BATCHES),
 ]

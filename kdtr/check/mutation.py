@@ -61,6 +61,4 @@ def try_index_mutants(goldens: Sequence[Golden], step: int = 1) -> Iterator[Tria
 
 
 def _effort(golden: Golden) -> int:
-    if (crossing := golden.op.crossing) and golden.name in crossing.choices:
-        return crossing.cost(crossing.choices[golden.name])
     return sum(a.nbytes for a in (*golden.inputs.values(), *golden.outputs.values()))

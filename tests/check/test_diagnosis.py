@@ -9,7 +9,7 @@ from standard_goldens import goldens
 
 from kdtr.check import diagnosis, matching
 from kdtr.check.diagnosis import diagnose
-from kdtr.fixtures.cache.inputs import CompactParams, PathParams
+from kdtr.fixtures.cache.params import Request, listed
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 
@@ -144,7 +144,7 @@ def test_one_request_that_a_mutant_does_not_explain_rules_it_out():
 
 
 def test_no_mutant_answers_a_case_of_many_tiny_requests(monkeypatch):
-    params = CompactParams((PathParams(0, (0, 2)),) * (diagnosis.MOST_REQUESTS + 1), 3, 1, (2,), 1)
+    params = listed((Request(0, (0, 2)),) * (diagnosis.MOST_REQUESTS + 1), 3, 1, (2,), 1)
     golden = OPS["kv_compact"].golden("many", "", params.inputs(Rng(0)))
     monkeypatch.setattr(matching, "answer", lambda *_: pytest.fail("a mutant ran"))
     assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []

@@ -7,7 +7,7 @@ Each port is the example with a line or two changed. It answers its op's smaller
 import pytest
 from edited_ports import FLOAT32, PUSH_ORDER, port
 from small_suite import ROOT
-from standard_goldens import crossed_goldens, goldens, mutant
+from standard_goldens import goldens, mutant, pairwise_goldens
 
 from kdtr.check.conform import judge_reply
 from kdtr.check.diagnosis import Evidence
@@ -174,7 +174,7 @@ def test_a_bound_is_not_named_if_the_ports_is_lower():
     run, evidence = port(loop), Evidence()
     cases = [
         *goldens("tree_accept").values(),
-        *crossed_goldens("tree_accept", lambda c: c["B"] == 2),
+        *pairwise_goldens("tree_accept", lambda c: c.B == 2),
     ]
     answers = []
     for golden in cases:

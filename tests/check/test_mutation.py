@@ -7,7 +7,7 @@ from itertools import chain, islice
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
-from standard_goldens import crossed_goldens, goldens, quick_strategies
+from standard_goldens import goldens, pairwise_goldens, quick_strategies
 
 from kdtr.check.mutation import answer, try_mutant
 from kdtr.cli import main
@@ -37,7 +37,7 @@ def test_the_mutant_gets_its_grade(name):
     if MUTANTS[name].grade.rank >= Grade.VALID.rank:
         # The first catch ends the trial, and a small case usually makes one.
         suite = sorted(suite, key=lambda g: sum(a.nbytes for a in (g.inputs | g.outputs).values()))
-        suite = chain(suite, crossed_goldens(op))
+        suite = chain(suite, pairwise_goldens(op))
     trial = try_mutant(MUTANTS[name], suite, quick=True)
     assert trial.problem == ""
     if trial.grade.rank > Grade.OPTIMAL.rank and trial.mutant.name not in NEED_UNUSUAL_INPUT:
@@ -46,9 +46,9 @@ def test_the_mutant_gets_its_grade(name):
 
 def fails_when_realistic(op, trial):
     """The cases that caught it go first, since mending seldom takes their point away."""
-    named = chain(goldens(op).values(), crossed_goldens(op))
+    named = chain(goldens(op).values(), pairwise_goldens(op))
     catches = islice((each for each in named if each.name in trial.caught_by), 1)
-    suite = filter(None, map(mended, chain(catches, goldens(op).values(), crossed_goldens(op))))
+    suite = filter(None, map(mended, chain(catches, goldens(op).values(), pairwise_goldens(op))))
     failing = replace(trial.mutant, grade=Grade.VALID)
     return try_mutant(failing, suite, quick=True).grade.rank >= Grade.VALID.rank
 

@@ -17,7 +17,7 @@ from kdtr.porting import Unsupported
 
 def op_with(**budgets):
     strategies = {name: each.map(draft) for name, each in budgets.items()}
-    return replace(OPS["tree_build"], strategies=lambda: strategies, crossing=None)
+    return replace(OPS["tree_build"], strategies=lambda: strategies, params=None)
 
 
 @dataclass
@@ -72,7 +72,7 @@ def test_draws_that_need_a_lacking_option_are_drawn_again():
     takes = "temperature", "top_k"  # a temperature needs `uniform`
     target = target_of(OPS["target_pick"], lambda golden: golden.outputs, takes)
     op = replace(OPS["target_pick"], strategies=lambda: quick_strategies("target_pick"))
-    results, _ = sweep(target, replace(op, crossing=None), 10)
+    results, _ = sweep(target, replace(op, params=None), 10)
     assert sum(result.examples for result in results if result.grade == "exact") == 10
 
 

@@ -8,8 +8,8 @@ from device import assert_exact, fetch, run
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
-from kdtr.fixtures.attention.inputs import AttentionParams, gqa, mla
 from kdtr.fixtures.attention.inputs.fills import planted
+from kdtr.fixtures.attention.params import gqa, listed, mla
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.gpu.attention.tensor_maps import tensor_maps
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 TENSOR_CORES = {"mla": mla(3), "gqa": gqa(4, 2, 128)}
 KINDS = TENSOR_CORES | {"general-mla": mla(2, 24, 16), "general-gqa": gqa(4, 2, 8)}
-PARAMS = AttentionParams((330, 5), (5, 3), planted)
+PARAMS = listed((330, 5), (5, 3), planted)
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +32,8 @@ def each(kinds):
 
 
 def case(heads, params=PARAMS):
-    op = OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"]
-    return op.golden("", "", params.inputs(heads, Rng(0)))
+    op = OPS[heads["op"]]
+    return op.golden("", "", dataclasses.replace(params, **heads).inputs(Rng(0)))
 
 
 def call(golden, arguments, **more):
@@ -63,9 +63,7 @@ def test_strided_views(cupy, heads):
 @each(TENSOR_CORES)
 @pytest.mark.parametrize("page_size", [4, 8, 24, 48, 96])
 def test_pages_that_hold_parts_of_a_tile(heads, page_size):
-    golden = case(
-        heads, AttentionParams((200, 31), (5, 3), planted, page_size=page_size, junk=True)
-    )
+    golden = case(heads, listed((200, 31), (5, 3), planted, page_size=page_size, junk=True))
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 
@@ -148,7 +146,7 @@ def test_refusals(cupy, message):
 @each(KINDS)
 def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
     golden = case(heads)
-    size = gpu.attention_workspace_size(heads.v_dim or heads.size)
+    size = gpu.attention_workspace_size(heads.get("values", heads["C"]))
     workspace = cupy.asarray(np.full(size, 0xFF, np.uint8))
     assert_exact(golden, fetch(call(golden, upload(golden.inputs), workspace=workspace)))
     assert (workspace.get() != 0xFF).any() == (heads in TENSOR_CORES.values())
@@ -157,7 +155,7 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
 @each(TENSOR_CORES)
 def test_more_requests_than_a_warp_has_lanes(heads):
     prefixes = tuple(200 if b in (31, 32, 69) else b % 7 for b in range(70))
-    golden = case(heads, AttentionParams(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
+    golden = case(heads, listed(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
     assert_exact(golden, run(golden.op.name, golden.inputs))
 
 
@@ -165,7 +163,7 @@ def test_more_requests_than_a_warp_has_lanes(heads):
 @pytest.mark.parametrize("value", [-(2**31), -1, 2**31 - 1])
 @pytest.mark.parametrize("name", ["page_table", "prefix_len", "num_nodes"])
 def test_an_illegal_request_stays_in_bounds_and_spares_the_others(heads, name, value):
-    golden = case(heads, AttentionParams((40, 5), (5, 3)))
+    golden = case(heads, listed((40, 5), (5, 3)))
     spoiled = golden.inputs[name].copy()
     spoiled[0] = value
     outputs = run(golden.op.name, golden.inputs | {name: spoiled})
@@ -178,17 +176,17 @@ def test_an_illegal_request_stays_in_bounds_and_spares_the_others(heads, name, v
 def test_an_empty_batch(heads):
     golden = case(heads)
     empty = {k: v if "cache" in k or not v.ndim else v[:0] for k, v in golden.inputs.items()}
-    assert run(golden.op.name, empty)["lse"].shape == (0, 5, heads.query)
+    assert run(golden.op.name, empty)["lse"].shape == (0, 5, heads["H"])
 
 
 @each(KINDS)
 def test_a_cache_without_pages_gives_zeros(heads):
-    golden = case(heads, AttentionParams((40, 5), (5, 3)))
+    golden = case(heads, listed((40, 5), (5, 3)))
     empty = {name: golden.inputs[name][:0] for name in row_names(golden)[1:]}
     assert not run(golden.op.name, golden.inputs | empty)["output"].astype("f4").any()
 
 
-BUSY = AttentionParams((9000, 700, 0), (65, 33, 9), page_size=64)
+BUSY = listed((9000, 700, 0), (65, 33, 9), page_size=64)
 
 
 @pytest.mark.hardware
@@ -204,7 +202,7 @@ def test_every_run_gives_the_same_bits(heads):
 @pytest.mark.hardware
 @each(KINDS)
 def test_one_graph_serves_a_growing_sequence_and_a_shrinking_tree(cupy, heads):
-    full = case(heads, AttentionParams((3000, 3000), 9))
+    full = case(heads, listed((3000, 3000), 9))
     arguments = upload(full.inputs)
     with cupy.cuda.Stream() as stream:
         stream.begin_capture()

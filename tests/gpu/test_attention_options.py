@@ -5,7 +5,8 @@ import pytest
 from device import assert_exact, fetch, run
 
 from kdtr import InputError, gpu
-from kdtr.fixtures.attention.inputs import AttentionParams, fills, gqa, mla
+from kdtr.fixtures.attention.inputs import fills
+from kdtr.fixtures.attention.params import gqa, listed, mla
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.spec.op import FP8_TYPES
@@ -22,7 +23,7 @@ def _on_every_path(attention_path):
 
 
 def quantized(heads, fp8, cache=None, **options):
-    inputs = AttentionParams((70, 0), (5, 3), fills.plain).inputs(heads, Rng(0))
+    inputs = listed((70, 0), (5, 3), fills.plain, **heads).inputs(Rng(0))
     for name in inputs.keys() & {"kv_cache", "k_cache", "v_cache"}:
         inputs[name] = (inputs[name] if cache is None else cache(inputs[name].shape)).astype(fp8)
     inputs |= {name: np.array(value, np.float32) for name, value in options.items()}
@@ -45,7 +46,7 @@ def test_every_finite_fp8_value_is_widened_exactly(heads, fp8):
 
 @each_op
 def test_all_options_with_sinks_that_take_all_or_nothing(heads):
-    sinks = [-np.inf, 1e4, 2, -1e4][: heads.query]
+    sinks = [-np.inf, 1e4, 2, -1e4][: heads["H"]]
     golden = quantized(heads, FP8_TYPES[0], softcap=3, sinks=sinks, k_scale=0.7, v_scale=1.9)
     assert_exact(golden, run(golden.op.name, golden.inputs))
 

@@ -7,8 +7,8 @@ from device import assert_exact, fetch, run
 
 from kdtr import InputError, gpu
 from kdtr.bench.workload import upload
-from kdtr.fixtures.attention.inputs import AttentionParams, gqa, mla
 from kdtr.fixtures.attention.inputs.fills import plain
+from kdtr.fixtures.attention.params import gqa, listed, mla
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.gpu.attention import choice
@@ -32,14 +32,14 @@ def _tensor_cores_only(monkeypatch):
 
 
 def golden(heads, prefixes, nodes, dtype=BF16, cache=None, page_size=64, **options):
-    params = AttentionParams(prefixes, nodes, plain, dtype=dtype, page_size=page_size, junk=True)
-    inputs = params.inputs(heads, Rng(0)) | options
+    params = listed(prefixes, nodes, plain, dtype=dtype, page_size=page_size, junk=True, **heads)
+    inputs = params.inputs(Rng(0)) | options
     if "v_dim" in options:
         inputs["v_cache"] = inputs["v_cache"][..., : options["v_dim"]].copy()
     if cache:
         inputs |= {name: a.astype(cache) for name, a in inputs.items() if name.endswith("_cache")}
         inputs |= {"k_scale": 0.75, "v_scale": 3.0}
-    return OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"].golden("", "", inputs)
+    return OPS[heads["op"]].golden("", "", inputs)
 
 
 def check(expected):
@@ -97,7 +97,7 @@ def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
     ],
 )
 def test_all_options_over_split_keys(heads, dtype, cache, page_size):
-    sinks = np.linspace(-3, 9, heads.query, dtype=np.float32)
+    sinks = np.linspace(-3, 9, heads["H"], dtype=np.float32)
     check(golden(heads, (900, 5), (17, 3), dtype, cache, page_size, sinks=sinks, softcap=2.5))
 
 
@@ -135,12 +135,12 @@ def test_a_cta_moves_on_between_mla_requests_of_one_to_five_tiles(cache, page_si
 def test_scores_that_rise_by_less_and_more_than_the_row_max_may_lag(heads, dtype, rise):
     """`rise` is for each 128 keys, in base 2. The batch is large enough that little is split."""
     inputs = golden(heads, (1000,) * max(device_properties(0).sm_count // 4, 1), 2, dtype).inputs
-    keys = inputs["kv_cache" if heads.v_dim else "k_cache"]
+    keys = inputs["kv_cache" if "values" in heads else "k_cache"]
     for table in inputs["page_table"]:
         for position, page in enumerate(table[: 1000 // 64]):
             keys[page, ..., -1] = rise * (position // 2)
     inputs["q"][..., -1] = np.log(2) / inputs["scale"]
-    check(OPS["verify_attn_mla" if heads.v_dim else "verify_attn_gqa"].golden("", "", inputs))
+    check(OPS[heads["op"]].golden("", "", inputs))
 
 
 def test_q_rope_gives_the_same_bits(cupy):

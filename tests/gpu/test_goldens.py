@@ -10,17 +10,17 @@ pytestmark = pytest.mark.gpu
 
 # Strategies and cases that are too large for the host shim.
 ONLY_ON_A_GPU = dict.fromkeys(
-    ("large", "crossed", "repeated", "fine", "drawn-fine"), pytest.mark.hardware
+    ("large", "large-trees", "crossed", "repeated", "fine", "drawn-fine"), pytest.mark.hardware
 )
 CASES = [
     pytest.param(op, case, id=f"{op.name}/{case.name}", marks=ONLY_ON_A_GPU.get(case.name, ()))
     for op in OPS.values()
     for case in op.cases()
 ]
-CROSSED = [
+PAIRWISE = [
     pytest.param(op, case, id=f"{op.name}/{case.name}")
     for op in OPS.values()
-    for case in op.crossed_cases()
+    for case in op.pairwise_cases()
 ]
 STRATEGIES = [
     pytest.param(op, strategy, id=f"{op.name}/{name}", marks=ONLY_ON_A_GPU.get(name, ()))
@@ -36,8 +36,8 @@ def test_golden(op, case):
 
 
 @pytest.mark.hardware
-@pytest.mark.parametrize(("op", "case"), CROSSED)
-def test_crossed(op, case, monkeypatch):
+@pytest.mark.parametrize(("op", "case"), PAIRWISE)
+def test_pairwise(op, case, monkeypatch):
     golden = op.generate(case, 0)
     for portable in "01" if "attn" in op.name else "0":
         monkeypatch.setenv("KDTR_PORTABLE", portable)

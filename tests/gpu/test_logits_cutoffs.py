@@ -7,7 +7,8 @@ from device import assert_exact, fetch, run
 
 from kdtr import gpu
 from kdtr.bench.workload import upload
-from kdtr.fixtures.logits.inputs import PickParams, draws, masks, rows
+from kdtr.fixtures.logits.inputs import draws, masks, rows
+from kdtr.fixtures.logits.params import pick
 from kdtr.fixtures.logits.profiles import WILD_FILTERS, nan_rows
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
@@ -30,7 +31,7 @@ SETTINGS = {
 
 def filtered_inputs(size, dtype, **more):
     ways = draws.anywhere, draws.zero, draws.boundary, draws.almost_one, draws.anywhere
-    params = PickParams((8, len(FILLS), size), FILLS, draws=ways, dtype=dtype, **SETTINGS, **more)
+    params = pick((8, len(FILLS), size), FILLS, draws=ways, dtype=dtype, **SETTINGS, **more)
     return params.inputs(Rng(0))
 
 
@@ -51,13 +52,13 @@ def test_top_p_is_right_whether_or_not_its_sample_misleads(dtype):
     fills = rows.bell, rows.heavy_tailed, rows.coarse, *map(striped, (0.3, -0.3, 40, -40))
     settings = {"temperature": (1, 1, 2), "top_p": (0.95, 0.5, 0.99), "min_p": (0, 0, 0.05)}
     ways = draws.anywhere, draws.boundary
-    params = PickParams((3, len(fills), 66_000), fills, draws=ways, dtype=dtype, **settings)
+    params = pick((3, len(fills), 66_000), fills, draws=ways, dtype=dtype, **settings)
     inputs = params.inputs(Rng(0))
     assert_exact(OPS["target_pick"].golden("", "", inputs), run("target_pick", inputs))
 
 
 def test_masked_rows_at_every_alignment_among_loud_neighbours(cupy):
-    inputs = filtered_inputs(1099, ml_dtypes.bfloat16, masks=(masks.half, masks.whole_words))
+    inputs = filtered_inputs(1099, ml_dtypes.bfloat16, allowed=(masks.half, masks.whole_words))
     wide = np.pad(inputs["logits"], ((0, 0), (1, 0), (3, 5)), constant_values=99)
     arguments = upload(inputs | {"allowed": inputs["allowed"].view(np.int32)})
     result = gpu.target_pick(**arguments | {"logits": cupy.asarray(wide)[:, 1:, 3:-5]})
@@ -65,13 +66,13 @@ def test_masked_rows_at_every_alignment_among_loud_neighbours(cupy):
 
 
 def test_filters_that_are_off_change_no_bit():
-    inputs = PickParams((2, 9, 3000), (rows.bell,), (1, 0), (draws.boundary,)).inputs(Rng(0))
+    inputs = pick((2, 9, 3000), (rows.bell,), (1, 0), (draws.boundary,)).inputs(Rng(0))
     off = {"top_k": np.int32([-1, 3]), "top_p": np.float32([1, 0]), "min_p": np.float32([0, 1])}
     np.testing.assert_equal(run("target_pick", inputs | off), run("target_pick", inputs))
 
 
 def test_illegal_values_get_ids_in_range():
-    legal = filtered_inputs(4200, ml_dtypes.bfloat16, masks=(masks.everything,))
+    legal = filtered_inputs(4200, ml_dtypes.bfloat16, allowed=(masks.everything,))
     legal = {name: a[:, :3] if a.ndim > 1 else a for name, a in legal.items()}
     infinite = legal["logits"].copy()
     infinite[:, :, 7] = np.inf
@@ -88,7 +89,7 @@ def test_illegal_values_get_ids_in_range():
 @pytest.mark.hardware
 def test_draws_on_the_boundaries_are_the_same_every_time():
     settings = {name: values[:4] for name, values in SETTINGS.items()}
-    params = PickParams((4, 20, 50_257), (rows.bell,), draws=(draws.boundary,), **settings)
+    params = pick((4, 20, 50_257), (rows.bell,), draws=(draws.boundary,), **settings)
     arguments = upload(params.inputs(Rng(0)))
     answers = {gpu.target_pick(**arguments).target_predict.get().tobytes() for _ in range(30)}
     assert len(answers) == 1
