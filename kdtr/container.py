@@ -1,4 +1,4 @@
-"""The KDTR container, version 1: bytes <-> named arrays and text. See docs/format.md.
+"""The KDTR container, version 1: bytes <-> named arrays and text. See docs/files.md.
 
 Any content has exactly one encoding, so the reader refuses every byte that the writer would not
 have written.

@@ -1,4 +1,4 @@
-"""The container's layout, written from docs/format.md alone, with no check of what it is given."""
+"""The container's layout, written from docs/files.md alone, with no check of what it is given."""
 
 import zlib
 

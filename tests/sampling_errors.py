@@ -1,4 +1,4 @@
-"""Measures both errors of `tree_sample`'s judge. Run this file for the figures in docs/sampling.md.
+"""Measures both errors of `tree_sample`'s judge. Run this file for the figures in docs/appendix.md.
 
 The tests run small, seeded versions of the same experiments.
 """

@@ -1,4 +1,4 @@
-// Tree-verify attention, one query at a time. docs/attention.md defines it.
+// Tree-verify attention, one query at a time. docs/ops.md defines it.
 //
 // It sums in float64 and answers in float32, which is allowed whatever the type of `q`.
 

@@ -362,7 +362,7 @@ static inline bool kdtr_add_text(kdtr_bundle* bundle, const char* name, const ch
   return data != NULL;
 }
 
-// ---- The container: docs/format.md has the layout -----------------------------------------------
+// ---- The container: docs/files.md has the layout ------------------------------------------------
 
 #define KDTR_MAGIC_ "\x89KDTR\r\n\x1a"
 

@@ -1,11 +1,11 @@
-"""The docs' examples that need no model and no GPU."""
+"""The docs' links, and their examples that need no model and no GPU."""
 
 import re
 import sys
 from types import SimpleNamespace
 
 import pytest
-from doc_examples import PAGES, examples, run_example
+from doc_examples import PAGES, ROOT, examples, run_example
 
 from kdtr import reference
 
@@ -31,3 +31,15 @@ def test_it_runs_and_prints_what_its_comments_say(page, example, tmp_path, monke
     printed = iter(capsys.readouterr().out.splitlines())
     for said in re.findall(r"^print\(.*\)  # (\[.*)$", example, re.M):
         assert said in printed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_links_lead_somewhere(page):
+    for name, anchor in re.findall(
+        r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text()
+    ):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
