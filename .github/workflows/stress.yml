@@ -44,3 +44,27 @@ jobs:
           path: |
             kdtr-failures
             stress.json
+
+  kernels:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install --editable '.[dev]'
+      - name: Stress the kernels on the host shim with seed ${{ env.SEED }}
+        timeout-minutes: 220
+        # The shim runs one thread at a time, so the trees are kept small.
+        run: >-
+          python tests/host_shim.py -m kdtr stress --examples 100 --limit N=70
+          --seed "$SEED" --timeout 1800 --save kdtr-failures --json stress.json
+      - name: Keep the failures as goldens
+        if: failure()
+        uses: actions/upload-artifact@v6
+        with:
+          name: kdtr-kernel-failures-${{ env.SEED }}
+          path: |
+            kdtr-failures
+            stress.json
