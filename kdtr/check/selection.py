@@ -33,8 +33,7 @@ def select(
     expected_failures: Path | None = None,
 ) -> Selection:
     """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
-    # An expected failure is stale if it matches no case at all, of whichever op.
-    suite = _whole_suite(folder, seed, () if expected_failures else _ops_named(op_names, globs))
+    suite = _whole_suite(folder, seed)
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:
         raise InputError(f"{folder or 'the standard suite'} holds no case of {', '.join(op_names)}")
@@ -50,24 +49,14 @@ def select(
     return Selection(sources, folder, seed, entries, _unmatched(entries, suite))
 
 
-def _whole_suite(
-    folder: Path | None, seed: int | None, op_names: Collection[str] = ()
-) -> list[Source]:
-    """With `op_names`, other ops' standard cases are left out, since listing them takes time."""
+def _whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
     if folder is None:
-        ops = (op for name, op in known_ops().items() if not op_names or name in op_names)
-        return standard_suite(ops, seed or 0)
+        return standard_suite(known_ops().values(), seed or 0)
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
     if folder.suffix == ".py" and not folder.is_dir():
         raise InputError(f"DIR is for goldens; to judge that port, pass --impl {folder}")
     return find_bundles(folder)
-
-
-def _ops_named(op_names: Collection[str], globs: Sequence[str]) -> Collection[str]:
-    """The only ops that this selection can have cases of, or none if that may be any."""
-    prefixes = {glob.partition("/")[0] if "/" in glob else "" for glob in globs}
-    return op_names or (prefixes if prefixes <= known_ops().keys() else ())
 
 
 def matches(case_id: str, pattern: str) -> bool:
