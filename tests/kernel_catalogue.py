@@ -10,7 +10,7 @@ from kdtr.gpu.recurrent import conv, delta
 from kdtr.gpu.runtime.arrays import REAL_TYPES
 from kdtr.gpu.runtime.device import DeviceProperties
 from kdtr.gpu.runtime.kernel import Kernel
-from kdtr.gpu.tree import sample
+from kdtr.gpu.sample import sample
 from kdtr.gpu.tree.accept import KERNEL as TREE_ACCEPT
 from kdtr.gpu.tree.build import VARIANTS as TREE_BUILD
 from kdtr.gpu.tree.build_lattice import KERNELS as TREE_BUILD_LATTICE

@@ -14,7 +14,7 @@ from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.sample import judge
 from kdtr.fixtures.sample.judge import evidence, frequencies, walks
 from kdtr.fixtures.sample.mutants.rules import Rejection, walk
-from kdtr.reference.tree.sample import node_probs
+from kdtr.reference.sample import node_probs
 
 OP = OPS["tree_sample"]
 SOUND = [mutant for mutant in OP.mutants() if mutant.grade == "exact"]

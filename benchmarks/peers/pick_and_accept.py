@@ -8,7 +8,7 @@ from kdtr import gpu
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Arguments, Benchmark
 from kdtr.gpu.runtime.device import load_cupy
-from kdtr.reference.tree.sample import seeded_uniform
+from kdtr.reference.sample import seeded_uniform
 
 
 def _prepared(arguments: Arguments) -> Callable[[], object]:

@@ -14,13 +14,13 @@ from kdtr.gpu.logits.rows import logits_workspace_size
 from kdtr.gpu.logits.topk import draft_topk
 from kdtr.gpu.recurrent.conv import commit_conv, verify_conv
 from kdtr.gpu.recurrent.delta import commit_delta_rule, verify_delta_rule
+from kdtr.gpu.sample.sample import tree_sample
 from kdtr.gpu.step.decode_step import DecodeStep
 from kdtr.gpu.tree.accept import tree_accept
 from kdtr.gpu.tree.build import tree_build
 from kdtr.gpu.tree.build_lattice import tree_build_lattice
 from kdtr.gpu.tree.draft import draft_tree
 from kdtr.gpu.tree.greedy_step import greedy_step
-from kdtr.gpu.tree.sample import tree_sample
 
 __all__ = [
     "DecodeStep",

@@ -4,12 +4,12 @@ from kdtr.reference.attention.verify import verify_attn_gqa, verify_attn_mla
 from kdtr.reference.cache import kv_compact
 from kdtr.reference.logits import draft_topk, target_pick
 from kdtr.reference.recurrent import commit_conv, commit_delta_rule, verify_conv, verify_delta_rule
+from kdtr.reference.sample import tree_sample
 from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
 from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
 from kdtr.reference.tree.draft import draft_tree
 from kdtr.reference.tree.greedy_step import greedy_step
 from kdtr.reference.tree.lattice import tree_build_lattice
-from kdtr.reference.tree.sample import tree_sample
 
 __all__ = [
     "DraftTree",

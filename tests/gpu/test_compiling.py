@@ -18,7 +18,7 @@ def test_cupy_adds_the_options_that_we_expect(cupy, monkeypatch):
 
     monkeypatch.setattr(cupy.cuda.compiler._NVRTCProgram, "compile", watched)
     monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
-    kernel = Kernel("tree/sample_reset", (("NOT_COMPILED_YET", 1),))
+    kernel = Kernel("sample/reset", (("NOT_COMPILED_YET", 1),))
     loaded(kernel, 0)
     # The kernels include no header of CuPy's, so neither its include paths nor --pch matter.
     options = {each for each in passed if not each.startswith(("-I", "--pch"))}

@@ -3,9 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from device import assert_exact, run
 
 from kdtr import InputError, gpu, reference
 from kdtr.bench.workload import download, upload
+from kdtr.fixtures.recurrent.params import RecurrentParams
+from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.rng import Rng
 
 pytestmark = pytest.mark.gpu
 
@@ -345,3 +349,10 @@ def test_a_thousand_commits_drift_no_further_than_a_float32_recurrence(cupy, str
     exact = recurrence(np.float64)
     ours, plain = (np.linalg.norm(each - exact) for each in (state.get(), recurrence(np.float32)))
     assert ours <= plain, (ours, plain)
+
+
+def test_a_strong_decay_times_a_small_scale_does_not_underflow():
+    sizes = {"B": 3, "N": 31, "ragged": True, "depth": 2, "H": 1, "CK": 128, "CV": 128}
+    params = RecurrentParams("verify_delta_rule", **sizes, decay="strong", keys="huge")
+    expected = OPS["verify_delta_rule"].golden("", "", params.inputs(Rng(0)))
+    assert_exact(expected, run("verify_delta_rule", expected.inputs))

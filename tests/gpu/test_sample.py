@@ -9,8 +9,8 @@ from kdtr import InputError, gpu, reference
 from kdtr.bench.tree import real_batch
 from kdtr.bench.workload import upload
 from kdtr.fixtures.tree.inputs.steps import build
-from kdtr.gpu.tree import sample
-from kdtr.reference.tree.sample import seeded_uniform
+from kdtr.gpu.sample import sample
+from kdtr.reference.sample import seeded_uniform
 from kdtr.spec.masks import pack_mask
 
 pytestmark = pytest.mark.gpu

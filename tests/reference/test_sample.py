@@ -3,7 +3,7 @@ import pytest
 
 from kdtr import reference
 from kdtr.errors import InputError
-from kdtr.reference.tree.sample import seeded_uniform
+from kdtr.reference.sample import seeded_uniform
 
 
 def step(batch=40, vocabulary=4):

@@ -28,7 +28,7 @@ struct PickMode {
       : request(row / logits.rows), node(row % logits.rows) {
     constexpr float kMaxScale = 3.4e38f;
     const float temperature = sampling.temperature ? sampling.temperature[request] : 0.0f;
-    real = !sampling.num_nodes || node < sampling.num_nodes[request];
+    real = !sampling.num_nodes || node < sampling.num_nodes.data[request];
     sampled = temperature > 0.0f;
     scale = sampled ? fminf(kLog2E / temperature, kMaxScale) : 0.0f;
   }

@@ -48,7 +48,7 @@ class MmaVariant(NamedTuple):
 
     def kernel(self, dtype: str) -> Kernel:
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
-        node_bytes = 4 * MMA_HEAD_DIM + 40 + 4 * -(-self.tiles // 4)
+        node_bytes = 4 * MMA_HEAD_DIM + 36 + 4 * -(-self.tiles // 4)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
         defines: dict[str, int | str] = {
             "TYPE": dtype,

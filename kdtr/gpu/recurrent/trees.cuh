@@ -9,6 +9,7 @@ __device__ inline int live_nodes(int count, int max_nodes, int slot, int slots) 
 }
 
 // -1 for the root, and for any node whose parent is not an earlier node.
-__device__ inline int legal_parent(int parent, int node) {
-  return in_range(parent, node) ? parent : -1;
+template <typename Int>
+__device__ inline int legal_parent(LoadedInt<Int> parent, int node) {
+  return (sizeof(Int) == 4 ? u32(parent.value) : u64(parent.value)) < u32(node) ? parent.value : -1;
 }

@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(WARPS* kWarpSize)
     for (int tap = 0, at = node; tap < TAPS; ++tap) {
       sources[tap] = at;
       if (at >= 0) taps[tap] = load_row(x + at * shape.x[1]);
-      if (tap < kHistory) at = at >= 0 ? legal_parent(parents[at], at) : at - 1;
+      if (tap < kHistory) at = at >= 0 ? legal_parent(parents.load(at), at) : at - 1;
     }
   };
   // The first node's come before the history, so that their latencies overlap.

@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int slot = state_slots[block.request];
   const int count = live_nodes(num_nodes[block.request], shape.nodes, slot, shape.slots);
   for (int node = threadIdx.x; node < count; node += kThreads) {
-    parent[node] = legal_parent(parents[block.request * shape.nodes + node], node);
+    parent[node] = legal_parent(parents.load(block.request * shape.nodes + node), node);
     first_child[node] = kIntMax;
   }
   __syncthreads();

@@ -47,8 +47,8 @@ struct Shared {
   // g and G, in base 2. In float32, a strong decay would swamp the differences of G below it.
   double g[kNodes], path_decay[kNodes];
   float beta[kNodes];
-  float key_scale[kNodes], query_scale[kNodes];    // normalize, and for queries apply `scale`
-  float key_factor[kNodes], query_factor[kNodes];  // those, times exp(G)
+  float key_scale[kNodes], query_scale[kNodes];  // normalize, and for queries apply `scale`
+  float decay[kNodes];  // exp(G). It multiplies last, since its product with a scale may underflow
   int parents[kNodes];
   u32 ancestors[kNodes][(kNodes + 31) / 32];  // a bit for each, and for the node itself
 };
@@ -212,17 +212,14 @@ __device__ inline Coefficients find_block(Shared& shared, int tile, int earlier)
   for (int i = 0; i < 2; ++i) {
     // Selected rather than multiplied by the mask: between unrelated nodes the exponential may
     // overflow, and padding may hold anything.
-    const float factor =
-        fast_exp2(path_decay - shared.path_decay[first + i]) * shared.key_scale[first + i];
-    update[i] = related >> i & 1 ? -dots[i] * key_scale * factor : 0;
-    output[i] = related >> i & 1 ? dots[2 + i] * query_scale * factor : 0;
+    const float decay = fast_exp2(path_decay - shared.path_decay[first + i]);
+    const float earlier_scale = shared.key_scale[first + i];
+    update[i] = related >> i & 1 ? -dots[i] * key_scale * earlier_scale * decay : 0;
+    output[i] = related >> i & 1 ? dots[2 + i] * query_scale * earlier_scale * decay : 0;
   }
   if (tile == earlier) {
     solve_tile(update, shared.beta[node]);
-    if (lane_column() == 0) {
-      shared.key_factor[node] = key_scale * fast_exp2(path_decay);
-      shared.query_factor[node] = query_scale * fast_exp2(path_decay);
-    }
+    if (lane_column() == 0) shared.decay[node] = fast_exp2(path_decay);
   }
   return {split<bfloat16>(update[0], update[1]), split<bfloat16>(output[0], output[1])};
 }
@@ -338,9 +335,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
     for (int i = 0; i < 4; ++i) {
       const int node = first + i % 2;
       const float unscale = state.unscale[i / 2];
-      rest.high[i] =
-          unpack<T>(values[tile][i % 2], i / 2) - state_keys[i] * unscale * shared.key_factor[node];
-      result.high[i] = state_queries[i] * unscale * shared.query_factor[node];
+      rest.high[i] = unpack<T>(values[tile][i % 2], i / 2) -
+                     state_keys[i] * unscale * shared.key_scale[node] * shared.decay[node];
+      result.high[i] = state_queries[i] * unscale * shared.query_scale[node] * shared.decay[node];
     }
 #pragma unroll
     for (int earlier = 0; earlier < tile; ++earlier) {

@@ -10,7 +10,7 @@
 // Defined by the launcher: MAX_NODES.
 
 #include "logits/filters.cuh"
-#include "tree/sample.cuh"
+#include "sample/claims.cuh"
 #include "tree/siblings.cuh"
 
 struct ClaimMemory {
@@ -78,7 +78,7 @@ __device__ inline int claim_node(INTS(tokens), INTS(next_token), INTS(next_sibli
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
-    tree_sample(const Logits logits, const Sampling sampling, const INTS(tokens),
+    sample_walk(const Logits logits, const Sampling sampling, const INTS(tokens),
                 const INTS(next_token), const INTS(next_sibling), const INTS(max_commit),
                 int* picks) {
   __shared__ union {

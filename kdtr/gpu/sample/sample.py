@@ -1,4 +1,4 @@
-"""Launcher of `tree_sample`: picks from `sample.cu` or from `target_pick`'s kernels, and a walk."""
+"""Launcher of `tree_sample`: picks from `walk.cu` or from `target_pick`'s kernels, and a walk."""
 
 from kdtr.gpu.logits import pick
 from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
@@ -14,7 +14,7 @@ from kdtr.spec.docs import documented
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.sample import TREE_SAMPLE
 
-RESET = Kernel("tree/sample_reset", pdl=True)
+RESET = Kernel("sample/reset", pdl=True)
 RESET_THREADS = 256
 # Below either of these, one parallel pass over every row is quicker than following the paths.
 MIN_ROWS_PER_SM = 3
@@ -25,7 +25,7 @@ MAX_CTAS_PER_REQUEST = 16
 
 def kernel(dtype: str, masked: bool) -> Kernel:
     defines = *pick.defines(dtype, masked), ("MAX_NODES", MAX_GPU_BUDGET + 1)
-    return Kernel("tree/sample", defines, pdl=True)
+    return Kernel("sample/walk", defines, pdl=True)
 
 
 def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Launch]:

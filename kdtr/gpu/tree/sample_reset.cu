@@ -1,9 +1,0 @@
-// Marks every node as unclaimed, before `sample.cu` runs. One thread takes a node.
-
-#include "tree/sample.cuh"
-
-extern "C" __global__ void tree_sample_reset(int count, int* __restrict__ picks) {
-  pdl_wait();
-  const u32 i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < count) picks[i] = kUnclaimed;
-}
