@@ -15,16 +15,11 @@ from kdtr.fixtures.rng import Rng
 from kdtr.gpu.attention.tensor_maps import tensor_maps
 from kdtr.gpu.runtime import arrays
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
 
 TENSOR_CORES = {"mla": mla(3), "gqa": gqa(4, 2, 128)}
 KINDS = TENSOR_CORES | {"general-mla": mla(2, 24, 16), "general-gqa": gqa(4, 2, 8)}
 PARAMS = listed((330, 5), (5, 3), planted)
-
-
-@pytest.fixture(autouse=True)
-def _on_every_path(attention_path):
-    pass
 
 
 def each(kinds):

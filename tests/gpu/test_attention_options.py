@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from device import assert_exact, fetch, run
+from device import assert_exact, fetch, run, tensors
 
 from kdtr import InputError, gpu
 from kdtr.fixtures.attention.inputs import fills
@@ -11,34 +11,28 @@ from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.spec.op import FP8_TYPES
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
 
 each_op = pytest.mark.parametrize("heads", [mla(3), gqa(4, 2, 128)], ids=["mla", "gqa"])
 each_fp8 = pytest.mark.parametrize("fp8", FP8_TYPES)
 
 
-@pytest.fixture(autouse=True)
-def _on_every_path(attention_path):
-    pass
-
-
-def quantized(heads, fp8, cache=None, **options):
-    inputs = listed((70, 0), (5, 3), fills.plain, **heads).inputs(Rng(0))
+def quantized(heads, fp8, cache=None, dtype="bfloat16", **options):
+    inputs = listed((70, 0), (5, 3), fills.plain, dtype=dtype, **heads).inputs(Rng(0))
     for name in inputs.keys() & {"kv_cache", "k_cache", "v_cache"}:
         inputs[name] = (inputs[name] if cache is None else cache(inputs[name].shape)).astype(fp8)
     inputs |= {name: np.array(value, np.float32) for name, value in options.items()}
-    return OPS["verify_attn_mla" if "kv_cache" in inputs else "verify_attn_gqa"].golden(
-        "", "", inputs
-    )
+    return OPS[heads["op"]].golden("", "", inputs)
 
 
 @each_op
 @each_fp8
-def test_every_finite_fp8_value_is_widened_exactly(heads, fp8):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_finite_fp8_value_is_widened_exactly(heads, fp8, dtype):
     """With a scale of 0, a root that has no prefix returns its own value."""
     values = np.arange(256, dtype=np.uint8).view(fp8)
     values = values[np.isfinite(values)]
-    golden = quantized(heads, fp8, lambda shape: np.resize(values, shape), scale=0, v_scale=1)
+    golden = quantized(heads, fp8, lambda size: np.resize(values, size), dtype, scale=0, v_scale=1)
     root = golden.outputs["output"][1, 0]
     assert len(np.unique(root.astype("f4"))) == len(values) - 1  # 0 and -0
     assert (run(golden.op.name, golden.inputs)["output"][1, 0] == root).all()
@@ -63,10 +57,5 @@ def test_scales_whose_product_overflows_are_refused(heads):
 @each_op
 @each_fp8
 def test_torch_fp8_caches(torch, heads, fp8):
-    def tensor(array):
-        dtype = getattr(torch, "int32" if array.dtype == np.uint32 else array.dtype.name)
-        return torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).cuda().view(dtype)
-
     golden = quantized(heads, fp8, k_scale=0.7, v_scale=1.9)
-    arguments = {name: tensor(a) if a.ndim else a.item() for name, a in golden.inputs.items()}
-    assert_exact(golden, fetch(getattr(gpu, golden.op.name)(**arguments)))
+    assert_exact(golden, fetch(getattr(gpu, golden.op.name)(**tensors(golden.inputs))))

@@ -101,18 +101,6 @@ def test_all_options_over_split_keys(heads, dtype, cache, page_size):
     check(golden(heads, (900, 5), (17, 3), dtype, cache, page_size, sinks=sinks, softcap=2.5))
 
 
-@pytest.mark.hardware
-@pytest.mark.parametrize("cache", [E4M3, E5M2])
-@pytest.mark.parametrize("dtype", [BF16, F16])
-def test_every_float8_value_is_widened_exactly(dtype, cache):
-    inputs = golden(gqa(2, 2, 128), (0,), 1, dtype, cache).inputs
-    values = np.arange(256, dtype=np.uint8).view(cache).reshape(2, 128)
-    values[~np.isfinite(values.astype(np.float32))] = 0
-    inputs["v_cache"][inputs["page_table"][0, 0], 0] = values
-    output = run("verify_attn_gqa", inputs | {"v_scale": np.float32(1)})["output"]
-    assert (output[0, 0].astype(np.float32) == values.astype(np.float32)).all()
-
-
 @pytest.mark.parametrize(
     ("batch", "prefix", "step"),
     [(7, 520, 0), (3, 1100, 1), *(slow(b, 600, s) for b in (16, 33, 64, 130) for s in (0, 1, 40))],

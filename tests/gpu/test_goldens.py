@@ -1,6 +1,5 @@
 import pytest
-from device import assert_exact, run
-from hypothesis import HealthCheck, given, settings
+from device import assert_exact, run, sweep
 from standard_goldens import goldens
 
 from kdtr.fixtures.registry import OPS
@@ -17,8 +16,8 @@ CASES = [
     for op in OPS.values()
     for case in op.cases()
 ]
-PAIRWISE = [
-    pytest.param(op, case, id=f"{op.name}/{case.name}")
+CASES += [
+    pytest.param(op, case, id=f"{op.name}/{case.name}", marks=pytest.mark.hardware)
     for op in OPS.values()
     for case in op.pairwise_cases()
 ]
@@ -31,33 +30,13 @@ STRATEGIES = [
 
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_golden(op, case):
-    golden = goldens(op.name)[case.name]
+    golden = goldens(op.name).get(case.name) or op.generate(case, 0)
     assert_exact(golden, run(op.name, golden.inputs))
-
-
-@pytest.mark.hardware
-@pytest.mark.parametrize(("op", "case"), PAIRWISE)
-def test_pairwise(op, case, monkeypatch):
-    golden = op.generate(case, 0)
-    for portable in "01" if "attn" in op.name else "0":
-        monkeypatch.setenv("KDTR_PORTABLE", portable)
-        assert_exact(golden, run(op.name, golden.inputs))
 
 
 @pytest.mark.parametrize(("op", "strategy"), STRATEGIES)
 def test_sweep(op, strategy):
-    @settings(
-        max_examples=15,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(strategy)
-    def agrees(inputs):
-        assert_exact(op.golden("drawn", "", inputs), run(op.name, inputs))
-
-    agrees()
+    sweep(op.name, strategy, 15)
 
 
 @pytest.mark.hardware

@@ -32,10 +32,9 @@ def pruned(step):
 def test_torch_in_and_out(cupy, torch, step):
     arguments = tensors(step.inputs)
     assert isinstance(gpu.greedy_step(**arguments).tokens, cupy.ndarray)
-    out = tensors({name: np.full_like(value, 77) for name, value in step.outputs.items()})
+    out = {name: torch.from_numpy(np.full_like(a, 77)).cuda() for name, a in step.outputs.items()}
     assert gpu.greedy_step(**arguments, out=out).tokens is out["tokens"]
-    found = {name: value.cpu().numpy() for name, value in out.items()}
-    assert_exact(step, found | {"visibility": found["visibility"].view(np.uint32)})
+    assert_exact(step, {name: value.cpu().numpy() for name, value in out.items()})
 
 
 def test_a_cpu_tensor_is_refused(torch, step):

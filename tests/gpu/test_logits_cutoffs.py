@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from device import assert_exact, fetch, run
+from device import assert_agrees, assert_exact, fetch, run
 
 from kdtr import gpu
 from kdtr.bench.workload import upload
@@ -39,7 +39,7 @@ def filtered_inputs(size, dtype, **more):
 @pytest.mark.parametrize("size", [6001, pytest.param(70_001, marks=pytest.mark.hardware)])
 def test_every_path_of_the_search(dtype, size):
     inputs = filtered_inputs(size, dtype, joint_filters=dtype is np.float16)
-    assert_exact(OPS["target_pick"].golden("", "", inputs), run("target_pick", inputs))
+    assert_agrees("target_pick", inputs)
 
 
 def striped(offset):
@@ -54,7 +54,7 @@ def test_top_p_is_right_whether_or_not_its_sample_misleads(dtype):
     ways = draws.anywhere, draws.boundary
     params = pick((3, len(fills), 66_000), fills, draws=ways, dtype=dtype, **settings)
     inputs = params.inputs(Rng(0))
-    assert_exact(OPS["target_pick"].golden("", "", inputs), run("target_pick", inputs))
+    assert_agrees("target_pick", inputs)
 
 
 def test_masked_rows_at_every_alignment_among_loud_neighbours(cupy):

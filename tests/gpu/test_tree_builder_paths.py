@@ -4,9 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from device import assert_exact, run
+from device import assert_agrees, run
 
-from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
 from kdtr.fixtures.tree.inputs import tables
 from kdtr.fixtures.tree.inputs.recorded import real_draft
@@ -39,7 +38,7 @@ def parallel_only(monkeypatch):
 @pytest.mark.parametrize("budget", [SERIAL_BUDGET + 1, 64, 80, 81, 256, 257, 1024])
 def test_every_real_table_is_built_in_parallel(budget):
     inputs = real_draft(slice(None), budget, budget)
-    assert_exact(OPS["tree_build"].golden("", "", inputs), run("tree_build", inputs))
+    assert_agrees("tree_build", inputs)
 
 
 @pytest.mark.parametrize("budget", [64, 256])
