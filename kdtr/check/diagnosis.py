@@ -134,12 +134,6 @@ class Evidence:
         return [suspect for suspect in suspects if suspect.support > 0]
 
 
-def diagnose(golden: Golden, outputs: Arrays) -> list[str]:
-    """The explanation of the conformed `outputs`, with no other answer to go by."""
-    evidence, grade = Evidence(), golden.op.judge(golden, outputs, False).grade
-    return list(evidence.diagnose(evidence.add(golden, outputs, grade)))
-
-
 def _explains(mutant: Mutant, answer: Answer) -> bool:
     """A mutant with a milder grade is left out, so that a failure is never called harmless."""
     return mutant.grade.rank >= answer.grade.rank and answer.matches(mutant)

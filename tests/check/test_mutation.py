@@ -6,13 +6,15 @@ from itertools import chain, islice
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given, settings
-from standard_goldens import goldens, pairwise_goldens, quick_strategies
+from judging import drawn, judge
+from standard_goldens import ATTENTION_OPS, goldens, pairwise_goldens
 
 from kdtr.check.mutation import answer, try_mutant
 from kdtr.cli import main
 from kdtr.fixtures.profiles import mended
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.tree.mutants.builder import Builder
+from kdtr.fixtures.tree.mutants.walker import Walker
 from kdtr.fixtures.verdict import Grade
 
 MUTANTS = {f"{op.name}/{m.name}": m for op in OPS.values() for m in op.mutants()}
@@ -45,12 +47,90 @@ def test_the_mutant_gets_its_grade(name):
 
 
 def fails_when_realistic(op, trial):
-    """The cases that caught it go first, since mending seldom takes their point away."""
+    """The cases that caught it go first, since sanitizing seldom takes their point away."""
     named = chain(goldens(op).values(), pairwise_goldens(op))
     catches = islice((each for each in named if each.name in trial.caught_by), 1)
     suite = filter(None, map(mended, chain(catches, goldens(op).values(), pairwise_goldens(op))))
     failing = replace(trial.mutant, grade=Grade.VALID)
     return try_mutant(failing, suite, quick=True).grade.rank >= Grade.VALID.rank
+
+
+@pytest.mark.parametrize(("op", "right"), [("tree_build", Builder()), ("tree_accept", Walker())])
+def test_without_a_mistake_the_tree_mutants_port_is_exact(op, right):
+    for golden in *goldens(op).values(), *goldens("greedy_step").values():
+        for name, array in right(golden).items():
+            assert array.tobytes() == golden.outputs[name].tobytes(), (golden.id, name)
+
+
+def forms(case, *suffixes):
+    return " ".join(case + suffix for suffix in suffixes)
+
+
+TYPES = "-float16", "-float32"
+FORMS = *TYPES, "-channel-g"  # a port may have other code for each type or option
+FAINT = "faint-updates-float32 no-decay-float32 channel-g-float32"
+DELTA_RULE = {
+    "powers-summed": forms("equal-keys", "", *FORMS),
+    "decays-divided": forms("strong-decay", "", *FORMS, "-channel-g-alone"),
+    "epsilon-outside": forms("tiny-keys", "", *FORMS),
+    "beta-clamped": forms("repeated-keys", *FORMS),
+    "beta-on-v": "repeated-keys",
+    "decay-last": "decay-spikes",
+    "no-epsilon": "zero-keys",
+    "channel-g-ignored": "channel-g",
+    "zero-g-skipped": "channel-g-alone",
+    **dict.fromkeys(("state-bfloat16", "state-float16"), FAINT),
+}
+# For each op, bugs and the cases that hunt them.
+HUNTS = {
+    "draft_topk": {
+        "masked-first-nan": "crafted-masked-first",
+        "buffer-4096": "crowded-4097-bfloat16",
+        "buffer-16384": "crowded-16385-float16",
+        "tail-not-summed": "vocabulary-8191",
+        **dict.fromkeys(("block-quota", "thread-quota"), "packed-winners"),
+    },
+    "target_pick": {
+        "ties-to-lowest-thread": "ties-bfloat16",
+        **dict.fromkeys(("inclusive", "always-greedy"), "crafted-sampled"),
+    },
+    "kv_compact": {
+        "contiguous-path": "default",
+        "racing-warps": "overlapping",
+        **dict.fromkeys(("nothing-moved", "slots-as-pages", "overlapping-copy"), "by-hand"),
+    },
+    **{
+        op: {
+            "shared-by-first-page": "shared-pages-forked",
+            "pages-judged-by-ends": "pages-nearly-in-order",
+        }
+        for op in ATTENTION_OPS
+    },
+    "verify_conv": {"children-cap-64": forms("hubs", "", *TYPES, "-taps-2", "-taps-3")},
+    "commit_conv": {"chain-assumed": forms("starts-in-place", "", *TYPES, "-taps-2", "-taps-3")},
+    "verify_delta_rule": {
+        **DELTA_RULE,
+        "key-head-modulo": "real-48",
+        "scale-assumed": forms("scale", *FORMS),
+        "children-cap-64": forms("hubs", "", *FORMS, "-head-128"),
+        "decay-rounded": forms("faint-decay", "", "-float16", "-channel-g"),
+    },
+    "commit_delta_rule": {
+        **DELTA_RULE,
+        "key-head-modulo": "real-32",
+        "padding-commits": forms("padded-requests", *FORMS),
+        "chain-assumed": forms("starts-in-place", "", *FORMS, "-head-128"),
+        # Even in a port that takes only 16-bit inputs and heads of 128.
+        **dict.fromkeys(("state-bfloat16", "state-float16"), f"{FAINT} faint-updates"),
+    },
+}
+
+
+@pytest.mark.parametrize(("op", "bug"), [(op, bug) for op in HUNTS for bug in HUNTS[op]])
+def test_a_case_catches_the_bug_that_it_hunts(op, bug):
+    cases = HUNTS[op][bug].split()
+    trial = try_mutant(MUTANTS[f"{op}/{bug}"], [goldens(op)[case] for case in cases])
+    assert trial.caught_by == dict.fromkeys(cases, Grade.WRONG)
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -59,24 +139,19 @@ def test_names_and_diagnoses_are_distinct(op):
     assert len({m.name for m in mutants}) == len({m.diagnosis for m in mutants}) == len(mutants) > 0
     for mutant in mutants:
         assert mutant.diagnosis.endswith(": harmless") == (mutant.grade in ("exact", "optimal"))
+        assert "{" not in mutant.name + mutant.diagnosis
+        assert mutant.bound is None or str(mutant.bound) in mutant.diagnosis.replace(",", "")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_mutants_answer_any_inputs_and_change_nothing(op):
-    for strategy in quick_strategies(op.name).values():
-
-        @settings(max_examples=4, derandomize=True, deadline=None, database=None)
-        @given(strategy)
-        def sweep(inputs):
-            golden = op.golden("", "", {name: array.copy() for name, array in inputs.items()})
-            for array in (golden.inputs | golden.outputs).values():
-                array.flags.writeable = False
-            for mutant in op.mutants():
-                verdict = op.judge(golden, answer(mutant, golden), False)
-                assert verdict.grade.rank <= mutant.grade.rank, (mutant.name, verdict)
-
-        sweep()
+    for golden in drawn(op, 4):
+        for array in (golden.inputs | golden.outputs).values():
+            array.flags.writeable = False
+        for mutant in OPS[op].mutants():
+            verdict = judge(golden, answer(mutant, golden))
+            assert verdict.grade.rank <= mutant.grade.rank, (mutant.name, verdict)
 
 
 def run(monkeypatch, mutant, *arguments):

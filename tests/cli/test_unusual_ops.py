@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from judging import diagnose
 from plugins import declare, installed, routes
 from small_suite import ROOT
 
 import kdtr
-from kdtr.check.diagnosis import diagnose
 from kdtr.fixtures.coerce import user_inputs, user_outputs
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
