@@ -26,7 +26,7 @@ from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.fixtures.bundles import USERS_OWN, Source
 from kdtr.fixtures.op import Case, Golden
-from kdtr.fixtures.profiles import mended, unusual_in
+from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec import Call
@@ -51,7 +51,7 @@ class Outcome:
 
 def in_profile(golden: Golden, profile: str) -> Golden | None:
     """The case as that profile has it, or None if it leaves it out."""
-    return mended(golden) if profile == "realistic" and golden.about != USERS_OWN else golden
+    return sanitized(golden) if profile == "realistic" and golden.about != USERS_OWN else golden
 
 
 def is_trivial(golden: Golden) -> bool:

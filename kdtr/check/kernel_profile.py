@@ -10,7 +10,7 @@ from kdtr.check.runner import Attempt, attempt
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.views import layouts_of
-from kdtr.fixtures.compare import only_in, real_slots
+from kdtr.fixtures.compare import only_in, unpadded_slots
 from kdtr.fixtures.op import Arrays, Golden, Illegal
 from kdtr.fixtures.verdict import Grade, Verdict
 
@@ -46,7 +46,7 @@ def _judge_range(illegal: Illegal, golden: Golden, outputs: Arrays, padding: boo
                 spec.by_request(fields[name], each)
                 for each in np.broadcast_arrays(outputs[name], *bounds)
             )
-            real = real_slots(golden, fields[name], golden.inputs | outputs)
+            real = unpadded_slots(golden, fields[name], golden.inputs | outputs)
             if (outside := only_in(real, (got < low) | (got > high))).any():
                 at = tuple(np.argwhere(outside)[0].tolist())
                 detail = f"{name}{list(at)} is {got[at]}, but should be {low[at]} to {high[at]}"

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from kdtr.check.mutation import answer
-from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, real_slots
+from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, unpadded_slots
 from kdtr.fixtures.mutant import Mutant
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.profiles import some_requests
@@ -119,7 +119,7 @@ def differing(golden: Golden, got: Arrays, other: Arrays, near: bool = False) ->
         if field.name in got and field.name in other:
             marks = _unlike(golden, field, got[field.name], other[field.name], near)
             marks = golden.op.spec.by_request(field, marks)
-            marks = only_in(real_slots(golden, field, lengths), marks)
+            marks = only_in(unpadded_slots(golden, field, lengths), marks)
             requests = requests | marks.any(axis=tuple(range(1, marks.ndim)))
     return requests
 

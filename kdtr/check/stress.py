@@ -27,7 +27,7 @@ from kdtr.check.runner import (
 from kdtr.container import encode
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Golden, Op
-from kdtr.fixtures.profiles import mended_inputs
+from kdtr.fixtures.profiles import sanitized_inputs
 from kdtr.fixtures.strategies import all_strategies
 from kdtr.fixtures.verdict import Grade
 
@@ -198,7 +198,7 @@ class _Search:
         kinds = [k for k in op.unusual if settings.profile == "realistic" or (is_cut and k.unused)]
         about = f"Found by the {self.name} strategy with seed {self.sweep.seed}."
         try:
-            inputs = mended_inputs(op, kept, kinds)
+            inputs = sanitized_inputs(op, kept, kinds)
             if inputs is None or settings.excess(op, inputs):
                 return None
             return op.golden(f"stress-{self.name}", about, inputs)

@@ -9,9 +9,9 @@ from kdtr.check.runner import Attempt, Need, attempt
 from kdtr.check.settings import Settings
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.saved import SavedOutputs
-from kdtr.fixtures.compare import Array, Marks, only_in, real_slots
+from kdtr.fixtures.compare import Array, Marks, only_in, unpadded_slots
 from kdtr.fixtures.op import Golden, Unusual
-from kdtr.fixtures.profiles import mended, some_requests, unusual_in
+from kdtr.fixtures.profiles import sanitized, some_requests, unusual_in
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec.values import is_real
 
@@ -28,7 +28,7 @@ def explained(failure: Attempt, target: Target, settings: Settings) -> Attempt:
     def passes(golden: Golden | None) -> bool:
         return golden is not None and settings.passes(attempt(target, golden).result)
 
-    if unused and (golden := mended(failure.golden, unused)):
+    if unused and (golden := sanitized(failure.golden, unused)):
         clean = attempt(target, golden)
         if settings.passes(clean.result):
             return _needing(failure, Need.JUNK_IN_UNUSED_SLOTS, unused).noting(cause=READS_UNUSED)
@@ -40,14 +40,14 @@ def explained(failure: Attempt, target: Target, settings: Settings) -> Attempt:
             failure = clean.noting(also=also) if settings.fails(clean.result) else failure
     golden = failure.golden
     for kind in others:
-        if (golden := mended(golden, [kind])) is None:
+        if (golden := sanitized(golden, [kind])) is None:
             return _needing(failure, Need.UNUSUAL_INPUT, [kind])
-    if not others or not passes(mended(golden) or golden):
+    if not others or not passes(sanitized(golden) or golden):
         return failure
     # Several kinds may have been sanitized, and the failure needs the one whose removal ends it.
-    golden = mended(failure.golden, unused)
+    golden = sanitized(failure.golden, unused)
     for kind in others[:-1]:
-        if passes(golden := golden and mended(golden, [kind])):
+        if passes(golden := golden and sanitized(golden, [kind])):
             return _needing(failure, Need.UNUSUAL_INPUT, [kind])
     return _needing(failure, Need.UNUSUAL_INPUT, others[-1:])
 
@@ -101,7 +101,7 @@ def _nans(made: Attempt) -> Array:
     counts = np.zeros(golden.batch_size, np.int64)
     for field in golden.op.outputs:
         if field.name in marks:
-            real = real_slots(golden, field, golden.inputs | golden.outputs)
+            real = unpadded_slots(golden, field, golden.inputs | golden.outputs)
             found = only_in(real, golden.op.spec.by_request(field, marks[field.name]))
             counts += found.sum(axis=tuple(range(1, found.ndim)))
     return counts

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.fixtures.compare import Array, differing_bytes, differing_numbers, excess, real_slots
+from kdtr.fixtures.compare import Array, differing_bytes, differing_numbers, excess, unpadded_slots
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.show.text import number, ranges
 from kdtr.spec import Field, OpSpec, Role
@@ -89,6 +89,6 @@ def errors_of(golden: Golden, outputs: Arrays, field: Field) -> Errors:
     else:
         # A pool's unused rows may hold NaN, which they must keep.
         ratios = np.where(differing_numbers(got, want), excess(got, want, bounds), 0)
-    if (real := real_slots(golden, field, golden.inputs | golden.outputs)) is not None:
+    if (real := unpadded_slots(golden, field, golden.inputs | golden.outputs)) is not None:
         spec.by_request(field, ratios)[~real] = 0
     return Errors(spec, field, got, want, bounds, ratios)

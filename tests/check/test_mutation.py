@@ -11,7 +11,7 @@ from standard_goldens import ATTENTION_OPS, goldens, pairwise_goldens
 
 from kdtr.check.mutation import answer, try_mutant
 from kdtr.cli import main
-from kdtr.fixtures.profiles import mended
+from kdtr.fixtures.profiles import sanitized
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.tree.mutants.builder import Builder
 from kdtr.fixtures.tree.mutants.walker import Walker
@@ -50,7 +50,7 @@ def fails_when_realistic(op, trial):
     """The cases that caught it go first, since sanitizing seldom takes their point away."""
     named = chain(goldens(op).values(), pairwise_goldens(op))
     catches = islice((each for each in named if each.name in trial.caught_by), 1)
-    suite = filter(None, map(mended, chain(catches, goldens(op).values(), pairwise_goldens(op))))
+    suite = filter(None, map(sanitized, chain(catches, goldens(op).values(), pairwise_goldens(op))))
     failing = replace(trial.mutant, grade=Grade.VALID)
     return try_mutant(failing, suite, quick=True).grade.rank >= Grade.VALID.rank
 

@@ -82,9 +82,9 @@ def test_short_scores_get_advice_and_wrong_ones_none(tmp_path):
     short = np.vectorize(lambda score: float(f"{score:g}"))(golden.outputs["scores"])
     result = graded(tmp_path, golden, golden.outputs | {"scores": short})
     assert result.grade == "wrong"
-    assert "the allowance" in result.detail
+    assert "the tolerance" in result.detail
     assert "leave scores out" in result.detail
-    assert "allowance" not in graded(tmp_path, golden, golden.outputs | {"scores": -short}).detail
+    assert "tolerance" not in graded(tmp_path, golden, golden.outputs | {"scores": -short}).detail
 
 
 @pytest.mark.parametrize("entry", ["arr_0", "results/tokens"])
