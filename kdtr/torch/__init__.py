@@ -7,6 +7,7 @@ The operators themselves are in `torch.ops.kdtr`, and return plain tuples.
 
 from kdtr.spec import attention, cache, draft, logits, recurrent, sample, tree
 from kdtr.torch.operators import define
+from kdtr.torch.sharded import sharded_draft_topk
 
 draft_topk = define(logits.DRAFT_TOPK)
 tree_build = define(tree.TREE_BUILD)
@@ -31,6 +32,7 @@ __all__ = [
     "draft_tree",
     "greedy_step",
     "kv_compact",
+    "sharded_draft_topk",
     "target_pick",
     "tree_accept",
     "tree_build",
