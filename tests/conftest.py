@@ -13,7 +13,7 @@ from model_extra import ADVICE
 from kdtr.errors import GpuUnavailableError
 from kdtr.gpu.runtime.device import load_cupy
 
-SLOW_FOLDERS = {"decode", "gpu", "operators"}
+SLOW_FOLDERS = {"decode", "gpu", "operators", "serving"}
 LEFT_OUT = Counter()
 
 

@@ -18,6 +18,7 @@ BUILDS_ON = {
     "plugin": ["fixtures"],
     "torch": ["reference", "gpu"],
     "decode": ["reference", "gpu", "torch", "layouts", "container"],
+    "sglang": ["torch"],
     "fixtures": ["reference", "formats", "__init__"],
     "layouts": ["spec"],
     "reference": ["spec"],
