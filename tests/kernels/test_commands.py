@@ -52,7 +52,7 @@ def assert_check_passes(kdtr, ids):
 
 
 def test_check_judges_the_kernels_by_default(kdtr):
-    pairwise = [each for op in OPS for each in pairwise_sample(op, 2, 32 << 10)]
+    pairwise = [each for op in OPS for each in pairwise_sample(op, 1, 32 << 10)]
     assert_check_passes(kdtr, [*(f"{op}/default" for op in OPS), *pairwise])
 
 

@@ -4,13 +4,13 @@ import pytest
 from families import FAMILIES
 from host_shim import ROOT, python
 
-pytestmark = pytest.mark.slow
-
 FILES = sorted(
     path.name
     for path in (ROOT / "tests" / "gpu").glob("test_*.py")
     if "pytest.mark.hardware]" not in path.read_text() and path.name != "test_goldens.py"
 )
+# The small cases of test_commands.py take `tree_sample` through other ops' kernels, not its own.
+QUICK = "test_it_is_the_reference and along-paths and dict"
 # Hopper's emulation is slow, so only the cases that cross tiles, splits and requests.
 HOPPER_CASES = "default or ragged or splits or padded or window-129 or size-64-group-3"
 ON_HOPPER = [
@@ -29,11 +29,17 @@ def assert_pass(name, *more, family="gpu", **variables):
     assert "Deselected" not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_gpu_tests_pass_on_the_shim(name):
-    assert_pass(name)
+    assert_pass(name, "-k", f"not ({QUICK})")
 
 
+def test_tree_samples_own_kernel_passes_on_the_shim():
+    assert_pass("test_sample.py", "-k", QUICK)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [pytest.param(f, marks=getattr(pytest.mark, f)) for f in FAMILIES]
 )
@@ -42,6 +48,7 @@ def test_the_goldens_pass_on_the_shim(family):
     assert_pass("test_goldens.py", family=family)
 
 
+@pytest.mark.slow
 @pytest.mark.attention
 @pytest.mark.parametrize(("name", "tests"), ON_HOPPER)
 def test_the_hopper_path_passes_on_the_shim(name, tests):

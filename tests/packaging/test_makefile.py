@@ -38,3 +38,10 @@ def test_cupy_follows_torch_or_else_the_driver(tmp_path, runs):
         env = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "CUDA": driver}
         said = subprocess.check_output(["make", "-s", *arguments.split()], cwd=tmp_path, env=env)
         assert re.findall(r"uninstall|(?<=\[)cuda\d+", said.decode()) == expected.split()
+
+
+def test_an_unfit_python_is_refused(tmp_path):
+    command = ["make", "-f", ROOT / "Makefile", ".venv/bin/pip", "PYTHON=false"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "needs Python 3.11 or later" in done.stderr

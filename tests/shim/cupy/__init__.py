@@ -22,7 +22,7 @@ PTX, HOPPER_PTX = map(HEADER.with_name, ("ptx_host.h", "hopper_ptx_host.h"))
 HOPPER = os.environ.get("KDTR_SHIM_HOPPER") == "1"
 SHARED_BYTES = (228 if HOPPER else 100) << 10
 FLAGS = [
-    *("-O1", "-g", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"),
+    *("-O1", "-g1", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     *(
         "-ffp-contract=off",
