@@ -1,0 +1,1 @@
+"""From an engine's trace to the first faulty stage. docs/audit.md describes both."""

@@ -1,0 +1,35 @@
+"""What an audit finds, and what it could not judge."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from kdtr.audit.trace import RequestId
+
+
+class Stage(Enum):
+    """In the order in which a fault spreads within one step."""
+
+    COMMIT = "commit"
+    POSITIONS = "positions"
+    DRAFT = "draft"
+    TREE = "tree"
+    VERIFY = "verify"
+    PICK = "pick"
+    WALK = "walk"
+    RANKS = "ranks"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: Stage
+    request: RequestId
+    step: int  # `Step.index` of the step in which the fault shows
+    node: int | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    stage: Stage
+    needs: str  # the keys or flags with which the stage would be judged
