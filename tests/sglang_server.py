@@ -49,7 +49,7 @@ MODELS = {"deepseek_v2", "dflash", "llama", "qwen3"}
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def environment(folder, device, ranks=1, faults=None):
+def environment(folder, device, ranks=1, faults=None, traced=False):
     """The checkout's entry point is declared in `folder`, so kdtr need not be installed."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     plugins = dict(project["entry-points"]["sglang.srt.plugins"])
@@ -78,6 +78,7 @@ def environment(folder, device, ranks=1, faults=None):
         | own
         | {
             "PYTHONPATH": os.pathsep.join(map(str, path)),
+            "KDTR_TRACE": str(folder / "trace.jsonl") * traced,
             "KDTR_TEST_FAULTS": str(folder / "faults"),
             "SGLANG_CPU_OMP_THREADS_BIND": "|".join(
                 str(cores[i % len(cores)]) for i in range(ranks)
@@ -130,7 +131,7 @@ class Server:
 
 
 @contextmanager
-def serving(folder, device, model, drafter, faults=None, **flags):
+def serving(folder, device, model, drafter, faults=None, traced=False, **flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         server = Server(folder, port := probe.getsockname()[1], device)
     flags = (
@@ -151,7 +152,7 @@ def serving(folder, device, model, drafter, faults=None, **flags):
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "sglang.launch_server", *words],
-            env=environment(folder, device, flags.get("tp_size", 1), faults),
+            env=environment(folder, device, flags.get("tp_size", 1), faults, traced),
             stdout=log,
             stderr=log,
             start_new_session=True,

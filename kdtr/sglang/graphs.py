@@ -11,7 +11,7 @@ from sglang.srt.distributed.parallel_state import graph_capture
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from torch import Tensor
 
-from kdtr.sglang.step import Drafted, Requests, Sampling, Step, Verified
+from kdtr.sglang.step import Drafted, Finished, Requests, Sampling, Step, Verified
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,7 @@ class Stages:
     def verify(self, drafted: Drafted) -> Verified:
         return self._run("verify", self.step.verify, self.requests, drafted)
 
-    def finish(self, drafted: Drafted, verified: Verified, greedy: bool) -> Tensor:
+    def finish(self, drafted: Drafted, verified: Verified, greedy: bool) -> Finished:
         name, sampling = ("greedy", None) if greedy else ("sampled", self.sampling)
         return self._run(name, self.step.finish, self.requests, drafted, verified, sampling)
 

@@ -17,7 +17,7 @@ from sglang.srt.speculative.spec_utils import draft_tp_context
 from torch import Tensor
 
 import kdtr.torch as ops
-from kdtr.results import Acceptance, Tree
+from kdtr.results import Acceptance, TopK, Tree
 from kdtr.sglang.attention import TreeInput, attention_layers, layer_caches
 from kdtr.sglang.private import WorkerParts
 from kdtr.torch.sharded import merged_topk
@@ -41,6 +41,7 @@ class Sampling(NamedTuple):
 
 
 class Drafted(NamedTuple):
+    table: TopK[Tensor]
     tree: Tree[Tensor]
     positions: Tensor  # [B, N]
 
@@ -48,6 +49,11 @@ class Drafted(NamedTuple):
 class Verified(NamedTuple):
     logits: Tensor  # [B * N, V], or this rank's shard of them
     hidden: Tensor  # [B * N, ...], the layers that the drafter reads
+
+
+class Finished(NamedTuple):
+    picks: Tensor  # [B, N]
+    packed: Tensor  # for `unpack`
 
 
 class Step:
@@ -123,7 +129,7 @@ class Step:
         tree = ops.tree_build(
             top.top_log_probs, top.top_token_ids, requests.root_token, nodes - 1, pad_token=0
         )
-        return Drafted(tree, requests.prefix_len[:, None] + tree.depths)
+        return Drafted(top, tree, requests.prefix_len[:, None] + tree.depths)
 
     def verify(self, requests: Requests, drafted: Drafted) -> Verified:
         tree = drafted.tree
@@ -186,9 +192,9 @@ class Step:
 
     def finish(
         self, requests: Requests, drafted: Drafted, verified: Verified, sampling: Sampling | None
-    ) -> Tensor:
+    ) -> Finished:
         picks = self.pick(drafted, verified.logits, sampling)
-        return self.commit(requests, verified.hidden, self.walk(drafted, picks))
+        return Finished(picks, self.commit(requests, verified.hidden, self.walk(drafted, picks)))
 
 
 class Committed(NamedTuple):

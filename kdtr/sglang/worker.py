@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -14,21 +15,20 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
-from torch import Tensor
 
 from kdtr.errors import InputError
 from kdtr.results import Tree
-from kdtr.sglang import private
+from kdtr.sglang import private, tracing
 from kdtr.sglang.algorithm import ALGORITHM
 from kdtr.sglang.graphs import GraphStages, Stages
 from kdtr.sglang.sizes import TreeSizes
-from kdtr.sglang.step import Drafted, Requests, Sampling, Step, unpack
+from kdtr.sglang.step import Drafted, Finished, Requests, Sampling, Step, Verified, unpack
 from kdtr.spec.limits import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class DDTreeWorker(DFlashWorkerV2):
             raise InputError(f"{ALGORITHM} does not serve SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
         private.skip_sampling_warning(self)
         private.refuse_sampling_masks(f"{ALGORITHM} does not serve return_sampling_mask.")
+        path, dtype = os.environ.get(tracing.VARIABLE), str(self.model_runner.dtype).split(".")[1]
+        self._tracer = tracing.Tracer(path, get_parallel().tp_rank, dtype) if path else None
         # SGLang's decode graphs have one width, and would go unused.
         target = self.target_worker
         target.init_cuda_graphs = partial(target.init_cuda_graphs, capture_decode_cuda_graph=False)
@@ -144,18 +146,23 @@ class DDTreeWorker(DFlashWorkerV2):
         return self.model_runner.prewarm_sampling()
 
     def forward_batch_generation(self, batch: Any, on_publish: Any = None, **more: Any) -> Any:
+        if self._tracer:
+            self._tracer.flush()
         if not batch.forward_mode.is_decode() or batch.is_extend_in_batch:
-            return super().forward_batch_generation(batch, on_publish, **more)
-        size, facts = len(batch.reqs), batch.sampling_info.facts
-        stages = self._load(batch)
-        drafted = stages.draft()
+            result = super().forward_batch_generation(batch, on_publish, **more)
+            if self._tracer:
+                self._tracer.prefilled(batch, result.next_token_ids)
+            return result
+        facts, stages = batch.sampling_info.facts, self._load(batch)
+        drafted, output = stages.draft(), LogitsProcessorOutput(next_token_logits=None)
         if facts.edits_logits or batch.return_logprob:
-            output, packed = self._finish_through_sglang(batch, stages, drafted)
-            committed = unpack(packed, size, size)
+            finished = self._finish_through_sglang(batch, stages, drafted, output)
         else:
-            packed = stages.finish(drafted, stages.verify(drafted), facts.all_greedy)
-            output = LogitsProcessorOutput(next_token_logits=None)
-            committed = unpack(packed, len(stages.requests.rows), size)
+            finished = stages.finish(drafted, self._verify(stages, drafted), facts.all_greedy)
+        committed = unpack(finished.packed, len(finished.picks), len(batch.reqs))
+        if self._tracer:
+            by_node = self._traced_log_probs | {"target_predict": finished.picks}
+            self._tracer.stepped(batch, stages.requests, drafted, committed, **by_node)
         if on_publish is not None:
             on_publish(committed.prefix_len)
         return GenerationBatchResult(
@@ -170,6 +177,17 @@ class DDTreeWorker(DFlashWorkerV2):
             speculative_num_draft_tokens=stages.nodes,
             speculative_output_stride=committed.tokens.shape[1],
         )
+
+    def note_request_finished(self, **facts: Any) -> None:
+        if self._tracer:
+            self._tracer.flush()
+
+    def _verify(self, stages: Stages, drafted: Drafted) -> Verified:
+        verified = stages.verify(drafted)
+        if self._tracer:  # before any penalty changes the logits
+            logits = self._step.whole_logits(verified.logits).unflatten(0, drafted.positions.shape)
+            self._traced_log_probs = tracing.best_log_probs(logits)
+        return verified
 
     def _load(self, batch: Any) -> Stages:
         """Choose the step's sizes, and copy the batch to where its stages read it."""
@@ -194,21 +212,24 @@ class DDTreeWorker(DFlashWorkerV2):
         return stages
 
     def _finish_through_sglang(
-        self, batch: Any, stages: Stages, padded: Drafted
-    ) -> tuple[Any, Tensor]:
+        self, batch: Any, stages: Stages, padded: Drafted, output: Any
+    ) -> Finished:
         """The rest of a step with penalties, a grammar, logit bias or log-probs. SGLang's own code
         applies those along each node's path, outside graphs."""
         size, step = len(batch.reqs), self._step
         tree = Tree(**{name: array[:size] for name, array in vars(padded.tree).items()})
-        drafted, own = Drafted(tree, padded.positions[:size]), self._stages(size, stages.nodes)
+        drafted, own = (
+            padded._replace(tree=tree, positions=padded.positions[:size]),
+            self._stages(size, stages.nodes),
+        )
         tokens, *links = (each.long() for each in (tree.tokens, tree.next_token, tree.next_sibling))
         rows = VerifyRows(tokens, drafted.positions.flatten(), *links, None, full_mask=False)
         sampler = self.model_runner.sampling_pipeline.bind_verify(batch, rows)
         # The host works on the tree while the target runs.
         on_host = HostVerifyTree.from_device(*links, tokens) if sampler.needs_host_tree else None
-        logits, hidden = (each[: tokens.numel()] for each in stages.verify(padded))
+        logits, hidden = (each[: tokens.numel()] for each in self._verify(stages, padded))
 
-        output = LogitsProcessorOutput(next_token_logits=step.whole_logits(logits))
+        output.replace_next_token_logits(step.whole_logits(logits))
         barrier = self.target_worker.sampling_barrier
         logits, info = sampler.adjust(output, host_tree=on_host, barrier=barrier)
         picks = step.pick(drafted, logits, None if info.facts.all_greedy else own.sampling)
@@ -220,4 +241,4 @@ class DDTreeWorker(DFlashWorkerV2):
         if lengths is not walk.commit_len:  # a custom logit processor has cut some short
             walk = step.walk(drafted, picks, lengths)
         output.replace_next_token_logits(None)
-        return output, step.commit(own.requests, hidden, walk)
+        return Finished(picks, step.commit(own.requests, hidden, walk))

@@ -4,6 +4,8 @@ The vocabulary is smaller than the tree, so even a random drafter has most steps
 """
 
 import itertools
+import json
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -193,8 +195,12 @@ def test_a_thousand_mixed_requests_are_right_and_leak_no_slot(gqa):
 )
 def test_other_models_and_sizes(tmp_path, device, family, flags):
     model, *paths = saved_pair(tmp_path, family)
-    with serving(tmp_path, device, *paths, **SMALL, **flags) as server:
+    with serving(tmp_path, device, *paths, traced=True, **SMALL, **flags) as server:
         replies = server.generate(PROMPTS, *[{"max_new_tokens": 60}] * 5)
+    traced = defaultdict(list)
+    for record in map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines()):
+        traced[record["request"]] += record.get("committed", [])
+    assert traced == {each["meta_info"]["id"]: each["output_ids"] for each in replies}
     pairs = zip(PROMPTS, (each["output_ids"] for each in replies), strict=True)
     gaps = np.concatenate([shortfalls(model, *pair) for pair in pairs])
     # In bfloat16, a near-tie in a router sends a few tokens to another expert.

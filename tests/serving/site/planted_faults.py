@@ -9,11 +9,8 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
-import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-from kdtr.spec.masks import pack_mask
 
 
 def plant(target, fault):
@@ -35,11 +32,10 @@ def register():
 
     @plant(f"{step}.verify", "causal-mask")
     def causal(sound, self, requests, drafted):
-        visibility = drafted.tree.visibility
-        words = pack_mask(np.tri(visibility.shape[1], dtype=bool)).view(np.int32)
-        tree = dataclasses.replace(
-            drafted.tree, visibility=torch.tensor(words).expand_as(visibility)
-        )
+        mask = drafted.tree.visibility
+        nodes, words = (torch.arange(size, device=mask.device) for size in mask.shape[1:])
+        rows = (1 << (nodes[:, None] + 1 - 32 * words).clamp(0, 32)) - 1
+        tree = dataclasses.replace(drafted.tree, visibility=rows.int().expand_as(mask))
         return sound(self, requests, drafted._replace(tree=tree))
 
     # On a GPU a verify pass leaves its logits in shards. SGLang's CPU engine would gather them.
