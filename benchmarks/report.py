@@ -1,4 +1,4 @@
-"""Turns the results of `compare` and `sweep` into the performance page's tables and plots.
+"""Turns the results of `compare` and `sweep` into the timings page's tables and plots.
 
     python -m benchmarks.report RESULTS.json... FOLDER
 
@@ -41,8 +41,8 @@ def over_bfloat16(row: Row, rows: list[Row]) -> float | None:
 
 
 RATIOS: Ratios = {
-    "against the bound": partial(speed_up, bound=True),
-    "portable against the bound": partial(speed_up, path="kdtr, portable", bound=True),
+    "over unmasked": partial(speed_up, bound=True),
+    "portable over unmasked": partial(speed_up, path="kdtr, portable", bound=True),
     "portable speed-up": partial(speed_up, path="kdtr, portable"),
     "speed-up": speed_up,
 }
@@ -80,7 +80,7 @@ def table(rows: list[Row], ratios: Ratios) -> str:
     """The times and each ratio that some row has, then those ratios' means and losses."""
     axes = dict.fromkeys(axis for row in rows for axis in row["shape"])
     names = dict.fromkeys(name for row in rows for name in row["microseconds"])
-    head, notes = [", ".join(axes), *names], []
+    head, notes = [", ".join(axes), *(name.replace("floor", "roofline") for name in names)], []
     body = [[label(row), *map(figure, map(row["microseconds"].get, names))] for row in rows]
     for name, ratio in ratios.items():
         if not any(values := list(map(ratio, rows))):
@@ -132,9 +132,9 @@ def plot_attention(rows: list[Row], device: str, path: Path) -> None:
     axes = canvas.subplots()
     labels = [f"{row['op'].removeprefix('verify_attn_').upper()} {label(row)}" for row in rows]
     for name, legend, style in (
-        ("against the bound", "over the fastest kernel with no mask", {"c": BLUE}),
+        ("over unmasked", "over the fastest kernel with no mask", {"c": BLUE}),
         ("speed-up", "over the fastest exact peer", {"c": ORANGE, "marker": "D", "s": 18}),
-        ("portable against the bound", "portable path, over no mask", {"c": GREY, "marker": "x"}),
+        ("portable over unmasked", "portable path, over no mask", {"c": GREY, "marker": "x"}),
     ):
         values = [RATIOS[name](row) or float("nan") for row in rows]
         axes.scatter(values, labels, label=legend, zorder=2, **style)

@@ -23,6 +23,6 @@ def test_a_bound_is_never_taken_for_an_exact_peer(tmp_path):
     lines = result.output.splitlines()
     assert lines[4].endswith("| 0.90x | 0.45x | 0.75x | 1.50x |")
     assert lines[6].endswith("0.90x in geometric mean, 0.90x at worst, under 1x on 1 of 1")
-    assert "| batch, cache | kdtr | A, no mask | over bfloat16 | against the bound |" in lines
+    assert "| batch, cache | kdtr | A, no mask | over bfloat16 | over unmasked |" in lines
     assert "| 1, fp8 | 8.0 | 10.0 | 1.25x | 1.25x |" in lines
     assert (tmp_path / "attention.png").exists()
