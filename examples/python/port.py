@@ -204,8 +204,10 @@ def greedy_step(
     pad_token: int = -1,
     stop_tokens: Array | None = None,
     max_commit: Array | None = None,
+    max_nodes: Array | None = None,
 ) -> dict[str, Array]:
-    tree = tree_build(top_log_probs, top_token_ids, root_token, budget, min_score, pad_token)
+    table = top_log_probs, top_token_ids
+    tree = tree_build(*table, root_token, budget, min_score, pad_token, max_nodes)
     links = tree["tokens"], tree["next_token"], tree["next_sibling"], tree["num_nodes"]
     return tree | tree_accept(*links, target_predict, stop_tokens, max_commit)
 
@@ -310,9 +312,10 @@ def draft_tree(
     k: int | None = None,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: Array | None = None,
 ) -> dict[str, Array]:
     table = draft_topk(logits, min(budget, logits.shape[2], 1024) if k is None else k)
-    return tree_build(*table.values(), root_token, budget, min_score, pad_token)
+    return tree_build(*table.values(), root_token, budget, min_score, pad_token, max_nodes)
 
 
 def filtered_weights(

@@ -14,9 +14,9 @@ from kdtr.container import HEADER_SIZE, decode, encode, framed_size
 OPS = {
     "tree_build": "min_score pad_token max_nodes",
     "tree_build_lattice": "min_score pad_token max_nodes",
-    "draft_tree": "k min_score pad_token",
+    "draft_tree": "k min_score pad_token max_nodes",
     "tree_accept": "stop_tokens max_commit",
-    "greedy_step": "min_score pad_token stop_tokens max_commit",
+    "greedy_step": "min_score pad_token stop_tokens max_commit max_nodes",
     "verify_attn_mla": "softcap sinks k_scale v_scale",
     "verify_attn_gqa": "window v_dim softcap sinks k_scale v_scale",
     "draft_topk": "",

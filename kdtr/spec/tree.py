@@ -82,9 +82,6 @@ TREE_BUILD = OpSpec(
     rules=(_table_not_swapped,),
 )
 
-# The build inside `greedy_step` and `draft_tree`, whose requests all have the same budget.
-UNIFORM_BUILD = replace(TREE_BUILD, inputs=[f for f in TREE_BUILD.inputs if f is not MAX_NODES])
-
 TREE_BUILD_LATTICE = OpSpec(
     "tree_build_lattice",
     inputs=(Field("edge_log_probs", np.float32, "B D K K"), *TREE_BUILD.inputs[1:]),
@@ -115,4 +112,6 @@ TREE_ACCEPT = OpSpec(
     limits={"N": NODES, "num_nodes": NODE_COUNT, "max_commit": Limit(0, INT64_MAX)},
 )
 
-GREEDY_STEP = chain("greedy_step", UNIFORM_BUILD, TREE_ACCEPT)
+_STEP = chain("greedy_step", TREE_BUILD, TREE_ACCEPT)
+# `max_nodes` is last, since callers of `torch.ops.kdtr` may pass the walk's options by position.
+GREEDY_STEP = replace(_STEP, inputs=sorted(_STEP.inputs, key=lambda field: field is MAX_NODES))

@@ -36,7 +36,7 @@ def test_a_lattices_illegal_entries_have_stand_ins(case, bad, stand_in):
     assert_exact(base.op.golden("", "", filled(stand_in)), run(base.op.name, filled(bad)))
 
 
-@pytest.mark.parametrize("op", ["tree_build", "tree_build_lattice"])
+@pytest.mark.parametrize("op", ["tree_build", "tree_build_lattice", "draft_tree", "greedy_step"])
 def test_max_nodes_is_clamped(op):
     limits = np.int32([0, -1, -(2**31), 66, 2**31 - 1, 65, 1, 2])
     outputs = run(op, golden(f"{op}/max-nodes").inputs | {"max_nodes": limits})

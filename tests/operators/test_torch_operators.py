@@ -67,6 +67,13 @@ def test_it_traces_whole_and_gives_the_goldens(op, device):
     assert_right(expected, compiled(tensors(expected.inputs, device)))
 
 
+@pytest.mark.parametrize("op", ["draft_tree", "greedy_step"])
+def test_max_nodes_is_the_last_argument(op, device):
+    assert getattr(torch.ops.kdtr, op).default._schema.arguments[-1].name == "max_nodes"
+    expected = golden(f"{op}/max-nodes")
+    assert_right(expected, getattr(kdtr.torch, op)(**tensors(expected.inputs, device)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
 def test_a_repeated_call_is_not_planned_again(op, monkeypatch):

@@ -31,6 +31,7 @@ def draft_tree(
     k: int | None = None,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: CudaArray | None = None,
     out: object = None,
     stream: object = None,
     workspace: CudaArray | None = None,

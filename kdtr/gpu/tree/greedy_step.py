@@ -21,6 +21,7 @@ def greedy_step(
     pad_token: int = -1,
     stop_tokens: CudaArray | None = None,
     max_commit: CudaArray | None = None,
+    max_nodes: CudaArray | None = None,
     out: object = None,
     stream: object = None,
 ) -> Step[CupyArray]:

@@ -12,17 +12,17 @@ from kdtr.results import Tree
 from kdtr.spec import HostCall
 from kdtr.spec.docs import documented
 from kdtr.spec.masks import pack_mask
-from kdtr.spec.tree import TREE_BUILD, UNIFORM_BUILD
+from kdtr.spec.tree import TREE_BUILD
 from kdtr.spec.values import HostArray, refuse
 
 Ranks = tuple[int, ...]
 
 _ONE_REQUEST = replace(
-    UNIFORM_BUILD,
+    TREE_BUILD,
     inputs=[
         replace(field, axes=field.axes.removeprefix("B "))
-        for field in UNIFORM_BUILD.inputs
-        if field.name != "root_token"
+        for field in TREE_BUILD.inputs
+        if field.name not in ("root_token", "max_nodes")
     ],
 )
 

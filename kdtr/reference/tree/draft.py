@@ -8,6 +8,7 @@ from kdtr.results import Tree
 from kdtr.spec import HostCall
 from kdtr.spec.docs import documented
 from kdtr.spec.draft import DRAFT_TREE
+from kdtr.spec.tree import TREE_BUILD
 from kdtr.spec.values import HostArray
 
 
@@ -20,10 +21,9 @@ def draft_tree(
     k: int | None = None,
     min_score: float | None = None,
     pad_token: int = -1,
+    max_nodes: ArrayLike | None = None,
 ) -> Tree[HostArray]:
     """`draft_topk`, then `tree_build` on its table."""
     call = HostCall(DRAFT_TREE, locals())
-    table = vars(draft_topk(call["logits"], call.sizes["k"]))
-    return tree_build(
-        **table, root_token=root_token, budget=budget, min_score=min_score, pad_token=pad_token
-    )
+    values = call.values | vars(draft_topk(call["logits"], call.sizes["k"]))
+    return tree_build(**{field.name: values[field.name] for field in TREE_BUILD.inputs})
