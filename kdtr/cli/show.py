@@ -1,7 +1,6 @@
 """`kdtr show`: look inside a file."""
 
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -29,7 +28,6 @@ from kdtr.show.tree import Forest, answers_with_tree, has_tree, tree_of
 
 _FILE = click.Path(path_type=Path)  # or a folder of .npy files
 _PICTURES = (".png", ".svg")
-_REQUEST = re.compile(r"\brequest (\d+)")  # how a judge names the one that decided its verdict
 
 
 @click.command()
@@ -130,9 +128,10 @@ def _compared(
         raise InputError(f"{file}: {error}") from None
     spec, as_trees = golden.op.spec, answers_with_tree(golden)
     graded = f"graded {verdict.grade}" + f": {verdict.detail}" * bool(verdict.detail)
-    named = [b for b in map(int, _REQUEST.findall(verdict.detail)) if b < golden.batch_size]
+    if request is None:  # the first request that differs may only break a tie another way
+        request = verdict.request
     if golden.op.chance and as_trees:
-        request = next(iter(named), 0) if request is None else request
+        request = request or 0
         title, walked = _title(golden, request), tree_of(golden, outputs, request)
         alone = "the answer is random, so the port's is drawn alone"
         return [title, *notes, graded, alone], _drawn(title, walked, [], request, look, plot)
@@ -148,8 +147,7 @@ def _compared(
         notes.insert(0, f"requests that differ: {listed(np.array(sorted(differing)))}")
     notes.append(graded)
     if request is None:
-        # The first request that differs may only break a tie another way.
-        request = next(iter(named), min(differing, default=0))
+        request = min(differing, default=0)
 
     lines = [line for found in errors for line in found.describe(request)]
     is_equal = not lines

@@ -1,6 +1,7 @@
 """No bug survives the standard suite, and no sound variant fails it."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -44,6 +45,16 @@ def test_the_mutant_gets_its_grade(name):
     assert trial.problem == ""
     if trial.grade.rank > Grade.OPTIMAL.rank and trial.mutant.name not in NEED_UNUSUAL_INPUT:
         assert fails_when_realistic(op, trial)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # some mutants make NaN
+@pytest.mark.parametrize("op", OPS)
+def test_a_verdict_holds_the_request_that_it_names(op):
+    golden = goldens(op)["default"]
+    verdicts = [golden.op.judge(golden, m.run(golden), False) for m in OPS[op].mutants()[::4]]
+    named = [re.search(r"\brequest (\d+)", each.detail) for each in verdicts]
+    assert any(named)
+    assert [each.request for each in verdicts] == [each and int(each[1]) for each in named]
 
 
 def fails_when_realistic(op, trial):
