@@ -1,7 +1,7 @@
 """numpy's .npy files, one an array, in a zip archive (.npz) or in a folder."""
 
-import glob
 import math
+import os
 import pickletools
 import zipfile
 from collections.abc import Callable, Iterator
@@ -39,10 +39,13 @@ def entries(archive: zipfile.ZipFile) -> Iterator[Entry]:
 
 def folder_entries(folder: Path) -> list[Entry]:
     """Every .npy file at any depth, under its path less `.npy`."""
-    # Unlike `Path.rglob`, this enters linked folders.
-    found = glob.glob("**/*.[nN][pP][yY]", root_dir=folder, recursive=True, include_hidden=True)
-    paths = {each: folder / each for each in sorted(found) if not (folder / each).is_dir()}
-    return [_file_entry(name[: -len(".npy")], path) for name, path in paths.items()]
+    found = []
+    for path, _, files in os.walk(folder, followlinks=True):
+        inner, real = Path(path).relative_to(folder), Path(path).resolve()
+        if any((folder / outer).resolve().is_relative_to(real) for outer in inner.parents):
+            raise FormatError(f"{path} leads back to a folder that holds it: remove the link")
+        found += [(inner / name).as_posix() for name in files if name.lower().endswith(".npy")]
+    return [_file_entry(name[: -len(".npy")], folder / name) for name in sorted(found)]
 
 
 def _file_entry(name: str, path: Path) -> Entry:

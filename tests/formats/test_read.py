@@ -230,6 +230,16 @@ def test_no_link_in_a_folder_is_passed_over(tmp_path):
         read(tmp_path / "a")
 
 
+@pytest.mark.parametrize("target", [".", "..", "../..", "../{other}"])
+def test_a_loop_of_links_is_refused(tmp_path, target):
+    for name, other in "ab", "ba":
+        (tmp_path / "x" / name).mkdir(parents=True)
+        for link in "one", "two":  # which double the paths at each level
+            (tmp_path / "x" / name / link).symlink_to(target.format(other=other))
+    with pytest.raises(FormatError, match=r"(one|two) leads back to a folder that holds it"):
+        read(tmp_path / "x")
+
+
 @pytest.mark.slow
 def test_safetensors_from_torch(tmp_path):
     torch = pytest.importorskip("torch")
