@@ -1,0 +1,153 @@
+"""The usual faults of an engine. One is named if a replay with it gives the engine's numbers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kdtr.audit.findings import Stage
+from kdtr.audit.replay.rows import Row, logged_error, penalized
+from kdtr.audit.replay.sampling import cutoffs
+from kdtr.audit.replay.target import Floats, Scores, Target
+from kdtr.audit.trace import History, Step
+
+NODES = 256  # replayed for each cause, up to the first faulty step and again after it
+UNEXPLAINED = 0.2  # the share of the outliers that a cause may leave, as experts flip
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A path is a list of nodes from the root on, and n is the size of its tree."""
+
+    stage: Stage
+    detail: str
+    offset: Callable[[list[int]], int] = lambda path: len(path) - 1  # from the root's position
+    sees: Callable[[list[int], int], Sequence[int]] = lambda path, n: path
+    keeps: Callable[[list[int], int], Sequence[int]] = lambda path, n: path
+    twice: bool = False  # the root is in the cache already
+    counts_cache: bool = False  # the root's position is the cache's length, and not the text's
+    reads: Callable[[list[int]], int] = lambda path: path[-1]  # the node whose logits are used
+    penalizes: Callable[[Row], list[int] | None] = lambda row: row.context
+
+
+def _verify(detail: str, **changes: Callable[..., object]) -> Cause:
+    return Cause(Stage.VERIFY, detail, **changes)  # type: ignore[arg-type]
+
+
+def _commit(detail: str, **changes: object) -> list[Cause]:
+    return [Cause(Stage.COMMIT, detail, counts_cache=c, **changes) for c in (False, True)]  # type: ignore[arg-type]
+
+
+def _causal(path: list[int], n: int) -> range:
+    return range(path[-1] + 1)
+
+
+CAUSES = (
+    _verify("positions follow the nodes' slots, not their depths", offset=lambda path: path[-1]),
+    _verify("the mask is causal, not the tree's", sees=_causal),
+    _verify("the tree runs as a causal sequence", offset=lambda path: path[-1], sees=_causal),
+    _verify("every node sees the whole tree", sees=lambda path, n: range(n)),
+    _verify("a node sees its parent, but no other ancestor", sees=lambda path, n: path[-2:]),
+    _verify("positions are one too high", offset=len),
+    *_commit("rejected nodes stay in the cache", keeps=lambda path, n: range(n)),
+    Cause(Stage.COMMIT, "the cache is not compacted", keeps=lambda path, n: range(len(path))),
+    *_commit("the last accepted node is not kept", keeps=lambda path, n: path[:-1]),
+    *_commit("the last committed token is fed twice", twice=True),
+    Cause(Stage.PICK, "picks use the previous slot's logits", reads=lambda p: max(p[-1] - 1, 0)),
+    Cause(Stage.PICK, "picks use the parent's logits", reads=lambda path: path[-2:][0]),
+    Cause(Stage.PICK, "the penalties are not applied", penalizes=lambda row: None),
+    Cause(
+        Stage.PICK,
+        "the penalties don't count a node's own path",
+        penalizes=lambda row: row.history.text[: row.step.start],
+    ),
+)
+
+
+def find_cause(sizes: dict[Row, float], first: Row, target: Target, logs: bool) -> Cause | None:
+    """`sizes` are errors of log-probs if `logs`, and else gaps, which need more steps."""
+    steps = _window(first.history, first.step, 0 if logs else NODES)
+    rows = [row for row in sizes if row.step in steps and row.node is not None]
+    outliers = sum(sizes[row] > row.tolerance for row in rows)
+    if outliers < (1 if logs else 2):
+        return None
+    fits = []
+    for cause in CAUSES:
+        if cause.stage is Stage.PICK and logs:
+            continue
+        if cause.stage is not Stage.PICK and not logs and first.error is not None:
+            continue
+        if scores := _replayed(cause, steps, rows, target):
+            errors = [_error(cause, row, scores, index, logs) for index, row in enumerate(rows)]
+            left = sum(e > row.tolerance for e, row in zip(errors, rows, strict=True))
+            if left <= UNEXPLAINED * outliers:
+                fits.append((sum(errors), cause))
+    return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+def _window(history: History, step: Step, after: int) -> list[Step]:
+    """The trees around `step`, as far as they follow each other."""
+
+    def run(steps: list[Step], limit: int) -> list[Step]:
+        for count, each in enumerate(steps):
+            if not each.tokens or not each.depths or (limit < 0 and (count > 1 or not after)):
+                return steps[:count]
+            limit -= len(each.tokens)
+        return steps
+
+    if not step.depths:
+        return []
+    before = run(history.steps[step.index :: -1], NODES + len(step.depths))
+    return before[::-1] + (run(history.steps[step.index + 1 :], after) if after else [])
+
+
+def _replayed(cause: Cause, steps: list[Step], rows: list[Row], target: Target) -> Scores | None:
+    """The rows of an engine with that fault, or None if the target cannot be made to have it."""
+    history = rows[0].history
+    prefix = history.text[: steps[0].start - 1]
+    tokens: list[int] = []
+    positions: list[int] = []
+    seen: list[list[int]] = []
+    cached: list[int] = []
+    slots = {}
+    for step in steps:
+        nodes, parents = step.tokens or [], step.parents or []
+        root = len(prefix) + len(cached) if cause.counts_cache else step.start - 1
+        if cause.twice and step is not steps[0]:
+            cached.append(len(tokens))
+            tokens.append(nodes[0]), positions.append(root), seen.append([*cached])  # type: ignore[func-returns-value]
+            root += cause.counts_cache
+        base, accepted = len(tokens), [0]
+        paths: list[list[int]] = []
+        for node, parent in enumerate(parents):
+            paths.append(path := [*(paths[parent] if node else ()), node])
+            tokens.append(nodes[node])
+            positions.append(root + cause.offset(path))
+            seen.append(cached + [base + each for each in cause.sees(path, len(nodes))])
+            slots[step, node] = base + cause.reads(path)
+            if [nodes[each] for each in path[1:]] == step.committed[:-1]:
+                accepted = path
+        cached += [base + each for each in cause.keeps(accepted, len(nodes))]
+    read = [slots[row.step, row.node or 0] for row in rows]
+    if target.takes_masks:
+        log_probs, normalizers, _ = target.masked(prefix, tokens, positions, seen)
+        return Scores(log_probs[read], None if normalizers is None else normalizers[read])
+    for slot, (position, own) in enumerate(zip(positions, seen, strict=True)):
+        is_path = own == [*(seen[own[-2]] if own[:-1] else ()), slot]
+        if not is_path or position != len(prefix) + len(own) - 1:
+            return None
+    sequences = [tuple(tokens[each] for each in seen[slot]) for slot in read]
+    return target.exact(prefix, sequences, set().union(*(row.wanted for row in rows)))
+
+
+def _error(cause: Cause, row: Row, scores: Scores, index: int, logs: bool) -> float:
+    logits: Floats = scores.log_probs[index]
+    if logs:
+        return logged_error(row, logits) or 0.0
+    request, doubt = row.history.request, 0.0
+    if scores.normalizers is not None:
+        logits = logits + scores.normalizers[index]
+    if (context := cause.penalizes(row)) is not None:
+        logits, doubt = penalized(logits, request, context)
+    least = cutoffs(logits, request, row.tolerance + doubt)[0]
+    return float(np.maximum(least - logits[row.token] - doubt, 0))

@@ -1,0 +1,149 @@
+"""Replays a DFlash model of the `dflash` package against the logged tables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dflash
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from kdtr.audit.findings import Finding, Stage
+from kdtr.audit.replay.local import LocalModel, load, rounding
+from kdtr.audit.replay.rows import MARGIN, distance, printing_error
+from kdtr.audit.replay.target import Floats
+from kdtr.audit.trace import History, Step
+from kdtr.errors import InputError
+
+TRIED = 4  # steps on which a cause must give the engine's numbers
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How an engine may feed its drafter."""
+
+    layers: Callable[[list[int]], list[int]] = list
+    # How many tokens of context a step has, from the roots' positions up to its own.
+    context: Callable[[list[int]], int] = lambda roots: roots[-1]
+    first_row: int = 1
+    short_block: bool = False  # the block ends with the table's last row
+    tempered: bool = False
+
+
+SOUND = [Setup(short_block=s, tempered=t) for s in (False, True) for t in (False, True)]
+CAUSES: dict[str, dict[str, Any]] = {
+    "it is given the layers before the right ones": {"layers": lambda ids: [i - 1 for i in ids]},
+    "it is given the layers after the right ones": {"layers": lambda ids: [i + 1 for i in ids]},
+    "it is given the layers in reverse order": {"layers": lambda ids: ids[::-1]},
+    "its context is stale by one token": {"context": lambda roots: max(roots[-1] - 1, 1)},
+    "its context is stale by one step": {"context": lambda roots: roots[-2:][0]},
+    "its context is stale: it stays the prompt's": {"context": lambda roots: roots[0]},
+    "its rows are read one early": {"first_row": 0},
+    "its rows are read one late": {"first_row": 2},
+}
+
+
+class Drafter:
+    def __init__(self, name: str, target: LocalModel) -> None:
+        self._model, self._target = load(dflash.DFlashDraftModel, name, "--drafter"), target
+        config, theirs = self._model.config, target.model.config.get_text_config()
+        ours = config.hidden_size, config.num_target_layers
+        if ours != (theirs.hidden_size, theirs.num_hidden_layers):
+            raise InputError(f"--drafter {name} needs a model of hidden size and layers {ours}")
+        self._settings = config.to_dict() | getattr(config, "dflash_config", {})
+        if "selector_rank" in self._settings:
+            raise InputError(f"--drafter {name} is a DFlash 2 model, which has no table to replay")
+
+    def judge(self, requests: Sequence[History]) -> Finding | None:
+        """The first step whose table is further from the replay than rounding explains."""
+        errors: dict[Step, float] = {}
+        noises: dict[Step, float] = {}
+        for history in requests:
+            if not (steps := _drafted(history)):
+                continue
+            states, dtype = self._hidden_states(history), history.request.dtype
+            setup = min(SOUND, key=lambda s: max(self._errors(history, states, s, steps[:1])))
+            exact = list(self._tables(history, states, setup, steps))
+            with rounding(dtype, self._model, self._target.model):
+                rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
+            for step, ours, theirs in zip(steps, exact, rounded, strict=True):
+                errors[step], noises[step] = _error(step, ours), distance(theirs, ours, dtype)
+        typical = np.median([*noises.values()] or 0)
+        limits = {step: MARGIN * max(noise, typical) for step, noise in noises.items()}
+        wrong = [step for step in errors if errors[step] > limits[step]]
+        if len(wrong) <= self._target.has_experts * len(errors) / 3:  # as experts flip
+            return None
+        step = min(wrong, key=lambda each: each.index)
+        detail = (
+            f"a log-prob of the table is {errors[step]:.3g} from the drafter's, where rounding "
+            f"explains {limits[step]:.2g}. {len(wrong)} of {len(errors)} tables are wrong"
+        )
+        history = next(each for each in requests if each.request is step.request)
+        steps = [each for each in _drafted(history) if each.index >= step.index][:TRIED]
+        states = self._hidden_states(history)
+        fits = [
+            (sum(left), cause)
+            for cause, changes in CAUSES.items()
+            for sound in SOUND
+            for left in [self._errors(history, states, replace(sound, **changes), steps)]
+            if all(error <= limits[each] for error, each in zip(left, steps, strict=True))
+        ]
+        if fits:
+            detail += f". A replay of the drafter gives the engine's numbers if {min(fits)[1]}"
+        return Finding(Stage.DRAFT, step.request.id, step.index, None, detail)
+
+    def _hidden_states(self, history: History) -> Sequence[Tensor]:
+        keywords = {"output_hidden_states": True, "use_cache": False, "logits_to_keep": 1}
+        return list(self._target.run([history.text], **keywords).hidden_states)
+
+    def _errors(
+        self, history: History, states: Sequence[Tensor], setup: Setup, steps: list[Step]
+    ) -> list[float]:
+        return list(map(_error, steps, self._tables(history, states, setup, steps)))
+
+    def _tables(
+        self, history: History, states: Sequence[Tensor], setup: Setup, steps: list[Step]
+    ) -> Iterator[Floats]:
+        """The log-probs of each step's logged tokens, as far as the block has rows."""
+        model, target, device = self._model, self._target.model, self._model.device
+        layers = setup.layers(list(model.target_layer_ids))
+        features = torch.cat([states[min(layer + 1, len(states) - 1)] for layer in layers], -1)
+        cache, held, drafted = transformers.DynamicCache(), 0, _drafted(history)
+        for step in steps:
+            ids, root = np.asarray(step.top_token_ids), step.start - 1
+            if ids.max() >= self._target.vocabulary:
+                raise InputError(f"a table has token {ids.max()}, which the model lacks")
+            size = len(ids) + 1 if setup.short_block else max(model.block_size, len(ids) + 1)
+            known = setup.context([each.start - 1 for each in drafted if each.index <= step.index])
+            block = [history.text[root]] + [model.mask_token_id] * (size - 1)
+            embedded = target.get_input_embeddings().weight[block][None]
+            positions = [*range(held, known), *range(root, root + size)]
+            hidden = model(
+                position_ids=torch.tensor([positions], device=device),
+                noise_embedding=embedded * self._settings.get("input_embedding_scale", 1),
+                target_hidden=features[:, held:known],
+                past_key_values=cache,
+                use_cache=True,
+            )[0, setup.first_row :][: len(ids)]
+            cache.crop(-size)
+            held = known
+            logits = model.compute_logits(hidden, target.get_output_embeddings())
+            if setup.tempered:
+                logits = logits / (history.request.temperature or 1)
+            log_probs = logits.log_softmax(-1).cpu().numpy()
+            yield np.take_along_axis(log_probs, ids[: len(log_probs)], 1)[
+                ids[: len(log_probs)] >= 0
+            ]
+
+
+def _drafted(history: History) -> list[Step]:
+    steps = (step for step in history.steps if step.start > 1)
+    return [s for s in steps if s.top_token_ids is not None and (s.top_token_ids >= 0).any()]
+
+
+def _error(step: Step, ours: Floats) -> float:
+    values = np.asarray(step.top_log_probs)[np.asarray(step.top_token_ids) >= 0][: len(ours)]
+    dtype = step.request.dtype
+    return distance(values, ours, dtype, printing_error(values, dtype)) if len(ours) else np.inf

@@ -1,0 +1,55 @@
+"""Rounding or bug: whether errors are more than the rounded replay explains (docs/appendix.md)."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kdtr.audit.replay.rows import MARGIN, Row
+from kdtr.audit.replay.sampling import RISK
+from kdtr.audit.replay.target import BITS
+
+STAKES = 0.9 * 0.5 ** np.arange(8)
+
+
+class Errors(NamedTuple):
+    sizes: dict[Row, float]  # of every row that was judged
+    outliers: list[Row]  # those beyond their tolerance
+    wrong: list[Row]  # the outliers of the steps at fault. None, if rounding may explain them
+
+
+def set_tolerances(rows: Sequence[Row]) -> tuple[float, float]:
+    """For rows of one type. Returns the usual tolerance, and the error that is proof by itself."""
+    noises = [row.noise for row in rows]
+    typical = float(np.median(noises))
+    for row in rows:
+        row.tolerance = MARGIN * max(row.noise, typical)
+    return MARGIN * typical, MARGIN * max(*noises, 2 * typical)
+
+
+def judge(sizes: dict[Row, float], expected: dict[Row, bool], proof: float) -> Errors:
+    """`expected` marks the outliers of the rounded replay.
+
+    One flipped expert moves a whole subtree, so the unit of evidence is a tree and not a node.
+    """
+    outliers = [row for row, size in sizes.items() if size > row.tolerance]
+    if not outliers:
+        return Errors(sizes, [], [])
+    units: defaultdict[object, list[Row]] = defaultdict(list)
+    for row in sizes:
+        units[row.step if row.step.tokens else row].append(row)
+    shares = np.array([np.mean([sizes[r] > r.tolerance for r in each]) for each in units.values()])
+    usual = np.mean([np.mean([expected[row] for row in each]) for each in units.values()])
+    unseen = min(2 / len(units), 2 ** (-BITS[outliers[0].history.request.dtype] / 2))
+    wealth = np.log1p(STAKES[:, None] * (shares / (2 * usual + unseen) - 1)).cumsum(axis=1)
+    too_many = np.logaddexp.reduce(wealth).max() >= np.log(len(STAKES) / RISK)
+    enough = np.median(shares[shares > 0]) / 3 if too_many else np.inf
+    wrong = [
+        row
+        for share, unit in zip(shares, units.values(), strict=True)
+        if share >= enough or max(sizes[row] for row in unit) > proof
+        for row in unit
+        if sizes[row] > row.tolerance
+    ]
+    return Errors(sizes, outliers, sorted(wrong, key=lambda row: row.step.index))

@@ -1,0 +1,51 @@
+"""What a replay asks of a target model, be it a local one or a server's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Path = tuple[int, ...]
+Floats = NDArray[np.floating]
+
+# Significant bits. A 32-bit sum of a thousand terms loses about five of float32's 24, and the
+# replay itself is in float32, so that it can tell no more of a float64 engine.
+BITS = {"bfloat16": 8, "float16": 11, "float32": 19, "float64": 19}
+LIKELY = 8  # a row's noise is measured on this many of its best tokens, and on the logged ones
+
+
+class Scores(NamedTuple):
+    log_probs: Floats  # [n, V]. A server gives -inf for tokens that are neither likely nor wanted
+    normalizers: Floats | None  # [n], the logits less the log-probs. A server doesn't show them
+    floors: Floats | None = None  # [n]: a server shows every token from this log-prob up
+
+
+class Target(Protocol):
+    vocabulary: int
+    has_experts: bool  # or may have
+    takes_masks: bool
+
+    def exact(self, prefix: list[int], paths: Sequence[Path], wanted: set[int]) -> Scores:
+        """The distribution after `prefix` and each path, which is not empty."""
+
+    def rounded(
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, dtype: str
+    ) -> Floats:
+        """The log-probs that a sound engine might give instead, if it computes in `dtype`."""
+
+    def masked(
+        self, prefix: list[int], tokens: list[int], positions: list[int], seen: list[list[int]]
+    ) -> Scores:
+        """If `takes_masks`: each of `tokens` attends to the prefix and to the tokens in `seen`."""
+
+
+def leaves(paths: Sequence[Path]) -> dict[Path, list[int]]:
+    """The paths that no other one extends. Each has the indices of those that are read from it."""
+    found: dict[Path, list[int]] = {}
+    leaf: Path = ()
+    for index in sorted(range(len(paths)), key=paths.__getitem__, reverse=True):
+        if leaf[: len(paths[index])] != paths[index]:
+            leaf = paths[index]
+        found.setdefault(leaf, []).append(index)
+    return found

@@ -1,0 +1,167 @@
+"""From the measured rows to findings: whether there is a fault, and in which stage."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kdtr.audit.findings import Finding, Stage
+from kdtr.audit.replay import sampling
+from kdtr.audit.replay.causes import find_cause
+from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
+from kdtr.audit.replay.rows import Row
+from kdtr.audit.replay.target import Target
+from kdtr.audit.trace import Step
+
+LISTED = 3  # near-ties that the report places
+
+
+@dataclass
+class Replayed:
+    findings: list[Finding] = field(default_factory=list)
+    checked: set[Stage] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    step: Step | None = None  # the first faulty one
+    errors: dict[int, float] = field(
+        default_factory=dict
+    )  # by node, in tolerances: over 1 is wrong
+
+
+def judge_rows(rows: list[Row], target: Target) -> Replayed:
+    result = Replayed()
+    for dtype in sorted({row.history.request.dtype for row in rows}):
+        _judge_type([row for row in rows if row.history.request.dtype == dtype], target, result)
+    if not result.findings:
+        _judge_draws(rows, result)
+    if any(row.token is not None and row.gap is None for row in rows):
+        result.notes.append(
+            "Tokens under a repetition_penalty were not judged: it acts on logits, which a server "
+            "does not show. Use --model."
+        )
+    for row in rows:
+        request = row.history.request
+        is_pick = row.pick is not None and (row.pick_draw or request.greedy) and row.gap is not None
+        if row.step.tokens and (row.error is not None or (is_pick and request.greedy)):
+            result.checked |= {Stage.VERIFY, Stage.COMMIT}
+        if is_pick:
+            result.checked.add(Stage.PICK)
+        if row.committed is not None and row.gap is not None:
+            result.checked.add(Stage.OUTPUT)
+    return result
+
+
+def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
+    usual, proof = set_tolerances(rows)
+    proof = np.inf if target.has_experts else proof
+    dtype = rows[0].history.request.dtype
+    result.notes.append(f"Rounding in {dtype} may move a typical log-prob by up to {usual:.2g}.")
+    by_logs = {row: row.error for row in rows if row.error is not None}
+    by_tokens = {row: row.gap for row in rows if row.gap is not None}
+    logs = judge(by_logs, {row: row.noise > usual for row in by_logs}, proof)
+    tokens = judge(by_tokens, {row: row.rounded_gap > usual for row in by_tokens}, proof)
+    if logs.wrong or tokens.wrong:
+        errors = logs if logs.wrong else tokens
+        result.findings.append(_finding(errors, target, errors is logs))
+        result.step = errors.wrong[0].step
+        own = (row for row in errors.sizes if row.step is result.step and row.node is not None)
+        result.errors = {r.node or 0: errors.sizes[r] / max(r.tolerance, 1e-9) for r in own}
+        return
+    if lone := {row: each.sizes[row] for each in (tokens, logs) for row in each.outliers}:
+        worst = max(lone, key=lone.__getitem__)
+        result.notes.append(
+            f"{len(lone)} of {len(rows)} rows are off by more, at most by {lone[worst]:.2g} "
+            f"({_place(worst)}). That is no proof of a fault: "
+            + ("rounding can flip an expert." if target.has_experts else "they are few and near.")
+        )
+    ties: dict[object, Row] = {}
+    for row in by_tokens:
+        if row.history.request.greedy and row.committed == row.token != row.best:
+            ties.setdefault(row.history.request, row)
+    for row in list(ties.values())[:LISTED]:
+        result.notes.append(
+            f"The output left plain decoding at {'an outlier' if row in lone else 'a near-tie'} "
+            f"({_place(row)}): token {len(row.context) - len(row.history.request.prompt)} of the "
+            f"output is {row.committed}, whose logit is {row.gap:.2g} below that of {row.best}."
+        )
+    if len(ties) > LISTED:
+        result.notes.append(f"So did that of {len(ties) - LISTED} more requests.")
+
+
+def _place(row: Row) -> str:
+    request = row.history.request.id
+    return f"request {request!r}, " * (request is not None) + f"step {row.step.index}"
+
+
+def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
+    first, sizes = errors.wrong[0], errors.sizes
+    if logs:
+        detail = f"a log-prob is {sizes[first]:.3g} from the model's"
+    else:
+        bound = f"the model's best, {first.best}"
+        bound = bound if first.history.request.greedy else "the last that the filters keep"
+        detail = f"token {first.token} is {sizes[first]:.3g} below {bound}"
+    detail += (
+        f", where rounding explains {first.tolerance:.2g}. "
+        f"{len(errors.outliers)} of {len(sizes)} rows are wrong. "
+    )
+    if cause := find_cause(sizes, first, target, logs):
+        stage, why = cause.stage, f"A replay gives the engine's numbers if {cause.detail}"
+    else:
+        stage, why = _by_shape(errors, logs)
+    node = first.node if first.step.tokens else None
+    return Finding(stage, first.history.request.id, first.step.index, node, detail + why)
+
+
+def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
+    first, sizes = errors.wrong[0], errors.sizes
+    if not logs and first.error is not None:
+        return Stage.PICK, "The logged log-probs are right"
+    if not logs and first.pick is None:
+        return Stage.OUTPUT, "Log `target_log_probs` at each node to learn the stage"
+    if first.step.index == 0 and not first.step.tokens:
+        return Stage.VERIFY, "Even the prefill differs: are the model and `dtype` the engine's?"
+    # The cache is the prefill's until a step has been committed.
+    is_fresh = not any(
+        step.tokens or step.index for step in first.history.steps[: first.step.index]
+    )
+    roots = [row for row in sizes if row.node == 0 and row.step.index]
+    if logs:
+        at_root = any(sizes[row] > row.tolerance / 2 for row in roots if row.step is first.step)
+    else:  # a wrong row often has the right best token, so one root tells little
+        rate = sum(sizes[row] > row.tolerance for row in roots) / max(len(roots), 1)
+        at_root = rate > len(errors.outliers) / len(sizes) / 3
+    if at_root and not is_fresh:
+        return (
+            Stage.COMMIT,
+            "The first tree was right, and later roots, which see only the cache, are not",
+        )
+    why = "No step had been committed yet" if is_fresh else "The root is right, so the cache was"
+    return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to rule out `pick`")
+
+
+def _judge_draws(rows: list[Row], result: Replayed) -> None:
+    picks: defaultdict[Step, list[tuple[Row, sampling.Draw]]] = defaultdict(list)
+    for row in rows:
+        if row.pick_draw:
+            picks[row.step].append((row, row.pick_draw))
+    committed = [[(row, row.committed_draw)] for row in rows if row.committed_draw]
+    for name, groups in (("picks", list(picks.values())), ("committed tokens", committed)):
+        if found := sampling.bias([[draw for _, draw in group] for group in groups]):
+            row = groups[found.group][0][0]
+            stage = Stage.OUTPUT if name != "picks" or row.error is None else Stage.PICK
+            detail = f"the {name} don't have the model's distribution: {found.detail}"
+            result.findings.append(
+                Finding(stage, row.history.request.id, row.step.index, None, detail)
+            )
+            return
+    if committed:
+        least = sampling.least_bias([group[0][1] for group in committed])
+        result.notes.append(
+            f"{len(committed)} sampled tokens fit the model's distribution, by a test that fails a "
+            f"sound engine with a chance of at most {4 * sampling.RISK:g}. "
+            + (
+                f"In 9 runs of 10 it would show a gain of {least:.2g} for the likeliest token."
+                if least
+                else "They are too few to show any but a gross bias."
+            )
+        )
