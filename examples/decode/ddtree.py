@@ -1,10 +1,14 @@
 """Decodes a prompt by DDTree: a DFlash model drafts, and the target verifies a tree in each step.
 
+    python examples/decode/ddtree.py
     python examples/decode/ddtree.py Qwen/Qwen3-4B z-lab/Qwen3-4B-DFlash-b16 "Why is the sky blue?"
 
-TARGET and DRAFT are names on the Hugging Face Hub, or folders. Needs kdtr's extra `models`, and
+TARGET and DRAFT are names on the Hugging Face Hub, or folders. Without them it runs SmolLM2 and
+examples/smollm2-drafter, which are small enough for a CPU. Needs kdtr's extra `models`, and
 `pip install --no-deps dflash`.
 """
+
+from pathlib import Path
 
 import click
 import dflash
@@ -14,6 +18,10 @@ from rich.progress import Progress
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kdtr import InputError, decode
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAFT = str(Path(__file__).resolve().parents[1] / "smollm2-drafter")
+PROMPT = "Write a Python function that reverses a list."
 
 
 def load(target, draft):
@@ -30,9 +38,7 @@ def load(target, draft):
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.argument("target")
-@click.argument("draft")
-@click.argument("prompt")
+@click.argument("words", nargs=-1, metavar="[TARGET DRAFT] [PROMPT]")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=256)
 @click.option("--budget", default=64, help="Drafted nodes in a tree.")
 @click.option("--temperature", default=0.0, help="0 is greedy.")
@@ -40,7 +46,12 @@ def load(target, draft):
 @click.option("--top-p", default=1.0)
 @click.option("--min-p", default=0.0)
 @click.option("--seed", type=int)
-def main(target, draft, prompt, **options):
+@click.option("--trace", help="Write a trace for `kdtr audit` to this file.")
+def main(words, **options):
+    if len(words) > 3:
+        raise click.UsageError("there are more than three arguments: put the prompt in quotes")
+    target, draft = words[:2] if len(words) > 1 else (TARGET, DRAFT)
+    prompt = words[-1] if len(words) % 2 else PROMPT
     try:
         tokenizer, model, draft_model = load(target, draft)
     except (OSError, ValueError, AttributeError) as error:
@@ -62,7 +73,7 @@ def main(target, draft, prompt, **options):
         try:
             drafter = decode.DFlashDrafter(draft_model)
             result = decode.generate(model, [tokens], drafter, progress=show, **options)
-        except InputError as error:
+        except (InputError, OSError) as error:
             raise click.ClickException(str(error)) from None
 
     count, steps = len(result.tokens[0]), len(result.paths[0])

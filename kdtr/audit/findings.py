@@ -9,14 +9,14 @@ from kdtr.audit.trace import RequestId
 class Stage(Enum):
     """In the order in which a fault spreads within one step."""
 
-    COMMIT = "commit"
+    RANKS = "ranks"
     POSITIONS = "positions"
+    COMMIT = "commit"
     DRAFT = "draft"
     TREE = "tree"
     VERIFY = "verify"
     PICK = "pick"
     WALK = "walk"
-    RANKS = "ranks"
     OUTPUT = "output"
 
 

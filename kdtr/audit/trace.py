@@ -73,6 +73,7 @@ class Step:
     committed: list[int]
     tokens: list[int] | None = None
     parents: list[int] | None = None  # given whenever `tokens` is
+    is_chain: bool = False  # the record had no `parents`
     prefix_len: int | None = None
     positions: list[int] | None = None
     target_predict: list[int] | None = None
@@ -112,10 +113,13 @@ class _Progress:
 
 
 class Trace:
-    """The records of some files, read one at a time on each iteration."""
+    """The records of some files, read one at a time on each iteration.
 
-    def __init__(self, paths: Iterable[StrPath]) -> None:
-        self.paths = list(paths)
+    Without `keep_prompts`, a request's prompt is emptied once the next record is asked for.
+    """
+
+    def __init__(self, paths: Iterable[StrPath], *, keep_prompts: bool = True) -> None:
+        self.paths, self._keep_prompts = list(paths), keep_prompts
         self.unknown_keys: set[str] = set()
         self.cut_short: set[str] = set()  # the files whose last line is incomplete
 
@@ -168,6 +172,8 @@ class Trace:
             runs[key] += 1
             begun[key] = _Progress(request, file, len(request.prompt))
             yield request
+            if not self._keep_prompts:
+                request.prompt = []
             if not record.keys() & _STEP_KEYS:
                 return
         elif key not in begun:
@@ -235,6 +241,7 @@ def _step(record: dict[str, Any], progress: _Progress) -> Step:
         ):
             size -= 1
         step.tokens, step.prefix_len = tokens[:size], _integer(record, "prefix_len")
+        step.is_chain = "parents" not in record
         step.parents = _for_nodes("parents", parents, size, padded)
         if "positions" in record:
             step.positions = _for_nodes("positions", _integers(record, "positions"), size, padded)

@@ -11,6 +11,7 @@ import click
 from kdtr import __version__
 from kdtr.check.formatting import printable
 from kdtr.check.report import UNJUDGED
+from kdtr.cli.audit import audit
 from kdtr.cli.bench import bench
 from kdtr.cli.check import check
 from kdtr.cli.convert import convert
@@ -57,5 +58,5 @@ def include_dir() -> None:
     click.echo(Path(__file__).resolve().parents[1] / "include")
 
 
-for _command in (gen, check, stress, show, convert, mutants, bench):
+for _command in (gen, check, stress, audit, show, convert, mutants, bench):
     main.add_command(_command)

@@ -65,8 +65,8 @@ def show(
 
     In the tree, * marks an accepted node and ! one that differs.
     """
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise InputError(f"{plot}: a plot's name must end in {' or '.join(_PICTURES)}")
+    if plot:
+        plotting(plot)
     bundle = formats.read(file)
     entries = describe_entries(bundle) or ["no entries"]
     try:
@@ -111,7 +111,7 @@ def _drawn(
 ) -> list[str]:
     """The lines of a tree, in which the nodes with errors are marked. Writes any plot."""
     if plot:
-        _plotting().plot_request(plot, title, errors, request, tree)
+        plotting(plot).plot_request(plot, title, errors, request, tree)
     marked = {node for found in errors for node in found.nodes(request)}
     return [] if tree is None else [*draw_tree(tree, look, marked), *[""] * bool(errors)]
 
@@ -158,7 +158,7 @@ def _compared(
         lines = [*draw_comparison(comparison, look), *lines]
         is_equal &= not comparison.differs
         if plot:
-            _plotting().plot_comparison(plot, title, comparison)
+            plotting(plot).plot_comparison(plot, title, comparison)
     else:
         tree = tree_of(golden, golden.outputs, request) if has_tree(golden) else None
         lines = [*_drawn(title, tree, errors, request, look, plot), *lines]
@@ -187,7 +187,9 @@ def _look(nodes: int, is_ascii: bool) -> Look:
     )
 
 
-def _plotting() -> ModuleType:
+def plotting(path: Path) -> ModuleType:
+    if path.suffix.lower() not in _PICTURES:
+        raise InputError(f"{path}: a plot's name must end in {' or '.join(_PICTURES)}")
     try:
         import kdtr.show.plot as plot
     except ImportError as error:

@@ -58,12 +58,14 @@ class Batch:
         self.remaining = self._each("max_new_tokens", max_new_tokens, _count)
         self._temperatures = self._each("temperature", temperature, _temperature)
         self._filters = {}
+        self.sampling = {"temperature": self._temperatures}  # each has a value for each request
         for name, check, off, dtype in (
             ("top_k", _count, 0, torch.int32),
             ("top_p", _share, 1, torch.float32),
             ("min_p", _share, 0, torch.float32),
         ):
             values = self._each(name, off if filters[name] is None else filters[name], check)
+            self.sampling[name] = values
             if any(t and each != off for t, each in zip(self._temperatures, values, strict=True)):
                 self._filters[name] = torch.tensor(values, dtype=dtype, device="cpu")
         if stop_tokens is None:

@@ -1,8 +1,10 @@
 """The decode loop: draft, verify, commit."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kdtr.audit.writer import TraceWriter
 from kdtr.decode.backends import step_type
 from kdtr.decode.batch import Batch
 from kdtr.decode.cache import PagedCache
@@ -20,6 +23,7 @@ from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.settings import RepetitionPenalty, check_settings
 from kdtr.decode.support import REAL_TYPES, check_memory, check_model, recurrent_layers
 from kdtr.decode.target import TargetModel
+from kdtr.decode.tracing import top_log_probs, write_requests, write_step
 from kdtr.errors import InputError
 from kdtr.results import Commit, Draft
 from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET
@@ -59,13 +63,15 @@ def generate(
     record: Recording | None = None,
     progress: Callable[[Generated], object] | None = None,
     graph: bool = True,
+    trace: str | os.PathLike[str] | None = None,
 ) -> Generated:
     """Continue each prompt, a list of token ids, as the transformers causal model `model` would.
 
     The drafter decides only how many steps that takes. `stop_tokens` defaults to the model's
     end-of-sequence tokens. A request whose `temperature` is above 0 is sampled, by `seed`, from
     what `top_k`, `top_p` and `min_p` leave. `progress` gets the result so far after every step.
-    On a GPU, steps are replayed from a CUDA graph unless `graph` is false.
+    On a GPU, steps are replayed from a CUDA graph unless `graph` is false. `trace` names a file to
+    write for `kdtr audit`, and turns the graph off.
 
     The repetition penalty of `model.generation_config` is applied, and any other setting there that
     would change greedy output is refused. Calls from several threads take turns.
@@ -77,7 +83,9 @@ def generate(
     budget = integer("budget", budget, 0, MAX_GPU_BUDGET)
     page_size = integer("page_size", page_size, 1)
     rng = np.random.default_rng(None if seed is None else integer("seed", seed, 0, 2**64 - 1))
-    graph = boolean("graph", graph)
+    graph = boolean("graph", graph) and trace is None
+    if not isinstance(trace, str | os.PathLike | None):
+        raise InputError(f"trace must be a path, not {type(trace).__name__}")
     if isinstance(drafter, DFlashDrafter):
         check_pair(drafter.model, model)
     elif hasattr(drafter, "target_layer_ids"):
@@ -92,10 +100,13 @@ def generate(
         raise InputError(f"record must be a Recording, not {type(record).__name__}")
 
     result = Generated(batch.outputs, [[] for _ in batch.prompts], [[] for _ in batch.prompts])
-    if not any(batch.remaining):
-        return result
-    with _TURN, torch.no_grad():
-        loop = _Loop(model, batch, drafter, budget, page_size, rng, record, graph)
+    tracing = nullcontext() if trace is None else closing(TraceWriter(trace))
+    with _TURN, torch.no_grad(), tracing as writer:
+        if writer:
+            write_requests(writer, batch, model)
+        if not any(batch.remaining):
+            return result
+        loop = _Loop(model, batch, drafter, budget, page_size, rng, record, graph, writer)
         queued: deque[Readback] = deque()
         while any(batch.remaining):
             # Every step adds a token, so no more steps are needed than tokens remain.
@@ -120,9 +131,10 @@ class _Loop:
         rng: np.random.Generator,
         record: Recording | None,
         graph: bool,
+        writer: TraceWriter | None,
     ) -> None:
         self._batch, self._budget, self._rng, self._device = batch, budget, rng, model.device
-        self._step_type, self._record = step_type(self._device), record
+        self._step_type, self._record, self._writer = step_type(self._device), record, writer
         self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
         self._function, self._dflash = None, None
         if isinstance(drafter, DFlashDrafter):
@@ -186,6 +198,7 @@ class _Loop:
         positions = draft.positions.clamp(max=max(self._batch.full_lengths) - 2)
         trees = vars(draft) | {"positions": positions, "prefix_len": state.prefix_len}
         target_logits = self._target.logits(trees, recorder.verify if recorder else None)
+        logged = top_log_probs(target_logits) if self._writer else None
         if self._penalty:
             target_logits = self._penalty.apply(target_logits, draft)
         commit = self._decode_step.commit(target_logits)
@@ -193,6 +206,8 @@ class _Loop:
             self._penalty.extend(commit, state.prefix_len)
         if recorder:
             recorder.finish(self._proposal, target_logits, commit)
+        if self._writer and logged:
+            write_step(self._writer, draft, commit, logged)
         state.count_down(commit.commit_len)
         return draft, commit
 

@@ -114,6 +114,54 @@ def plot_request(
             _legend(figure, {"accepted": _ACCEPTED})
 
 
+def plot_audit(
+    path: Path, title: str, accepted: dict[str, Any], tree: Forest | None, wrong: Collection[int]
+) -> None:
+    """`accepted` is the part `acceptance` of an audit's JSON report."""
+    heights = [2.8] * (2 if "hit_rate" in accepted else 1)
+    room = _room(tree) if tree else None
+    width, tree_height = room.inches if room else (0, 0)
+    heights += [tree_height] * bool(room)
+    with _figure(path, title, max(width, 10), sum(heights)) as figure:
+        grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
+        axes = figure.add_subplot(grid[0, 0] if "hit_rate" in accepted else grid[0, :])
+        lengths = accepted["steps_by_length"]
+        axes.bar(list(lengths), list(lengths.values()), color=_ACCEPTED)
+        axes.set(title="accepted length", xlabel="tokens committed", ylabel="steps")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if "hit_rate" in accepted:
+            _draw_drafts([figure.add_subplot(grid[cell]) for cell in (1, 2, 3)], accepted)
+        for axes in figure.axes:
+            axes.spines[["top", "right"]].set_visible(False)
+        if tree and room:
+            _draw_tree(figure.add_subplot(grid[-1, :]), "first faulty tree", tree, wrong, room)
+            _legend(figure, {"accepted": _ACCEPTED, "wrong": _DIFFERS})
+
+
+def _draw_drafts(panels: Sequence[Axes], accepted: dict[str, Any]) -> None:
+    budgets, rates, offsets = panels
+    kept = {"chain": accepted["chain"], **accepted["by_budget"]}
+    colours = [_PLAIN] + [_ACCEPTED] * (len(kept) - 1)
+    budgets.bar_label(budgets.bar([*map(str, kept)], [*kept.values()], color=colours), fmt="%.2f")
+    budgets.set(title="what other trees would keep, estimated", xlabel="budget")
+    budgets.set(ylabel="tokens a step", ymargin=0.12)
+    hits, promised = np.array(accepted["hit_rate"]).T, np.array(accepted["promised"]).T
+    depths = np.arange(hits.shape[1]) + 1
+    for rank, colour in enumerate((_ACCEPTED, _LACKING, _PLAIN)[: len(hits)]):
+        rates.plot(depths, hits[rank], "o-", color=colour, markersize=4, label=f"rank {rank}")
+        rates.plot(depths, promised[rank], "--", color=colour)
+    rates.set(title="hit rate, and the drafter's promise (dashed)", xlabel="depth", ylim=(0, 1.03))
+    rates.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    rates.legend(frameon=False, ncols=3)
+    counts = accepted["hits_by_offset"]
+    colours = [
+        _DIFFERS if n > counts[0] else _PLAIN if by else _ACCEPTED for by, n in counts.items()
+    ]
+    offsets.bar([f"{by:+}" if by else "0" for by in counts], [*counts.values()], color=colours)
+    offsets.set(title="rows against the text: 0 should lead", ylabel="hits of rank 0")
+    offsets.set(xlabel="offset of the text from the row's own place")
+
+
 def _draw_errors(axes: Axes, errors: Errors, pair: list[str], request: int) -> None:
     is_own = errors.spec.batch in errors.axes and errors.spec.batch not in pair
     hidden = [axis for axis in errors.axes if axis not in (*pair, errors.spec.batch)]

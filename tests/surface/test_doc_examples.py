@@ -9,8 +9,8 @@ from doc_examples import PAGES, ROOT, examples, run_example
 
 from kdtr import reference
 
-# Tests of their own run these: beside the models' and the kernels'.
-ELSEWHERE = r"import (torch|decode|dflash)|import gpu|kdtr\.gpu import"
+# Tests of their own run these: beside the models', the kernels' and the audit's.
+ELSEWHERE = r"import (torch|decode|dflash)|import gpu|kdtr\.gpu import|committed.: output|def log\("
 ON_THE_HOST = [
     pytest.param(page, example, id=f"{page}-{i}")
     for page in PAGES

@@ -11,8 +11,6 @@ from kdtr.audit.replay.verdict import Replayed, judge_rows
 from kdtr.audit.trace import History
 from kdtr.errors import InputError
 
-__all__ = ["Replayed", "replay"]
-
 
 def replay(
     requests: Sequence[History],
