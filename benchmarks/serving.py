@@ -147,10 +147,23 @@ def random_prompts(count, length):
     help="A user's message on each line.",
 )
 @click.option("--prefix", type=click.IntRange(1), help="Use prompts of so many random tokens.")
-@click.option("--batch", "batches", type=click.IntRange(1), multiple=True, default=(1, 16, 64))
-@click.option("--nodes", type=click.IntRange(2), multiple=True, default=(16, 32, 64))
-@click.option("--new-tokens", type=click.IntRange(2), default=256)
-@click.option("--rounds", type=click.IntRange(1), default=3)
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(1),
+    multiple=True,
+    default=(1, 16, 64),
+    help="Requests at once. Repeatable.",
+)
+@click.option(
+    "--nodes",
+    type=click.IntRange(2),
+    multiple=True,
+    default=(16, 32, 64),
+    help="A tree size to time. Repeatable.",
+)
+@click.option("--new-tokens", type=click.IntRange(2), default=256, help="For each request.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Timings of each engine.")
 @click.option(
     "--engine", default="{}", help='Further arguments of sglang.Engine, as JSON: {"tp_size": 8}.'
 )
@@ -159,8 +172,10 @@ def random_prompts(count, length):
     is_flag=True,
     help="Start all engines at once. Set max_total_tokens so that they fit.",
 )
-@click.option("--json", "report", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--plot", type=click.Path(dir_okay=False))
+@click.option(
+    "--json", "report", type=click.Path(dir_okay=False, path_type=Path), help="Save the figures."
+)
+@click.option("--plot", type=click.Path(dir_okay=False), help="Draw them to this image.")
 def main(
     model, drafter, path, prefix, batches, nodes, new_tokens, rounds, engine, together, report, plot
 ):
