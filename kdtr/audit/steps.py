@@ -70,7 +70,8 @@ def pick_fault(
     assert step.target_token_ids is not None
     assert step.target_log_probs is not None
     likeliest = step.target_token_ids[nodes, step.target_log_probs[nodes].argmax(1)]
-    if not step.request.penalized and likeliest.tolist() == picks:
+    subtracts = step.request.frequency_penalty or step.request.presence_penalty
+    if not subtracts and likeliest.tolist() == picks:
         return None
     request, chosen = step.request, np.array(picks)[:, None]
     ids, rivals = step.target_token_ids[nodes], np.minimum(step.target_log_probs[nodes], 50)
@@ -83,13 +84,18 @@ def pick_fault(
     own = np.where(logged.any(1, keepdims=True), own, np.log(rest) + error.min(1, keepdims=True))
     rivals = np.where(first, rivals, -np.inf)
     if request.penalized:
-        for row, node in enumerate(nodes):
-            added = _drafts_up_to(step, node)
-            tokens = [picks[row], *ids[row].tolist()]
-            counts = [output[token] + added.count(token) for token in tokens]
-            seen = [n > 0 or token in prompt for n, token in zip(counts, tokens, strict=True)]
-            own[row], rivals[row] = _penalized(request, own[row], rivals[row], counts, seen)
-        if request.frequency_penalty or request.presence_penalty:  # these undo the rows' order
+        tokens = np.hstack([chosen, ids])
+        counts = _counts(step, nodes, tokens, output)
+        seen = (counts > 0) | np.reshape(
+            [t in prompt for t in tokens.ravel().tolist()], counts.shape
+        )
+        costs = counts * request.frequency_penalty + (counts > 0) * request.presence_penalty
+        own, rivals = own - costs[:, :1], rivals - costs[:, 1:]
+        # A repetition penalty scales logits, so log-probs tell only the direction of its effect.
+        if request.repetition_penalty != 1:
+            unknown = seen[:, 1:] if request.repetition_penalty > 1 else seen[:, :1]
+            rivals = np.where(unknown, -np.inf, rivals)
+        if costs.any() and (rivals > own + _TIE).any():  # rounding may now change a row's order
             rivals -= 2 * (print_error(step.target_log_probs) + error - COARSEST_PRINT)
     better = rivals > own + _TIE
     ruled_out = better.sum(1) >= (1 if request.greedy else request.top_k or math.inf)
@@ -119,27 +125,14 @@ def pick_fault(
     return Fault(nodes[row], detail, others=np.array(nodes)[ruled_out].tolist())
 
 
-def _drafts_up_to(step: Step, node: int) -> list[int]:
-    drafts = []
-    while node and step.tokens and step.parents:
-        drafts.append(step.tokens[node])
-        node = step.parents[node]
-    return drafts
-
-
-def _penalized(
-    request: Request,
-    own: NDArray[np.float64],
-    rivals: NDArray[np.float64],
-    counts: list[int],
-    seen: list[bool],
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The most that the pick, which comes first in `counts` and `seen`, and the least that its
-    rivals can score. A repetition penalty scales logits, so log-probs tell only its direction."""
-    costs = [n * request.frequency_penalty + (n > 0) * request.presence_penalty for n in counts]
-    own, rivals = own - costs[0], rivals - costs[1:]
-    if request.repetition_penalty > 1:
-        rivals[seen[1:]] = -np.inf
-    elif request.repetition_penalty < 1 and seen[0]:
-        rivals[:] = -np.inf
-    return own, rivals
+def _counts(
+    step: Step, nodes: list[int], tokens: NDArray[np.int64], output: Counter[int]
+) -> NDArray[np.int64]:
+    """How often each token of a node's row occurs in the output and on the node's path."""
+    counts = np.reshape([output.get(token, 0) for token in tokens.ravel().tolist()], tokens.shape)
+    drafts = np.array([-2, *(step.tokens or [])[1:]])  # the root is already counted
+    parents, above = np.maximum(step.parents or [-1], 0), np.array(nodes)
+    while above.any():
+        counts += tokens == drafts[above, None]
+        above = parents[above]
+    return counts

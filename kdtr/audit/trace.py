@@ -24,8 +24,8 @@ _RANGES = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-9, math.inf),
-    "frequency_penalty": (-math.inf, math.inf),
-    "presence_penalty": (-math.inf, math.inf),
+    "frequency_penalty": (-1e9, 1e9),
+    "presence_penalty": (-1e9, 1e9),
 }
 _REQUEST_KEYS = {"prompt", "dtype", "penalize_prompt", *_RANGES}
 _STEP_KEYS = {
@@ -266,11 +266,11 @@ def _integers(record: dict[str, Any], key: str) -> list[int]:
     values = record[key]
     if not isinstance(values, list):
         raise FormatError(f"`{key}` must be a list of integers, not {values!r:.40}")
-    if set(map(type, values)) <= {int}:
+    if set(map(type, values)) <= {int} and max(map(abs, values), default=0) < 2**63:
         return values
     for value in values:
-        if type(value) not in (int, float) or value % 1:
-            raise FormatError(f"`{key}` has {value!r:.40}, which is not an integer")
+        if type(value) not in (int, float) or value % 1 or abs(value) >= 2**63:
+            raise FormatError(f"`{key}` has {value!r:.40}, which is not an integer of 64 bits")
     return [int(value) for value in values]
 
 
@@ -303,13 +303,15 @@ def _table(record: dict[str, Any], prefix: str) -> Table | None:
         given, values = np.array(ids), np.array(log_probs)
         if values.dtype == object:  # JSON has no infinity, so many libraries write null
             values = np.where(values == None, -np.inf, values)  # noqa: E711
-        if given.ndim != 2 or values.ndim != 2 or (given.dtype.kind != "i" and (given % 1).any()):
+        with np.errstate(invalid="ignore"):
+            whole = given.astype(np.int64, copy=False)
+        if given.ndim != 2 or values.ndim != 2 or (whole != given).any():
             raise ValueError
         values = values.astype(np.float64, copy=False)
     except (TypeError, ValueError):
         raise FormatError(
             f"`{keys[0]}` and `{keys[1]}` must be rows of integers and of numbers, of one shape"
         ) from None
-    unused = given < 0
+    unused = whole < 0
     values[unused] = -np.inf
-    return np.where(unused, -1, given).astype(np.int64, copy=False), values
+    return np.where(unused, -1, whole), values

@@ -207,7 +207,7 @@ class _Loop:
         if recorder:
             recorder.finish(self._proposal, target_logits, commit)
         if self._writer and logged:
-            write_step(self._writer, draft, commit, logged)
+            write_step(self._writer, draft, commit, logged, positions != draft.positions)
         state.count_down(commit.commit_len)
         return draft, commit
 

@@ -30,8 +30,17 @@ def top_log_probs(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def write_step(
-    writer: TraceWriter, draft: Draft[Tensor], commit: Commit[Tensor], top: tuple[Tensor, Tensor]
+    writer: TraceWriter,
+    draft: Draft[Tensor],
+    commit: Commit[Tensor],
+    top: tuple[Tensor, Tensor],
+    unused: Tensor,
 ) -> None:
+    """The `unused` nodes lie beyond the length limit, so their logits are not the model's."""
+    picks, ids = (
+        commit.target_predict.masked_fill(unused, -1),
+        top[1].masked_fill(unused[..., None], -1),
+    )
     for b, length in enumerate(commit.commit_len.tolist()):
         if not length:
             continue
@@ -45,8 +54,8 @@ def write_step(
             positions=draft.positions[nodes],
             top_token_ids=draft.top_token_ids[b] if has_table else None,
             top_log_probs=draft.top_log_probs[b] if has_table else None,
-            target_token_ids=top[1][nodes],
+            target_token_ids=ids[nodes],
             target_log_probs=top[0][nodes],
-            target_predict=commit.target_predict[nodes],
+            target_predict=picks[nodes],
             committed=commit.proposed[b, :length],
         )

@@ -128,7 +128,8 @@ def plot_audit(
         lengths = accepted["steps_by_length"]
         axes.bar(list(lengths), list(lengths.values()), color=_ACCEPTED)
         axes.set(title="accepted length", xlabel="tokens committed", ylabel="steps")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if "hit_rate" in accepted:
             _draw_drafts([figure.add_subplot(grid[cell]) for cell in (1, 2, 3)], accepted)
         for axes in figure.axes:

@@ -77,6 +77,7 @@ def picked(token, *log_probs):
 
 
 AGAIN = [{"committed": [5, 2]}, picked(5, -0.7, -0.9)]
+CLOSE = {"target_log_probs": [[-0.1, -5]] * 3 + [[-0.9, -0.7]]}
 SAMPLED = {"temperature": 1.0}
 
 
@@ -116,6 +117,11 @@ SAMPLED = {"temperature": 1.0}
         ({}, [picked(5, float("nan"), -1)], ("verify", 0, 0)),
         ({"presence_penalty": 0.1}, AGAIN, None),
         ({"frequency_penalty": 0.5}, AGAIN, ("pick", 1, 0)),
+        (  # the path to a node counts too
+            {"presence_penalty": 0.5},
+            [STEP | PICKS | {"target_token_ids": [[5, 0], [7, 0], [3, 0], [9, 5]]} | CLOSE],
+            None,
+        ),
         ({"repetition_penalty": 1.2}, [AGAIN[0], picked(6, -0.7, -0.9)], None),
         ({"repetition_penalty": 1.2}, [picked(6, -0.7, -0.9)], ("pick", 0, 0)),
         (SAMPLED | {"top_k": 2, "top_p": 0.9, "min_p": 0.1}, [picked(6, -0.5, -1.5)], None),
