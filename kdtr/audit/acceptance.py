@@ -13,6 +13,7 @@ from kdtr.reference.tree.build import best_first
 
 BUDGETS = 7, 15, 31, 63, 127, 255
 OFFSETS = -2, -1, 0, 1, 2  # of the text that a row is held against, from the row's own place
+STALE = 9  # stands for the offset of the previous step, which varies
 FALSE_ALARM = 1e-4
 DEPTHS, RANKS = 64, 8  # what lies beyond is not tallied
 _REACH = max(OFFSETS)
@@ -24,7 +25,8 @@ _ALL_ESTIMATED, _STRIDE = 2_000, 37  # after that many tables, one stands for `_
 @dataclass
 class _Open:
     text: list[int]  # its end, from `_REACH` tokens before the first waiting table's first row
-    tables: deque[tuple[int, Table]] = field(default_factory=deque)  # each with its step's start
+    # Each with its step's start, and what the step before it committed.
+    tables: deque[tuple[int, Table, list[int]]] = field(default_factory=deque)
 
 
 class Acceptance:
@@ -41,7 +43,9 @@ class Acceptance:
         self._trials: set[int] = set()
         self._kept, self._weight = np.zeros(1 + len(BUDGETS)), 0
 
-    def add(self, step: Step, table: Table | None, last_tokens: list[int]) -> None:
+    def add(
+        self, step: Step, table: Table | None, last_tokens: list[int], before: list[int]
+    ) -> None:
         if step.tokens and step.committed:
             self.lengths[len(step.committed)] += 1
             self._nodes += len(step.tokens)
@@ -53,7 +57,7 @@ class Acceptance:
         if waiting:
             waiting.text += step.committed
             if table:
-                waiting.tables.append((step.start, (table[0][:DEPTHS], table[1][:DEPTHS])))
+                waiting.tables.append((step.start, (table[0][:DEPTHS], table[1][:DEPTHS]), before))
             self._tally(waiting, finished=False)
             if waiting.tables:
                 self._open[step.request] = waiting
@@ -67,14 +71,14 @@ class Acceptance:
     def _tally(self, waiting: _Open, finished: bool) -> None:
         tables, text = waiting.tables, waiting.text
         while tables and (finished or len(text) >= len(tables[0][1][0]) + 2 * _REACH):
-            start, (ids, log_probs) = tables.popleft()
+            start, (ids, log_probs), before = tables.popleft()
             if future := text[_REACH : _REACH + len(ids)]:
                 rows, width = len(future), min(ids.shape[1], RANKS)
                 hits = ids[:rows] == np.array(future)[:, None]
                 self._rows[:rows] += 1
                 self._hits[:rows, :width] += hits[:, :width]
                 self._promised[:rows, :width] += np.exp(log_probs[:rows, :width])
-                self._compare_offsets(ids[:, 0].tolist(), text)
+                self._compare_offsets(ids[:, 0].tolist(), text, before)
                 self.tables += 1
                 if self.tables <= _ALL_ESTIMATED or self.tables % _STRIDE == 0:
                     path = np.where(hits.any(1), hits.argmax(1), -1).tolist()
@@ -82,17 +86,18 @@ class Acceptance:
             if tables:
                 del text[: tables[0][0] - start]
 
-    def _compare_offsets(self, likeliest: list[int], text: list[int]) -> None:
+    def _compare_offsets(self, likeliest: list[int], text: list[int], before: list[int]) -> None:
         text = text[: len(likeliest) + 2 * _REACH]
         likeliest = likeliest[: max(len(text) - 2 * _REACH, 0)]  # rows that every offset can hit
         hits = {by: sum(map(int.__eq__, likeliest, text[_REACH + by :])) for by in OFFSETS}
+        hits[STALE] = sum(map(int.__eq__, likeliest, before + text[_REACH:]))
         self._offset_hits.update(hits)
         # A text that loops repeats its trials, which would count as fresh evidence.
         trial = hash((*likeliest, *text))
         if len(self._trials) < _MOST_TRIALS and trial not in self._trials:
             self._trials.add(trial)
-            self._wins.update(by for by in OFFSETS if hits[by] > hits[0])
-            self._losses.update(by for by in OFFSETS if hits[by] < hits[0])
+            self._wins.update(by for by in hits if hits[by] > hits[0])
+            self._losses.update(by for by in hits if hits[by] < hits[0])
 
     def _estimate(self, path: tuple[int, ...], log_probs: list[list[float]], left: int) -> None:
         """What each tree would have kept, from the ranks of the tokens that followed."""
@@ -106,14 +111,25 @@ class Acceptance:
 
     def out_of_step(self) -> str:
         """A sign test: a sound table hits the text at its own place at least as often as nearby."""
-        chances = {by: _tail(self._wins[by], self._losses[by]) for by in OFFSETS if by}
+        chances = {by: _tail(self._wins[by], self._losses[by]) for by in (*OFFSETS, STALE) if by}
         by = min(chances, key=lambda by: (chances[by], self._losses[by] - self._wins[by]))
         if chances[by] * len(chances) > FALSE_ALARM:
             return ""
+        due = "the previous step's row d" if by == STALE else f"row d{by:+}"
         return (
-            f"the table's rows are out of step: row d predicts the token that row d{by:+} should. "
+            f"the table's rows are out of step: row d predicts the token that {due} should. "
             f"That fits the text better in {self._wins[by]} steps, and worse in {self._losses[by]}"
             f" (the chance of a false alarm is at most {FALSE_ALARM:g})"
+        )
+
+    def broken_promise(self) -> str:
+        """No fault by itself, since a drafter may be overconfident on text unlike its training."""
+        hits, promised = self._hits[0, 0], self._promised[0, 0]
+        if hits >= promised / 2 or promised - hits < 3 * math.sqrt(promised):
+            return ""
+        return (
+            f"The drafter's first guess was right in {hits:.0f} steps, where its own probabilities "
+            f"promise {promised:.0f}. Its inputs may be wrong, or its table stale."
         )
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from kdtr import __version__
 from kdtr.audit import steps, tree
-from kdtr.audit.acceptance import Acceptance
+from kdtr.audit.acceptance import DEPTHS, Acceptance
 from kdtr.audit.findings import Finding, Stage, Unchecked
 from kdtr.audit.ranks import Ranks
 from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
@@ -34,6 +34,7 @@ class _Track:
     last_tokens: list[int]
     prompt: frozenset[int]  # if a penalty counts it
     output: Counter[int] = field(default_factory=Counter)  # if there is a penalty
+    last_committed: list[int] = field(default_factory=list)
     faulty: set[Stage] = field(default_factory=set)
     # Findings that hold only if the text grows beyond a length, since a last step may be cut short.
     pending: list[tuple[int, Stage, Step, tree.Fault]] = field(default_factory=list)
@@ -77,6 +78,7 @@ class Audit:
         self.add(self._ranks.findings(bool(trace.cut_short)), [Stage.RANKS] * self._ranks.compared)
         self.unknown_keys = sorted(trace.unknown_keys)
         self.notes += [f"the last line of {path} is cut short" for path in sorted(trace.cut_short)]
+        self.notes += filter(None, [self.acceptance.broken_promise()])
         if count := self._ranks.without_rank_0:
             self.notes.append(f"requests without records of rank 0 were not judged: {count}")
 
@@ -115,7 +117,8 @@ class Audit:
             if step.target_log_probs is not None and Stage.PICK not in track.faulty:
                 note(*self._logits_fault(step, path, track))
 
-        self.acceptance.add(step, table, track.last_tokens)
+        self.acceptance.add(step, table, track.last_tokens, track.last_committed)
+        track.last_committed = step.committed[:DEPTHS]
         track.last_tokens = (track.last_tokens + step.committed)[-2:]
         if step.request.penalized:
             track.output.update(step.committed)

@@ -51,7 +51,7 @@ def walk(step: Step) -> tuple[list[int], Fault | None]:
             reached = []  # the walk may have taken the twin that has no such child
     # A sampling rule may end its walk with a token that a child has too.
     if reached and (picked or step.request.greedy or not path):
-        why = f"the walk reaches it, but `committed` lacks the token after it: {step.committed}"
+        why = f"the walk reaches it, so its pick is due too, but `committed` is {step.committed}"
         return path, Fault(reached[0], why, sound_until=step.start + len(step.committed))
     return path, None
 

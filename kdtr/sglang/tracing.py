@@ -61,7 +61,6 @@ class Tracer:
             dtype=self._dtype,
             temperature=settings.temperature * (settings.top_k > 1),
             top_k=settings.top_k,
-            joint_filters=True,
             **{name: getattr(settings, name) for name in SETTINGS},
         )
 

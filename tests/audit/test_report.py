@@ -142,14 +142,15 @@ def test_each_rule(audit, settings, steps, first):
     assert (report["first"], report["status"]) == (first, int(bool(first)))
 
 
-def engine(steps, keep=float, bonus=0.0, shift=0, digits=".9g", chain_first=False):
+def engine(steps, keep=float, bonus=0.0, shift=0, digits=".9g", chain_first=False, stale=False):
     """A best-first builder that rounds its sums by `keep`, on a text that it half knows."""
     rng = np.random.default_rng(0)
     text, start = rng.integers(0, 500, 8 * steps + 20).tolist(), 2
+    first = start
     yield {"prompt": text[:start], "dtype": "float32" if keep is float else "bfloat16"}
     for _ in range(steps):
         logits = rng.normal(size=(1, 6, 500)).astype(np.float32)
-        logits[0, range(6), text[start + shift :][:6]] += rng.uniform(1, 8, 6)
+        logits[0, range(6), text[(first if stale else start) + shift :][:6]] += rng.uniform(1, 8, 6)
         top = reference.draft_topk(logits, 8)
         ids, table = top.top_token_ids[0].tolist(), top.top_log_probs[0].tolist()
         tokens, parents, frontier = [text[start - 1]], [-1], [(keep(table[0][0]), 0, 0, 0, True)]
@@ -192,12 +193,14 @@ def bfloat16(value):
         ({}, "chain-first", "tree"),
         ({"bonus": 0.02}, "ddtree", "tree"),
         ({"bonus": 0.5, "keep": bfloat16}, "ddtree", "tree"),
+        ({"stale": True}, "ddtree", "draft"),
         *(({"shift": shift}, "ddtree", "draft") for shift in (-2, -1, 1)),
     ],
 )
 def test_builders(audit, options, rule, stage):
     report = audit(lines(*engine(150, **options)), flags=["--rule", rule])
     assert [finding["stage"] for finding in report["findings"]] == [stage] * bool(stage)
+    assert ("first guess was right" in report["text"]) == (stage == "draft")
     assert ("--rule chain-first" in report["text"]) == bool(stage and "chain_first" in options)
 
 
