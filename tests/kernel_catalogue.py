@@ -19,6 +19,7 @@ from kdtr.gpu.tree.build_lattice import KERNELS as TREE_BUILD_LATTICE
 HEADS = [
     Heads("bfloat16", "bfloat16", 576, 512, True),
     Heads("float16", "float8_e4m3fn", 576, 512, True, softcap=True),
+    Heads("bfloat16", "bfloat16", 288, 256, True),
     Heads("bfloat16", "bfloat16", 128, 128, False),
     Heads("bfloat16", "float8_e4m3fn", 128, 128, False),
     Heads("float16", "float16", 64, 64, False),

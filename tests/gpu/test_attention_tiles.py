@@ -88,9 +88,10 @@ def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
     [
         (gqa(10, 1, 96), BF16, E4M3, 64),
         (mla(3), BF16, E4M3, 64),
+        (mla(5, 288, 256), BF16, E4M3, 64),
         *(
             slow(heads, dtype, cache, page_size)
-            for heads in (gqa(8, 2, 128), mla(8))
+            for heads in (gqa(8, 2, 128), mla(8), mla(3, 320, 256), mla(40, 288, 256))
             for dtype, cache in ((BF16, None), (F16, E4M3), (F16, E5M2), (BF16, E5M2))
             for page_size in (1, 16, 256)
         ),
@@ -112,9 +113,10 @@ def test_units_that_are_dealt_out_whole_or_split_evenly(batch, prefix, step):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize(("cache", "page_size"), [(None, 64), (None, 1), (E4M3, 64)])
-def test_a_cta_moves_on_between_mla_requests_of_one_to_five_tiles(cache, page_size):
+@pytest.mark.parametrize("heads", [mla(2), mla(2, 288, 256), mla(32, 320, 256)])
+def test_a_cta_moves_on_between_mla_requests_of_one_to_five_tiles(heads, cache, page_size):
     prefixes = tuple(b * 37 % 300 for b in range(300))
-    check(golden(mla(2), prefixes, 3, cache=cache, page_size=page_size))
+    check(golden(heads, prefixes, 3, cache=cache, page_size=page_size))
 
 
 @pytest.mark.parametrize("heads", [gqa(2, 1, 64), slow(mla(2))])
@@ -131,14 +133,17 @@ def test_scores_that_rise_by_less_and_more_than_the_row_max_may_lag(heads, dtype
     check(OPS[heads["op"]].golden("", "", inputs))
 
 
-def test_q_rope_gives_the_same_bits(cupy):
-    expected = golden(mla(3), (200, 5), (5, 3))
+@pytest.mark.parametrize("heads", [mla(3), slow(mla(3, 320, 256))])
+def test_q_rope_gives_the_same_bits(cupy, heads):
+    expected = golden(heads, (200, 5), (5, 3))
     arguments = upload(expected.inputs)
     whole = fetch(gpu.verify_attn_mla(**arguments))
     q = expected.inputs["q"]
-    parts = {"q": cupy.asarray(q[..., :512].copy()), "q_rope": cupy.asarray(q[..., 512:].copy())}
+    parts = {"q": cupy.asarray(q[..., :-64].copy()), "q_rope": cupy.asarray(q[..., -64:].copy())}
     split = fetch(gpu.verify_attn_mla(**arguments | parts))
     assert_exact(expected, split)
     assert split["output"].tobytes() == whole["output"].tobytes()
-    with pytest.raises(InputError, match="q has 576 channels and q_rope 64, but kv_cache has 576"):
+    with pytest.raises(
+        InputError, match=r"q has (\d+) channels and q_rope 64, but kv_cache has \1"
+    ):
         gpu.verify_attn_mla(**arguments, q_rope=parts["q_rope"])

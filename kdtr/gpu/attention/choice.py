@@ -16,6 +16,8 @@ _GQA_RANGE = range(64, 257, 16)
 TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA_RANGE} | {
     (512, 512, False),
     (576, 512, True),
+    (320, 256, True),
+    (288, 256, True),
 }
 # Misaligned rows of these sizes are refused. Other sizes take the general kernel for them.
 NEVER_GENERAL = {(64, 64), (128, 128), (256, 256), (576, 512)}

@@ -75,6 +75,7 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         WIDEN_BATCH=widen_batch,
         QUERIES_IN_REGISTERS=int(pipeline.queries_in_registers),
         OVERLAP=int(pipeline.overlap),
+        VALUES_IN_KEYS=int(heads.values_in_keys),
     )
     time, split_time = TILE_TIMES[rows]
     time *= LONE_WIDENER_FACTOR if float8 and pipeline.consumers == 3 else 1
@@ -97,7 +98,7 @@ def hopper_tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
     """None at all where this path does not serve."""
     if target.capability != 90 or heads.key_size == 512:
         return []
-    if heads.values_in_keys:
+    if heads.value_size == 512:
         return [_hopper_mla(heads, target.sm_count)]
     sizes = _padded(heads.key_size), _padded(heads.value_size)
     pipelines = _pipelines(*sizes, float8=heads.cache_dtype != heads.dtype)

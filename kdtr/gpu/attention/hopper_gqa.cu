@@ -1,5 +1,6 @@
 // GQA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
-// takes TILE_ROWS rows through its range of the keys (see stream_k.cuh).
+// takes TILE_ROWS rows through its range of the keys (see stream_k.cuh). With VALUES_IN_KEYS it
+// serves MLA with values of 256: a tile of keys then stays in its stage, to be the values too.
 //
 // The first warpgroup is the producer; a float8 cache may have two, to widen it sooner. They load
 // keys and values into one pipeline of tiles, so the next segment's loads overlap the end of this
@@ -11,7 +12,7 @@
 // takes more registers, a consumer runs one tile's softmax while the previous tile's P V wgmma is
 // in flight.
 // Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS; PRODUCER_REGISTERS; CONSUMER_REGISTERS;
-// NARROW_REGISTERS, 0 without that consumer.
+// VALUES_IN_KEYS; NARROW_REGISTERS, 0 without that consumer.
 
 #include "attention/narrow_consumer.cuh"
 #include "attention/tile_loader.cuh"
@@ -56,7 +57,11 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
     for (int i = 0; i < kConsumers; ++i) {
       constexpr int kRows = kWarpgroupRows / LOADER_WARPS;
       const int row = i * kWarpgroupRows + loader.warp * kRows;
-      copy_queries<kRows, KEY_SIZE>(p, p.q, segment, row, query_tile(i));
+      constexpr int kFirstPart = VALUES_IN_KEYS ? VALUE_SIZE : KEY_SIZE;
+      const u32 rope = query_tile(i) + panels(kFirstPart) * kQueryPanelBytes;
+      copy_queries<kRows, kFirstPart>(p, p.q, segment, row, query_tile(i));
+      if (VALUES_IN_KEYS)
+        copy_queries<kRows, KEY_SIZE - kFirstPart>(p, p.q_rope, segment, row, rope);
     }
     if (kNarrow && loader.warp < 2) {
       const int row = kConsumers * kWarpgroupRows + loader.warp * kNarrowRows / 2;
@@ -75,6 +80,7 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
       next_page = loader.page(request, key + TILE_KEYS);
       if (loads) loader.keys(acquire(), request, kv_head, key, page);
       if (widens) widen_keys();
+      if (VALUES_IN_KEYS) continue;
       if (loads) loader.values(acquire(), request, kv_head, key, page);
       if (widens) widen_values();
     }
@@ -168,7 +174,8 @@ struct Consumer {
     pipe.queries_empty.arrive({});
     for (int key = segment.begin; key < segment.end; key += TILE_KEYS) {
       if (key > segment.begin || !OVERLAP) await_turn(), pass_turn();
-      for (int i = 0; i < 2; ++i) pipe.full.wait(state), pipe.empty.arrive(state.advance());
+      for (int i = VALUES_IN_KEYS; i < 2; ++i)
+        pipe.full.wait(state), pipe.empty.arrive(state.advance());
     }
   }
 
@@ -193,7 +200,7 @@ struct Consumer {
       issue_qk(queries, state.tile(), scores);
       if (!OVERLAP) pass_turn();
       wgmma_wait<0>();
-      pipe.empty.arrive(state.advance());
+      if (!VALUES_IN_KEYS) pipe.empty.arrive(state.advance());
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       pack_probs();
     };
@@ -211,7 +218,7 @@ struct Consumer {
     bool keys_ready = false;
     for (int key = segment.begin + TILE_KEYS; key < bounds.end; key += TILE_KEYS) {
       if constexpr (OVERLAP) {
-        const PipeState values = state.advance(), keys = state.advance();
+        const PipeState values = state.advance(), keys = VALUES_IN_KEYS ? state : state.advance();
         pipe.full.wait(keys, keys_ready);
         fence_proxy_async();
         await_turn();
@@ -219,7 +226,7 @@ struct Consumer {
         issue_pv(probs, values.tile(), acc);
         pass_turn();
         wgmma_wait<1>();
-        pipe.empty.arrive(keys);
+        if (!VALUES_IN_KEYS) pipe.empty.arrive(keys);
         const bool values_ready = pipe.full.test(state);
         mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
         // A branch on the row sums keeps the compiler from moving the softmax below the wgmma wait,

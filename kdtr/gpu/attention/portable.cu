@@ -1,7 +1,7 @@
 // Tree attention with mma.sync, for sm_80 and later, within 99 KB of shared memory.
 //
 // A persistent CTA takes TILE_ROWS rows through its range of the keys (see stream_k.cuh). Rows come
-// in blocks of 16, the height of one mma. With heads of up to 256, a warp takes one block from the
+// in blocks of 16, the height of one mma. With values of up to 256, a warp takes one block from the
 // scores to the output, and keeps the probabilities in registers.
 //
 // A WIDE block, with values of 512, is too large for one warp's registers. So two warps each take
@@ -266,14 +266,15 @@ __device__ inline void attend(const AttentionParams& p, const Segment& segment, 
     if (!PING_PONG) pipe.load<1>(key);
     return keys;
   };
-  const auto next_values = [&](int key) {
+  const auto next_values = [&](int key, u32 keys) {
+    if constexpr (VALUES_IN_KEYS) return keys;
     const u32 values = pipe.wait<1>();
     __syncthreads();
     pipe.load<2>(key);
     return values;
   };
   if (!WIDE && first_row >= request.nodes * p.group) {
-    for (int key = begin; key < end; key += TILE_KEYS) next_keys(key), next_values(key);
+    for (int key = begin; key < end; key += TILE_KEYS) next_values(key, next_keys(key));
     return;
   }
 
@@ -302,13 +303,13 @@ __device__ inline void attend(const AttentionParams& p, const Segment& segment, 
         pipe.load<1>(key);
       }
       if (VALUES_IN_KEYS) role.sync();
-      accumulate_shared_probs(VALUES_IN_KEYS ? keys : next_values(key), role, acc);
+      accumulate_shared_probs(next_values(key, keys), role, acc);
     } else {
       cap_and_mask(key, scores);
       float rescale[2];
       if (softmax.raise_max(scores, softmax.scale, rescale)) scale_rows(acc[0], rescale);
       const auto probs = [&](int, int k) { return softmax.probs(scores, k); };
-      multiply_pv(probs, next_values(key), role, acc);
+      multiply_pv(probs, next_values(key, keys), role, acc);
     }
   }
 }

@@ -34,6 +34,8 @@ def _layouts(heads: Heads) -> list[_Layout]:
     size = max(heads.key_size, heads.value_size)
     if size >= 512:
         return [_Layout(64, 32, 1)]
+    if size > 256:
+        return [_Layout(64, 32, 2), _Layout(128, 32, 1)]
     if size > 128:
         return [_Layout(64, 64, 2), _Layout(112, 64, 1), _Layout(128, 64, 1)]
     if size > 64:
@@ -46,7 +48,7 @@ def _tilings(heads: Heads, layout: _Layout, target: DeviceProperties) -> list[Ti
     wide, float8 = heads.value_size == 512, heads.cache_dtype != heads.dtype
     warps = layout.rows // BLOCK_ROWS * (2 if wide else 1)
     threads = warps * WARP_THREADS
-    ping_pong = heads.values_in_keys and not float8  # two warps would be slow to widen a tile
+    ping_pong = wide and heads.values_in_keys and not float8  # two warps would widen too slowly
     panels = _panels(heads.key_size), _panels(heads.value_size)
     shared_panels = 0 if wide else max(sum(panels) - REGISTER_PANELS, 0)
     lines = 1 + BUFFERS * layout.keys * max(panels) + layout.rows * shared_panels  # 1 to align
