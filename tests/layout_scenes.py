@@ -17,6 +17,7 @@ VARIANTS = [
     ("sglang_full_mask", {"window": 2**31 - 1}),
     ("sglang_full_mask", {"window": 1}),
     ("flashinfer_mask", {"window": 12}),
+    ("flashinfer_mask", {"window": 1003}),
 ]
 VARIANT_IDS = ["-".join(map(str, (name, *options.values()))) for name, options in VARIANTS]
 

@@ -58,6 +58,7 @@ SCENES = {
     "one-word": (32, [8, 7, 1], 8),
     "two-words": (33, [5, 0, 16, 9], 40),
     "long-rows": (5, [2500, 17, 300], 2600),
+    "rows-in-parts": (2, [131_075, 17], 132_001),
     "more-requests-than-lanes": (2, list(range(70)), 69),
     "more-nodes-than-threads": (289, [3, 1], 4),
 }

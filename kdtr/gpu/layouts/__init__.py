@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
-from kdtr.gpu.runtime.plan import Plan, Result
+from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan, Result
 from kdtr.gpu.runtime.repeat import run_op
 from kdtr.layouts.results import (
     RaggedMask,
@@ -38,20 +38,28 @@ __all__ = [
 ]
 
 
-THREADS = 256
+THREADS = 128
+CTA_BYTES = 8 * THREADS * VECTOR_BYTES
+MOST_ROW_PARTS = 1024
 RAGGED = {
     form: Kernel("layouts/ragged", (("BITS", form.bits), ("INDEX", index), ("FILLER", filler)))
     for form, index, filler in ((spec.SGLANG_FULL_MASK, "i64", 1), (spec.FLASHINFER_MASK, "int", 0))
 }
 DENSE = {
     size: Kernel("layouts/dense", (("ENTRY", entry),))
-    for size, entry in ((1, "bool"), (2, "u16"), (4, "u32"))
+    for size, entry in ((1, "unsigned char"), (2, "u16"), (4, "u32"))
 }
+
+
+def _mask_grid(plan: Plan, batch: int, entry_bits: int) -> tuple[int, int, int]:
+    row_bytes = plan.values.get("max_prefix", 0) * entry_bits // 8
+    return batch, plan.sizes["N"], min(row_bytes // CTA_BYTES + 1, MOST_ROW_PARTS)
 
 
 def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:
     def launches(plan: Plan) -> list[Launch]:
-        grid = (max(plan.sizes["B"], 1), plan.sizes["N"])  # an empty batch still has an offset
+        batch = max(plan.sizes["B"], 1)  # an empty batch still has an offset
+        grid = _mask_grid(plan, batch, 8 // form.bits)
         return [
             plan.launch(RAGGED[form], grid, THREADS, slots=plan.size("N"), batch=plan.size("B"))
         ]
@@ -62,7 +70,7 @@ def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyA
 def _dense(plan: Plan, values: NDArray[Any], **given: Any) -> list[Launch]:
     """`values` are those of a hidden entry and a visible one."""
     hidden, seen = values.view(f"u{values.itemsize}")
-    kernel, grid = DENSE[values.itemsize], (plan.sizes["B"], plan.sizes["N"])
+    kernel, grid = DENSE[values.itemsize], _mask_grid(plan, plan.sizes["B"], 8 * values.itemsize)
     return [plan.launch(kernel, grid, THREADS, slots=grid[1], hidden=hidden, seen=seen, **given)]
 
 

@@ -1,5 +1,5 @@
-// Writes a dense mask, whose rows are all max_prefix + N long. The grid is [request, node]: one CTA
-// writes one row, so that no index needs a division. For a mask over the tree alone, `prefix_len`,
+// Writes a dense mask, whose rows are all max_prefix + N long. The grid is [request, node, part of
+// the row], so that no index needs a division. For a mask over the tree alone, `prefix_len`,
 // `depths` and `positions` are null.
 // Defined by the launcher: ENTRY, an unsigned type of an entry's size.
 
@@ -16,12 +16,14 @@ extern "C" __global__ void layouts_dense(const INTS(num_nodes), int slots,
   const i64 root_column = left_padded ? max_prefix : prefix;
   const i64 columns = i64(max_prefix) + slots;
   ENTRY* row = mask + (tree.first + node) * columns;
-  for (i64 column = threadIdx.x; column < columns; column += blockDim.x) {
+  const i64 first_key = max(-prefix, i64(tree.first_key(visibility, node, window)));
+  write_row(row, root_column, root_column + slots, [&](u32 column) {
     const i64 key = column - root_column;
-    const bool visible = key >= -prefix && key < slots && tree.sees(visibility, node, key, window);
-    row[column] = visible ? seen : hidden;
-  }
-  if (positions && threadIdx.x == 0) {
+    return (key < 0 ? key >= first_key : tree.sees(visibility, node, key, window)) ? seen : hidden;
+  });
+  if (const u32 rest = max_prefix - root_column)
+    write_row(row + root_column + slots, rest, rest, [&](u32) { return hidden; });
+  if (positions && blockIdx.z == 0 && threadIdx.x == 0) {
     positions[tree.first + node] = prefix + tree.value(depths, node);
   }
 }

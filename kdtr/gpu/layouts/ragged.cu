@@ -1,5 +1,5 @@
 // Writes a ragged mask: each request's [N, prefix + N] matrix, flattened and concatenated. The grid
-// is [request, node], and a CTA writes the bytes that start in its node's row.
+// is [request, node, part], and a node's CTAs write the bytes that start in its row.
 //
 // The buffer is sized for the longest prefix allowed, and its unused tail is set to FILLER. Each
 // request fills as many bytes as it falls short of that longest size, working back from the end. It
@@ -24,7 +24,6 @@ __device__ inline i64 bytes_before(const INTS(prefix_len), int max_prefix, int s
 // The byte that starts at this node and key. It may run on into later rows.
 __device__ inline u32 mask_byte(const TreeView& tree, const u32* visibility, i64 prefix, int node,
                                 i64 key, int window) {
-  if (key + BITS <= 0 && !window) return (1u << BITS) - 1;
   u32 byte = 0;
   for (int bit = 0; bit < BITS && node < tree.slots; ++bit) {
     byte |= u32(tree.sees(visibility, node, key, window)) << bit;
@@ -42,7 +41,8 @@ extern "C" __global__ void layouts_ragged(const INTS(num_nodes), int slots,
                                           int window, unsigned char* __restrict__ mask,
                                           INDEX* __restrict__ indptr) {
   const int node = blockIdx.y;
-  if (blockIdx.x == 0 && node == 0 && threadIdx.x == 0) indptr[0] = 0;
+  const bool leads = node == 0 && blockIdx.z == 0 && threadIdx.x == 0;
+  if (leads && blockIdx.x == 0) indptr[0] = 0;
   if (batch == 0) return;
 
   const TreeView tree(num_nodes, slots);
@@ -50,15 +50,20 @@ extern "C" __global__ void layouts_ragged(const INTS(num_nodes), int slots,
   const i64 columns = prefix + slots;
   const i64 start = bytes_before(prefix_len, max_prefix, slots);
   const i64 size = bytes_for(slots, columns);
-  if (node == 0 && threadIdx.x == 0) indptr[blockIdx.x + 1] = INDEX(start + size);
+  if (leads) indptr[blockIdx.x + 1] = INDEX(start + size);
 
-  const i64 root_entry = node * columns + prefix;
-  const i64 row_end = bytes_for(node + 1, columns);
-  for (i64 i = bytes_for(node, columns) + threadIdx.x; i < row_end; i += blockDim.x)
-    mask[start + i] = mask_byte(tree, visibility, prefix, node, i * BITS - root_entry, window);
+  const i64 begin = bytes_for(node, columns), root_entry = node * columns + prefix;
+  const u32 plain = max(root_entry / BITS - begin, i64(0));
+  const i64 first_key = tree.first_key(visibility, node, window);
+  write_row(mask + start + begin, plain, bytes_for(node + 1, columns) - begin, [&](u32 i) {
+    const i64 key = (begin + i) * BITS - root_entry;
+    if (i >= plain) return mask_byte(tree, visibility, prefix, node, key, window);
+    return (1u << BITS) - (1u << min(max(first_key - key, i64(0)), i64(BITS)));
+  });
 
   const i64 longest = bytes_for(slots, i64(max_prefix) + slots);
   const i64 unused = start + size + (batch - 1 - i64(blockIdx.x)) * longest;
-  for (i64 i = node * blockDim.x + threadIdx.x; i < longest - size; i += slots * blockDim.x)
-    mask[unused + i] = FILLER;
+  const i64 share = bytes_for(1, max_prefix - prefix),
+            rest = min(share, longest - size - node * share);
+  if (rest > 0) write_row(mask + unused + node * share, rest, rest, [](u32) { return FILLER; });
 }

@@ -44,12 +44,38 @@ struct TreeView {
   }
 
   // Keys count from the root, so those of the prefix are negative. A `window` of 0 is none.
+  __device__ int first_key(const u32* visibility, int node, int window) const {
+    return window ? depth(visibility, node) + 1 - window : -kIntMax;
+  }
+
   __device__ bool sees(const u32* visibility, int node, i64 key, int window) const {
-    if (key >= 0 && !(word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1))
-      return false;
-    // Depths are below `slots`, so they matter only for keys near the window's edge.
-    if (!window || (key < 0 ? key : 0) >= slots - window) return true;
-    if (key <= -window) return false;
-    return (key < 0 ? key : depth(visibility, int(key))) > depth(visibility, node) - window;
+    if (key < 0) return key >= first_key(visibility, node, window);
+    if (!(word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1)) return false;
+    return !window || window >= slots ||
+           depth(visibility, int(key)) >= first_key(visibility, node, window);
   }
 };
+
+// Sets `row[i]` to `entry(i)`, over the CTAs along the grid's z. The first `plain` entries must
+// never return to an earlier value, as those over a prefix don't. So where a vector's two ends
+// agree, one 16-byte store writes it.
+template <typename T, typename Entry>
+__device__ inline void write_row(T* row, u32 plain, u32 size, Entry entry) {
+  constexpr u32 kSize = Vector<T>::kSize;
+  const u32 thread = blockIdx.z * blockDim.x + threadIdx.x, threads = gridDim.z * blockDim.x;
+  const u32 first = min(u32(-u64(row) % 16 / sizeof(T)), plain),
+            bulk = (plain - first) / kSize * kSize;
+  for (u32 i = threads - 1 - thread; i < size - bulk; i += threads) {
+    const u32 at = i < first ? i : i + bulk;
+    row[at] = entry(at);
+  }
+  for (u32 at = first + thread * kSize; at < first + bulk; at += threads * kSize) {
+    if (const T value = entry(at); value == entry(at + kSize - 1)) {
+      const u32 word = value * (~0u / T(~0u));
+      *reinterpret_cast<uint4*>(row + at) = {word, word, word, word};
+    } else {
+#pragma unroll 1
+      for (u32 i = 0; i < kSize; ++i) row[at + i] = entry(at + i);
+    }
+  }
+}
