@@ -36,7 +36,7 @@ def filtered_inputs(size, dtype, **more):
 
 
 @TYPES
-@pytest.mark.parametrize("size", [6001, pytest.param(70_001, marks=pytest.mark.hardware)])
+@pytest.mark.parametrize("size", [6001, pytest.param(270_001, marks=pytest.mark.hardware)])
 def test_every_path_of_the_search(dtype, size):
     inputs = filtered_inputs(size, dtype, joint_filters=dtype is np.float16)
     assert_agrees("target_pick", inputs)
@@ -58,7 +58,7 @@ def test_top_p_is_right_whether_or_not_its_sample_misleads(dtype):
 
 
 def test_masked_rows_at_every_alignment_among_loud_neighbours(cupy):
-    inputs = filtered_inputs(1099, ml_dtypes.bfloat16, allowed=(masks.half, masks.whole_words))
+    inputs = filtered_inputs(4171, ml_dtypes.bfloat16, allowed=(masks.half, masks.whole_words))
     wide = np.pad(inputs["logits"], ((0, 0), (1, 0), (3, 5)), constant_values=99)
     arguments = upload(inputs | {"allowed": inputs["allowed"].view(np.int32)})
     result = gpu.target_pick(**arguments | {"logits": cupy.asarray(wide)[:, 1:, 3:-5]})

@@ -32,6 +32,7 @@ struct FilterMemory {
   int listed;       // if it exceeds kListSize, the list is not usable
   u32 mass_above;   // the sum of `span_mass` when the list was made
   u32 mass_listed;  // of the list
+  int best_groups;
   int chosen_bin;   // kBins if the histogram falls short
   u32 rest_wanted;  // from the chosen bin
 };
@@ -195,12 +196,37 @@ struct CutoffSearch {
     return radix_select<true>(own, kLowestLogit, infinity(), false, wanted);
   }
 
-  // Lists the tokens from `low` up to `high`, exclusive, and sums each span's mass from `high` up.
-  __device__ void gather(float low, float high) const {
+  __device__ void start_list() const {
     __syncthreads();
     for (int i = threadIdx.x; i < spans; i += blockDim.x) memory.span_mass[i] = 0;
-    if (threadIdx.x == 0) memory.listed = 0, memory.mass_above = memory.mass_listed = 0;
+    if (threadIdx.x == 0)
+      memory.listed = memory.best_groups = memory.mass_above = memory.mass_listed = 0;
     __syncthreads();
+  }
+
+  // Lists the tokens of a lane's runs whose bits are set in `inside`.
+  __device__ void add_to_list(int first, int step, u32 inside) const {
+    if (!inside) return;
+    for (int at = atomicAdd(&memory.listed, __popc(inside)); inside && at < kListSize; ++at) {
+      const int i = __ffs(inside) - 1;
+      memory.list.tokens[at] = first + i / kRunSize * step + i % kRunSize;
+      inside &= inside - 1;
+    }
+  }
+
+  __device__ void finish_list() const {
+    __syncthreads();
+    u32 mine = 0;
+    for (int i = threadIdx.x; list_fits() && i < memory.listed; i += blockDim.x)
+      mine += mass(memory.list.logits[i] = row.LogitRow::at(memory.list.tokens[i]));
+    if (const u32 sum = warp_sum(mine); lane_index() == 0 && sum)
+      atomicAdd(&memory.mass_listed, sum);
+    __syncthreads();
+  }
+
+  // Lists the tokens from `low` up to `high`, exclusive, and sums each span's mass from `high` up.
+  __device__ void gather(float low, float high) const {
+    start_list();
     // Backwards, since the end of the row is the likeliest to be in the L2 cache still.
     each_span(low, true, [&](int index, int first, const auto& runs) {
       u32 inside = 0;
@@ -214,20 +240,43 @@ struct CutoffSearch {
       }
       const u32 sum = __float2uint_rn(warp_sum(sums[0] + sums[1]) * best_mass);
       if (lane_index() == 0 && sum) atomicAdd(&memory.mass_above, memory.span_mass[index] = sum);
-      if (!inside) return;
-      for (int at = atomicAdd(&memory.listed, __popc(inside)); inside && at < kListSize; ++at) {
-        const int i = __ffs(inside) - 1;
-        memory.list.tokens[at] = first + i / kRunSize * Span::kStep + i % kRunSize;
-        inside &= inside - 1;
-      }
+      add_to_list(first, Span::kStep, inside);
+    });
+    finish_list();
+  }
+
+  // Returns the k-th best of the groups' maxima, which is a lower bound of top-k's cut-off, and
+  // gathers from there up. It reads only the groups that reach the bound.
+  __device__ float gather_best_groups(const float* maxima, Wanted wanted) const {
+    constexpr int kLaneSize = kLaneRuns * kRunSize, kGroupLanes = kGroupSize / kLaneSize;
+    const auto each_group = [&](auto visit) {
+#pragma unroll 4
+      for (int i = threadIdx.x; i < spans * kSpanGroups; i += blockDim.x) visit(maxima[i], i);
+    };
+    const auto place = [&](auto visit) { each_group([&](float logit, int) { visit(logit); }); };
+    const float low = radix_select<true>(place, kLowestLogit, infinity(), false, wanted);
+    start_list();
+    each_group([&](float logit, int group) {
+      if (!ge_no_ftz(logit, low)) return;
+      if (const int at = atomicAdd(&memory.best_groups, 1); at < kListSize)
+        memory.list.logits[at] = group;
     });
     __syncthreads();
-    u32 mine = 0;
-    for (int i = threadIdx.x; list_fits() && i < memory.listed; i += blockDim.x)
-      mine += mass(memory.list.logits[i] = row.LogitRow::at(memory.list.tokens[i]));
-    if (const u32 sum = warp_sum(mine); lane_index() == 0 && sum)
-      atomicAdd(&memory.mass_listed, sum);
-    __syncthreads();
+    const int lanes = memory.best_groups > kListSize ? 0 : memory.best_groups * kGroupLanes;
+    if (threadIdx.x == 0 && !lanes) memory.listed = memory.best_groups;
+    for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
+      const int group = memory.list.logits[lane / kGroupLanes];
+      const int first = group * kGroupSize + lane % kGroupLanes * kLaneSize - row.shift;
+      float runs[kLaneRuns][kRunSize];
+      row.load(first, kRunSize, runs);
+      u32 inside = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneSize; ++i)
+        inside |= u32(ge_no_ftz(runs[i / kRunSize][i % kRunSize], low)) << i;
+      add_to_list(first, kRunSize, inside);
+    }
+    finish_list();
+    return low;
   }
 
   __device__ bool list_fits() const { return memory.listed <= kListSize; }

@@ -2,14 +2,15 @@
 // kept, and then draws from the tokens that reach it.
 //
 // The cut-off is first bracketed. The spans' maxima give a lower bound, which for a small k or a
-// peaked row leaves only a few spans to read again. A flatter row under top-p needs a histogram.
+// peaked row leaves only a few spans to read again. The groups' maxima do so for a larger k. A
+// flatter row under top-p needs a histogram.
 #pragma once
 
 #include "logits/mass_histogram.cuh"
 
 // Returns the row's cut-off, and leaves each span's kept mass in `span_mass`.
 __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float top_p, float min_p,
-                                    bool joint) {
+                                    bool joint, const float* group_maxima) {
   const FilterMemory& memory = search.memory;
   const bool has_k = top_k > 0, has_p = top_p < 1.0f;
   const float by_min_p = min_p > 0.0f ? search.logit_at(log2f(min_p)) : kLowestLogit;
@@ -25,7 +26,9 @@ __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float
     low = max_no_ftz(low, search.logit_at(log2f(negligible)));
   }
   float step = 0.0f;  // of a histogram, if the spans' maxima do not bracket top-p's cut-off
-  if ((has_k || has_p) && search.row.vocabulary > kListSize) {
+  const bool by_groups =
+      group_maxima && suits_groups(top_k, search.spans) && search.row.vocabulary > kListSize;
+  if ((has_k || has_p) && search.row.vocabulary > kListSize && !by_groups) {
     const float bound =
         top_k > search.spans - search.spans / 4
             ? search.bound_by_threads(wanted)
@@ -35,7 +38,9 @@ __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float
   }
   const MassHistogram histogram{search, step};
   const bool has_steps = step > 1e-30f && step < 1e30f;
-  if (!(has_steps && histogram.gather_guess(low, high, wanted))) {
+  if (by_groups) {
+    low = search.gather_best_groups(group_maxima, wanted);
+  } else if (!(has_steps && histogram.gather_guess(low, high, wanted))) {
     if (has_steps) histogram.narrow(low, high, wanted);
     search.gather(low, high);
   }
@@ -54,9 +59,10 @@ __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float
 }
 
 // The pick of a real row, for the first warp. Called by the whole CTA, once each thread has written
-// its part of `memory.spans`.
+// its part of `memory.spans`. The row's `group_maxima` may be null.
 __device__ inline int filtered_pick(const Logits& logits, const Sampling& sampling,
-                                    const PickMode& mode, int index, FilterMemory& memory) {
+                                    const PickMode& mode, int index, const float* group_maxima,
+                                    FilterMemory& memory) {
   const MaskedRow row(logits, sampling, index);
   int top_k = sampling.top_k ? sampling.top_k[mode.request] : 0;
   const float top_p = sampling.top_p ? sampling.top_p[mode.request] : 1.0f;
@@ -78,7 +84,8 @@ __device__ inline int filtered_pick(const Logits& logits, const Sampling& sampli
   if (!(memory.row.exp_sum > 0.0f)) return 0;  // no legal logit, or +inf
   const float max_logit = memory.row.max_logit, best_mass = kTotalMass / memory.row.exp_sum;
   const CutoffSearch search{row, logits.spans, mode.scale, max_logit, best_mass, memory};
-  const float cutoff = find_cutoff(search, top_k, top_p, min_p, sampling.joint_filters);
+  const float cutoff =
+      find_cutoff(search, top_k, top_p, min_p, sampling.joint_filters, group_maxima);
   if (!first_warp) return 0;
 
   u32 kept = 0;

@@ -34,6 +34,12 @@ struct PickMode {
   }
 };
 
+// Whether the groups' maxima are the quickest way to top-k's cut-off. A smaller k leaves only a few
+// spans to read again, and a larger one nearly every group.
+__device__ inline bool suits_groups(int top_k, int spans) {
+  return top_k > 12 + spans / 5 && top_k < spans * kSpanGroups * 3 / 4;
+}
+
 __device__ inline u64 splitmix_finalizer(u64 z) {
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
   z = (z ^ z >> 27) * 0x94d049bb133111ebull;
@@ -96,8 +102,7 @@ __device__ inline int span_argmax(const Span& span) {
 }
 
 // Reduces a span to its max, and its argmax or sum of exponentials. Called by a whole warp.
-__device__ inline SoftmaxStats scan_span(const MaskedRow& row, const PickMode& mode, int index) {
-  const Span span(row, index);
+__device__ inline SoftmaxStats scan_span(const Span& span, const PickMode& mode) {
   SoftmaxStats stats{span.max_logit, {}};
   if (mode.sampled) {
     stats.exp_sum = span.exp_sum(mode.scale);

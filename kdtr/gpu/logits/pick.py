@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kdtr.gpu.logits.rows import SCAN_THREADS, SUMMARY_BYTES, Rows
+from kdtr.gpu.logits.rows import GROUP_TOPS_BYTES, SCAN_THREADS, SUMMARY_BYTES, Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
@@ -40,24 +40,31 @@ def row_threads(rows: Rows, shared_sm: bool = False) -> int:
     return 32 * min(rows.row_spans, SHARED_SM_WARPS if shared_sm else MAX_ROW_WARPS)
 
 
-def pick_every_row(plan: Plan, rows: Rows, summaries: int, picks: int) -> list[Launch]:
-    """`summaries` is the address of scratch memory, and `picks` that of the answer."""
+def scratch_bytes(plan: Plan, rows: Rows) -> int:
+    return rows.spans * (SUMMARY_BYTES + GROUP_TOPS_BYTES * (plan["top_k"] is not None))
+
+
+def pick_every_row(plan: Plan, rows: Rows, scratch: int, picks: int) -> list[Launch]:
+    """`scratch` is the address of `scratch_bytes`, and `picks` that of the answer."""
     scan, select, filtered = kernels(rows.logits.dtype, plan["allowed"] is not None)
-    given = {"logits": rows.struct, "sampling": sampling(plan), "span_stats": summaries}
+    given = {"logits": rows.struct, "sampling": sampling(plan), "span_stats": scratch}
+    maxima = 0 if plan["top_k"] is None else scratch + rows.spans * SUMMARY_BYTES
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
         # Top-k waits on latency, which other CTAs on the SM hide. Top-p alone reads a flat row
         # twice, and with more CTAs the rows in flight would not fit in the L2 cache.
         waves = rows.count > device_properties(plan.device).sm_count
         threads = row_threads(rows, shared_sm=waves and plan["top_k"] is not None)
-        second = plan.launch(filtered, (rows.count,), threads, **given, target_predict=picks)
+        second = plan.launch(
+            filtered, (rows.count,), threads, **given, group_maxima=maxima, target_predict=picks
+        )
     else:
         second = plan.launch(select, (rows.count,), 32, **given, target_predict=picks)
-    return [plan.launch(scan, rows.scan_grid, SCAN_THREADS, **given), second]
+    return [plan.launch(scan, rows.scan_grid, SCAN_THREADS, **given, group_maxima=maxima), second]
 
 
 def pick_launches(plan: Plan, rows: Rows) -> list[Launch]:
-    summaries = plan.workspace(rows.spans * SUMMARY_BYTES)
-    return pick_every_row(plan, rows, summaries, plan["target_predict"].pointer)
+    scratch = plan.workspace(scratch_bytes(plan, rows))
+    return pick_every_row(plan, rows, scratch, plan["target_predict"].pointer)
 
 
 @documented(TARGET_PICK)

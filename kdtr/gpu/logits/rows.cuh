@@ -14,6 +14,7 @@ using Element = ELEMENT;
 [[maybe_unused]] constexpr int kLaneRuns = 4;
 [[maybe_unused]] constexpr int kSpanSize = kLaneRuns * kWarpSize * kRunSize;
 [[maybe_unused]] constexpr int kGroupSize = 64;  // logits that share one stored maximum, for top-k
+[[maybe_unused]] constexpr int kSpanGroups = kSpanSize / kGroupSize;
 
 // Filled by the launcher, so the layout must match its declaration in Python. Strides are in
 // elements.
@@ -110,6 +111,17 @@ struct Span {
       max_logit = max_no_ftz(max_logit, run_max[run]);
     }
     max_logit = warp_max(max_logit);
+  }
+
+  // `maxima` has those of all spans' groups, of which this is span `index`.
+  __device__ void store_group_maxima(float* maxima, i64 index) const {
+    constexpr int kGroupLanes = kGroupSize / kRunSize, kRunGroups = kWarpSize / kGroupLanes;
+    maxima += index * kSpanGroups + lane_index() / kGroupLanes;
+#pragma unroll
+    for (int run = 0; run < kLaneRuns; ++run) {
+      const float group_max = warp_max<kGroupLanes>(run_max[run]);
+      if (lane_index() % kGroupLanes == 0) maxima[run * kRunGroups] = group_max;
+    }
   }
 
   __device__ float exp_sum(float scale) const {

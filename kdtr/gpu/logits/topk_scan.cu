@@ -7,7 +7,6 @@
 extern "C" __global__ void logits_topk_scan(const Logits logits,
                                             SoftmaxStats* __restrict__ span_stats,
                                             float* __restrict__ group_maxima) {
-  constexpr int kGroupLanes = kGroupSize / kRunSize, kRunGroups = kWarpSize / kGroupLanes;
   const u32 warp = grid_warp();
   const LogitRow row(logits, scanned_row(logits));
   if (is_spare(logits, row)) return;
@@ -15,13 +14,7 @@ extern "C" __global__ void logits_topk_scan(const Logits logits,
   pdl_launch_dependents();
 
   const Span span(row, warp % logits.spans);
-  const int lane = lane_index();
-  float* maxima = group_maxima + i64(warp) * (kSpanSize / kGroupSize) + lane / kGroupLanes;
-#pragma unroll
-  for (int run = 0; run < kLaneRuns; ++run) {
-    const float max_logit = warp_max<kGroupLanes>(span.run_max[run]);
-    if (lane % kGroupLanes == 0) maxima[run * kRunGroups] = max_logit;
-  }
+  span.store_group_maxima(group_maxima, warp);
   const float exp_sum = span.exp_sum(kLog2E);
-  if (lane == 0) span_stats[warp] = {span.max_logit, {exp_sum}};
+  if (lane_index() == 0) span_stats[warp] = {span.max_logit, {exp_sum}};
 }

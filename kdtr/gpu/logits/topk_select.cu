@@ -29,8 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __shared__ SharedStorage shared;
   const i64 index = blockIdx.x;
   const LogitRow row(logits, index);
-  const int all_groups = logits.spans * (kSpanSize / kGroupSize),
-            most = min(2 * k + 128, kCapacity);
+  const int all_groups = logits.spans * kSpanGroups, most = min(2 * k + 128, kCapacity);
   const float* maxima = group_maxima + index * all_groups;
   shared.group_histogram.clear(), shared.token_histogram.clear();
   if (threadIdx.x == 0) {

@@ -1,7 +1,7 @@
 """Launcher of `tree_sample`: picks from `walk.cu` or from `target_pick`'s kernels, and a walk."""
 
 from kdtr.gpu.logits import pick
-from kdtr.gpu.logits.rows import SUMMARY_BYTES, Rows
+from kdtr.gpu.logits.rows import Rows
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
 from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
@@ -43,13 +43,13 @@ def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Laun
 
 def sample_launches(plan: Plan) -> list[Launch]:
     rows = Rows(plan["logits"])
-    summary_bytes = rows.spans * SUMMARY_BYTES
-    summaries = plan.workspace(summary_bytes + 4 * rows.count)
-    picks, sms = summaries + summary_bytes, device_properties(plan.device).sm_count
+    scratch_bytes = pick.scratch_bytes(plan, rows)
+    scratch = plan.workspace(scratch_bytes + 4 * rows.count)
+    picks, sms = scratch + scratch_bytes, device_properties(plan.device).sm_count
     if rows.count >= MIN_ROWS_PER_SM * sms and rows.row_spans >= MIN_ROW_SPANS:
         launches = _pick_along_paths(plan, rows, sms, picks)
     else:
-        launches = pick.pick_every_row(plan, rows, summaries, picks)
+        launches = pick.pick_every_row(plan, rows, scratch, picks)
     return [*launches, *accept_launches(plan, picks)]
 
 

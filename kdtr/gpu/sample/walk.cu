@@ -97,10 +97,10 @@ extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
     const MaskedRow row(logits, sampling, start + node);
     const PickMode mode(logits, sampling, start + node);
     for (int i = warp_index(); i < logits.spans; i += blockDim.x / kWarpSize) {
-      const SoftmaxStats stats = scan_span(row, mode, i);
+      const SoftmaxStats stats = scan_span(Span(row, i), mode);
       if (lane_index() == 0) memory.filter.spans[i] = stats;
     }
-    const int token = filtered_pick(logits, sampling, mode, start + node, memory.filter);
+    const int token = filtered_pick(logits, sampling, mode, start + node, nullptr, memory.filter);
     if (threadIdx.x == 0) {
       *static_cast<volatile int*>(picks + start + node) = token;
       // Of two CTAs that finish together, at least one must see the other's pick.
