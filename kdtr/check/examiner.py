@@ -24,7 +24,7 @@ from kdtr.check.settings import Settings
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
-from kdtr.fixtures.bundles import USERS_OWN, Source
+from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.op import Case, Golden
 from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
@@ -51,7 +51,7 @@ class Outcome:
 
 def in_profile(golden: Golden, profile: str) -> Golden | None:
     """The case as that profile has it, or None if it leaves it out."""
-    return sanitized(golden) if profile == "realistic" and golden.about != USERS_OWN else golden
+    return sanitized(golden) if profile == "realistic" and not golden.is_users_own else golden
 
 
 def is_trivial(golden: Golden) -> bool:

@@ -95,6 +95,7 @@ class Report:
     def ops_unjudged(self) -> list[str]:
         """Those of the target's ops whose cases all went unjudged, apart from trivial ones."""
         judged = {result.op for result in self.judged if not result.trivial}
+        judged |= {result.op for result in self.failures}
         missed = (r.op for r in self.results if r.grade is Grade.SKIPPED or self._unread(r))
         return [op for op in dict.fromkeys(missed) if op in self.target_ops and op not in judged]
 

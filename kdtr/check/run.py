@@ -12,6 +12,7 @@ from kdtr.check.report import Report
 from kdtr.check.runner import Result, missing_op
 from kdtr.check.saving import Saver
 from kdtr.check.selection import Selection
+from kdtr.check.targets.saved import SavedOutputs
 from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.prefetch import prefetched
 
@@ -30,6 +31,8 @@ class Run:
             self._saver.unfinished() if self._saver else nullcontext(),
             self._report.settings.open_target() as target,
         ):
+            if isinstance(target, SavedOutputs):
+                target.refuse_strays(self._selection.known_ids(), self._selection.folder)
             self._report.target_ops = list(target.ops)
             self._examiner = Examiner(target, self._report.settings)
             yield

@@ -10,12 +10,11 @@ from kdtr.check.examiner import Outcome
 from kdtr.check.report import Report
 from kdtr.check.settings import as_argument, command_line
 from kdtr.check.targets.base import FAILURES, Reply, failure_reply
-from kdtr.check.targets.saved import RECORD, Record
+from kdtr.check.targets.saved import FAILED_CASES, RECORD, Record
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import SUFFIX, Source, marked_unfinished, to_bundle
 from kdtr.fixtures.verdict import Grade
 
-_FAILED_CASES = "failures"
 _ANSWERS = ".safetensors"  # a .kdtr file among the failed goldens would be taken for one
 _ENTRY_FOR = {Grade.SKIPPED: "unsupported", Grade.WRONG: "fault", Grade.ERROR: "error"}
 
@@ -68,8 +67,8 @@ class Saver:
             _write(answer, _outputs(first.reply) | record)
         if not settings.fails(result) or deciding.reply is None or deciding.outputs is None:
             return ""
-        golden = self._folder / _FAILED_CASES / f"{source.id}{SUFFIX}"
-        _write(golden, to_bundle(deciding.golden))
+        golden = self._folder / FAILED_CASES / f"{source.id}{SUFFIX}"
+        _write(golden, to_bundle(replace(deciding.golden, has_companion=False)))
         if deciding.reply is not first.reply:
             _write(answer := golden.with_suffix(_ANSWERS), _outputs(deciding.reply))
         return command_line("show", as_argument(golden), "--actual", as_argument(answer))

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kdtr.errors import InputError
-from kdtr.fixtures.bundles import Source, find_bundles, standard_suite
+from kdtr.fixtures.bundles import COMPANION, SUFFIX, Source, find_bundles, standard_suite
+from kdtr.fixtures.folders import MANIFEST, read_manifest
 from kdtr.fixtures.op import NEWEST_SUITE
 from kdtr.fixtures.registry import known_ops
 from kdtr.spec.values import integer
@@ -22,6 +24,15 @@ class Selection:
     seed: int | None
     expected_failures: Sequence[str]  # ids and globs
     unmatched: Sequence[str]  # those of them that match no case, selected or not
+    whole: Sequence[Source]  # selected or not
+
+    def known_ids(self) -> set[str]:
+        """With those of the standard suite, and of a golden folder of which `folder` is a part."""
+        ids = {source.id for source in (*self.whole, *standard_suite(known_ops().values()))}
+        for above in self.folder.resolve().parents[:2] if self.folder else ():
+            with suppress(InputError):  # a manifest further up need not be kdtr's
+                ids |= {name.removesuffix(SUFFIX) for name in read_manifest(above / MANIFEST)}
+        return ids
 
 
 def select(
@@ -32,7 +43,10 @@ def select(
     up_to: int | None,
     expected_failures: Path | None = None,
 ) -> Selection:
-    """The cases of any of the ops that match any of the globs. Either may be empty, for all."""
+    """The cases of any of the ops that match any of the globs, and their companions.
+
+    Either may be empty, for all.
+    """
     suite = _whole_suite(folder, seed)
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:
@@ -41,12 +55,13 @@ def select(
         sources = up_to_suite(sources, up_to)
     if idle := _unmatched(globs, sources):
         raise InputError(f"no case matches --case {idle[0]}; ids look like {sources[0].id}")
-    sources = [each for each in sources if not globs or any(matches(each.id, g) for g in globs)]
+    ids = {each.id for each in sources if not globs or any(matches(each.id, g) for g in globs)}
+    sources = [each for each in sources if {each.id, each.id.removesuffix(COMPANION)} & ids]
     for source in sources:
         if source.lost:  # refused even if the target lacks its op, and before any case runs
             source.golden()
     entries = _read_expected_failures(expected_failures) if expected_failures else []
-    return Selection(sources, folder, seed, entries, _unmatched(entries, suite))
+    return Selection(sources, folder, seed, entries, _unmatched(entries, suite), suite)
 
 
 def _whole_suite(folder: Path | None, seed: int | None) -> list[Source]:

@@ -73,15 +73,17 @@ class Settings:
     def pass_line(self) -> str:
         """The worst grade that passes."""
         is_builtin = self.target == BUILTIN and not (self.command or self.outputs)
-        default = "exact" if is_builtin else "optimal"
-        # A limit on what `valid` trees lose would mean nothing if none of them could pass.
-        return self.require or (default if self.max_mass_lost is None else "valid")
+        return self.require or ("exact" if is_builtin else "optimal")
 
     def fails(self, result: Result) -> bool:
         """Whether it ran and is below the pass line, expectedly or not."""
-        if self.max_mass_lost is not None and (result.mass_lost or 0) > self.max_mass_lost:
-            return True
-        line = max(Grade(self.pass_line).rank, known_ops()[result.op].pass_line.rank)
+        required = Grade(self.pass_line)
+        if self.max_mass_lost is not None and result.mass_lost is not None:
+            if result.mass_lost > self.max_mass_lost:
+                return True
+            # A limit on what `valid` trees lose would mean nothing if none of them could pass.
+            required = Grade(self.require or Grade.VALID)
+        line = max(required.rank, known_ops()[result.op].pass_line.rank)
         return result.grade is not Grade.SKIPPED and result.grade.rank > line
 
     def passes(self, result: Result) -> bool:
@@ -91,7 +93,7 @@ class Settings:
     def _bounds(self) -> list[tuple[str, int]]:
         bounds = []
         for text in self.limit:
-            if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,18})", text)):
+            if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,99})", text)):
                 raise InputError(f"--limit takes NAME=MAX, such as N=128, not {text!r}")
             known = {name for op in known_ops().values() for name in _sized(op.spec)}
             if (name := parts[1]) not in known:

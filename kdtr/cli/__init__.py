@@ -30,6 +30,19 @@ _KILLED_BY = 128  # shells report a signal as this plus its number
 class _Commands(click.Group):
     """Turns whatever is not a bug in kdtr into a message and an exit status."""
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Refuses a repeated flag that takes one value, of which click would keep the last."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            inner = click.Context(command, ctx, name, resilient_parsing=True)
+            *_, given = command.make_parser(inner).parse_args(list(rest))
+            for flag in (each for each in given if isinstance(each, click.Option)):
+                if not (flag.multiple or flag.is_flag) and given.count(flag) > 1:
+                    raise click.UsageError(f"{flag.opts[0]} may be given only once", inner)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> object:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,6 +1,7 @@
 """`kdtr gen`: write goldens."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -13,28 +14,23 @@ from kdtr.cli.judging import chosen_ops, op_option, profile_option, suite_option
 from kdtr.cli.screen import progress, say
 from kdtr.cli.text import counted
 from kdtr.errors import InputError
-from kdtr.fixtures.bundles import SUFFIX, Source, sha256, standard_suite, unfinished, write_goldens
+from kdtr.fixtures.bundles import (
+    COMPANION,
+    SUFFIX,
+    Source,
+    sha256,
+    standard_suite,
+    unfinished,
+    write_goldens,
+)
 from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
 from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.user_files import golden_from
 
-COMPANION = ".companion"  # ends the name of a companion case
 
-
-class _NoRepeats(click.Command):
-    """click would keep only the last value of a flag that takes one."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(list(args))
-        for flag in given:
-            if not flag.multiple and given.count(flag) > 1:
-                raise click.UsageError(f"{flag.opts[0]} may be given only once", ctx)
-        return super().parse_args(ctx, args)
-
-
-@click.command(cls=_NoRepeats)
+@click.command()
 @click.argument("folder", metavar="DIR", type=GOLDEN_FOLDER)
 @op_option
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
@@ -135,7 +131,8 @@ def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
     goldens, companion = [golden], path.with_stem(golden.name + COMPANION)
     inputs = COMPANIONS[golden.op.name](golden) if golden.op.name in COMPANIONS else None
     if inputs is not None:
-        goldens.append(golden.op.golden(companion.stem, golden.about, inputs))
+        second = golden.op.golden(companion.stem, golden.about, inputs)
+        goldens = [replace(golden, has_companion=True), second]
         notes.append(f"a wrong port could pass {golden.id} alone, so gen also wrote {companion}")
     before = sha256(path) if path.is_file() else None
     write_goldens(folder, goldens)

@@ -111,8 +111,8 @@ def judging_options(command: Command) -> Command:
             "--max-mass-lost",
             type=float,
             metavar="F",
-            help="Fail a valid tree only if it loses more than this share (0 to 1) of the "
-            "probability mass. --require then defaults to valid.",
+            help="Accept a valid tree that loses at most this share (0 to 1) of the probability "
+            "mass.",
         ),
         click.option(
             "--timeout",

@@ -65,6 +65,7 @@ _FORMATS = {
     ".pth": _TORCH,
 }
 
+READABLE = tuple(_FORMATS)
 EXTENSIONS = tuple(extension for extension, each in _FORMATS.items() if each.write)
 """The formats that are both read and written."""
 
@@ -119,16 +120,14 @@ def writer(path: StrPath) -> Callable[[BinaryIO, Bundle], None]:
 
 
 def files_by_stem(folder: Path) -> dict[str, list[Path]]:
-    """What `read` takes in `folder`. A format that is only read gives way to any of the others."""
-    full: dict[str, list[Path]] = {}
-    others: dict[str, list[Path]] = {}
+    """What `read` takes in `folder`."""
+    found: dict[str, list[Path]] = {}
     for path in sorted(folder.glob("*")):
         if path.suffix.lower() in _FORMATS:
-            kind = full if path.suffix.lower() in EXTENSIONS else others
-            kind.setdefault(path.stem, []).append(path)
+            found.setdefault(path.stem, []).append(path)
         elif path.is_dir() and npz.folder_entries(path):
-            others.setdefault(path.name, []).append(path)
-    return others | full
+            found.setdefault(path.name, []).append(path)
+    return found
 
 
 def _format(path: StrPath) -> _Format:

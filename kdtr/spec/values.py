@@ -90,6 +90,8 @@ def to_numpy(name: str, value: object) -> HostArray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} is not an array: {error}") from error
     if not np.can_cast(array.dtype, np.longdouble):
+        if any(isinstance(each, int) and not -(2**63) <= each < 2**64 for each in array.flat):
+            raise InputError(f"{name} has an integer that does not fit in 64 bits")
         found = "text" if array.dtype.kind in "SU" else array.dtype
         raise InputError(f"{name} must hold numbers, not {found}")
     return array

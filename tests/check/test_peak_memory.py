@@ -11,7 +11,8 @@ from small_suite import ROOT
 from kdtr.check import serve
 from kdtr.cli import main
 from kdtr.container import encode, receive
-from kdtr.fixtures.bundles import USERS_OWN, write_goldens
+from kdtr.fixtures.bundles import write_goldens
+from kdtr.fixtures.op import USERS_OWN
 from kdtr.fixtures.registry import OPS
 
 PORT = str(ROOT / "examples/python/port.py")

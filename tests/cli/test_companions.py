@@ -67,6 +67,28 @@ def test_attention_that_ignores_the_tree(gen, op, prefix, options):
     assert_only_sound_ports_pass(golden, *wrong, only="output")
 
 
+@pytest.mark.parametrize(
+    ("prefix", "lost", "case"),
+    [*((8197, at, "x.companion") for at in (0, 4098, 8196)), (1000, 0, "x")],
+)
+def test_one_lost_key_is_neither_exact_nor_valid(gen, prefix, lost, case):
+    golden = gen("verify_attn_gqa", gaussian("verify_attn_gqa", prefix))[case]
+    values = golden.inputs["v_cache"].copy()
+    values[golden.inputs["page_table"][0, lost // 16], lost % 16] = 0
+    assert_only_sound_ports_pass(golden, {"v_cache": values}, only="output")
+
+
+def test_a_case_never_runs_without_its_companion(gen, cli):
+    gen("kv_compact", step("kv_compact", bool) | {"accepted_path": [[0, 1, 2]], "commit_len": [3]})
+    selections = ["out", "--case", "x"], ["out/kv_compact/x.kdtr"]
+    for words in selections:
+        assert "kv_compact/x.companion" in cli("check", *words, "--list").output
+    for name in "manifest.json", "kv_compact/x.companion.kdtr":
+        Path("out", name).unlink()
+    for words in selections:
+        assert "x.companion.kdtr, which is missing" in cli("check", *words, status=2).stderr
+
+
 def test_a_companion_follows_its_case(gen, cli):
     op = "verify_attn_gqa"
     for prefix in 4000, 5000:

@@ -120,12 +120,49 @@ def test_the_realistic_profile_drops_no_answer_to_a_full_golden(check):
 @pytest.mark.parametrize("flags", ["--limit budget=2", "--expected-failures known"])
 def test_the_last_line_names_an_op_that_a_flag_leaves_unjudged(check, flags):
     write_goldens(Path("g"), [build_golden(budget=1), step_golden()])
-    answers(build_golden(budget=1), replace(step_golden(), name="other"))
+    answers(build_golden(budget=1), replace(step_golden(), name="default"))
     Path("known").write_text("greedy_step/*")
     arguments = "g", "--outputs", "o", *flags.split()
     assert "but no verdict on greedy_step" in check(*arguments).last_line
     check(*arguments, "--strict", status=1)
     check(*arguments, "--case", "greedy_step/*", status=2)
+
+
+@pytest.mark.parametrize(
+    "stray", ["greedy-step/small.npz", "run2/greedy_step/small.json", "small.h5", "x/tokens.npy"]
+)
+def test_an_answer_to_no_case_is_refused(cli, suite, stray):
+    answers(build_golden("one", budget=1), build_golden("three"), build_golden("default"))
+    Path("o/notes.txt").touch()
+    for folder in "golden", "golden/tree_build/one.kdtr":
+        cli("check", folder, "--outputs", "o", "--case", "one", "--json", "o/report.json")
+    Path("o", stray).parent.mkdir(parents=True, exist_ok=True)
+    Path("o", stray).write_text('{"tokens": [1]}')
+    assert f"{stray} answers no case" in cli("check", "golden", "--outputs", "o", status=2).stderr
+
+
+@pytest.mark.parametrize("second", ["one.pt", "one/tokens.npy"])
+def test_two_answers_to_a_case_are_an_error(cli, suite, second):
+    answers(build_golden("one", budget=1))
+    Path("o/tree_build/one").mkdir()
+    Path("o/tree_build", second).touch()
+    assert "ambiguous" in cli("check", "golden", "--outputs", "o", "--case=one", status=1).output
+
+
+@pytest.mark.parametrize("suffix", ["KDTR", "npz", "json"])
+def test_a_golden_in_any_format_is_a_case(check, cli, suite, suffix):
+    for source, copy in ("one", "tree_build/one"), ("three", "four"):
+        cli("convert", f"golden/tree_build/{source}.kdtr", f"golden/{copy}.{suffix}")
+    np.savez("golden/mine.npz", **build_golden().inputs)
+    assert check("golden", "--op", "tree_build", "--impl", "kdtr.reference").grades == ["exact"] * 3
+    Path(f"golden/four.{suffix}").replace(f"golden/tree_build/one.{suffix}")
+    assert "are both tree_build/one" in cli("check", "golden", status=2).stderr
+
+
+def test_an_op_that_fails_a_trivial_case_has_a_verdict(check, suite, port):
+    write_goldens(suite, [build_golden("root", budget=0)])
+    flags = *port("tree_build", "assert False"), "--limit", "N=1", "--limit", f"B={10**30}"
+    assert "no verdict" not in check("golden", *flags, status=1).last_line
 
 
 def test_an_answer_may_repeat_its_inputs(cli, suite):

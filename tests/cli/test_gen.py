@@ -42,6 +42,7 @@ def test_the_same_seed_gives_the_same_files(cli, tmp_path):
         ("out --op tree_build --from mine.npz --from b.npz --name x", "would both be the case x"),
         ("out --op tree_build --from mine.npz --name x.companion", "cannot end in .companion"),
         ("out --op tree_build --from mine.npz --set budget=1 --set budget=2", "given twice"),
+        (f"out --op tree_build --from mine.npz --set budget={2**64}", "not fit in 64 bits"),
         ("mine.npz/out", "Not a directory"),
     ],
 )
@@ -68,8 +69,10 @@ def test_a_users_case_and_a_standard_one_never_replace_each_other(cli, tmp_path)
 
 def test_no_file_or_flag_is_dropped_in_silence(cli):
     own = ("gen", "out", "--op", "tree_build", "--from", "a.npz")
-    for flag in "--name", "--prefix", "--seed", "--suite":
-        assert f"{flag} may be given only once" in cli(*own, flag, "1", flag, "2", status=2).stderr
+    for command, flag in map(str.split, ["gen --name", "check --outputs", "stress --profile"]):
+        assert (
+            f"{flag} may be given only once" in cli(command, flag, "1", flag, "2", status=2).stderr
+        )
     np.savez("a.npz", **realistic_draft(budget=3))
     np.savez("b.npz", **realistic_draft(budget=2))
     assert cli(*own, "--from", "b.npz").stderr == cli(*own).stderr == ""

@@ -9,9 +9,12 @@ from small_suite import build_golden, write_port
 from standard_goldens import goldens, mutant
 
 from kdtr import container
+from kdtr.check.runner import Result
+from kdtr.check.settings import Settings
 from kdtr.fixtures.bundles import read_golden, write_goldens
 from kdtr.fixtures.profiles import unusual_in
 from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.verdict import Grade
 
 
 def cases(*names):
@@ -234,6 +237,7 @@ for slot in a["state_slots"][(a["commit_len"] == 0) & (a["state_slots"] >= 0)]:
     ],
     ids=range(7),
 )
+@pytest.mark.slow
 def test_the_realistic_profile_is_what_engines_send(check, port, op, body, status):
     check(*port(op, body), "--profile", "realistic", status=status)
 
@@ -291,6 +295,10 @@ def test_a_short_tree_under_the_flags(check, suite, tmp_path, flags, grade, stat
     case = check(*arguments, *flags.split(), status=status).case
     assert case["grade"] == grade
     assert set(flags.split()) <= set(shlex.split(case["replay"])) or not status
+
+
+def test_a_limit_on_lost_mass_accepts_no_other_valid_answer():
+    assert Settings(max_mass_lost=1).fails(Result("tree_sample", "short", Grade.VALID))
 
 
 def test_stress_judges_tree_build_by_the_rule(cli, tmp_path):

@@ -47,7 +47,9 @@ def golden_of(name):
     return op.generate(op.cases()[0], 0)
 
 
-@each_op
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.slow] * (op != "other_batch")) for op in OPS]
+)
 def test_every_route_judges_and_diagnoses(cli, op, buggy, tmp_path):
     cli("gen", "golden", "--op", op)
     for route in routes(PORT, op, tmp_path / "golden", tmp_path / "right"):

@@ -18,13 +18,14 @@ from kdtr.errors import FormatError, InputError, KdtrError
 from kdtr.fixtures.bundles import UNFINISHED
 from kdtr.fixtures.coerce import user_outputs
 from kdtr.fixtures.compare import Marks, first_marked
-from kdtr.fixtures.folders import refuse_broken_link
+from kdtr.fixtures.folders import refuse_broken_link, walk
 from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 from kdtr.spec.values import is_real
 
 RECORD = "meta/verdict"  # what `--save-outputs` adds to an answer
+FAILED_CASES = "failures"  # the folder in which it keeps the goldens that failed
 # The causes of an error that says nothing of the port, since its answer could not be read.
 UNREAD = _MISSING, _AMBIGUOUS, _UNREADABLE = "a missing file", "several files", "an unreadable file"
 _MOST_LISTED = 10
@@ -93,6 +94,21 @@ class SavedOutputs:
                 f"ending in {', '.join(formats.EXTENSIONS)}"
             )
 
+    def refuse_strays(self, known: Collection[str], goldens: Path | None) -> None:
+        """An answer under a name that no case has would go unjudged, and so might its whole op."""
+        homes = [path for case in known for path in self._files.get(case, ())]
+        if goldens and not self._folder.resolve().is_relative_to(goldens.resolve()):
+            homes.append(goldens)
+        expected = {path.resolve() for path in (*homes, self._folder / FAILED_CASES)}
+        for path in walk(self._folder):
+            is_hidden = any(part.startswith(".") for part in path.relative_to(self._folder).parts)
+            real = path.resolve()
+            if not is_hidden and expected.isdisjoint([real, *real.parents]) and _is_answer(path):
+                raise NoAnswers(
+                    f"--outputs: {path} answers no case of {goldens or 'the standard suite'}: "
+                    f"move it out, or to {self._folder}/<op>/<case> as `kdtr check --list` has it"
+                )
+
     def record(self, case_id: str) -> Record | None:
         """What `--save-outputs` left with the case's answer, if anything."""
         text = None
@@ -127,6 +143,16 @@ class SavedOutputs:
             return others | read_outputs(golden, paths[0], complete=True)
         except (FormatError, OSError) as error:
             raise TargetError(str(error), _UNREADABLE) from None
+
+
+def _is_answer(path: Path) -> bool:
+    """Reports and settings are JSON too, so a file of that format must name an output."""
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() in (*formats.READABLE, ".npy")
+    outputs = {field.name for op in known_ops().values() for field in op.outputs}
+    with suppress(FormatError), formats.listed(path) as entries:
+        return any(name.removeprefix("out/") in outputs for name in entries)
+    return False
 
 
 def _refuse_golden(golden: Golden, path: Path, entries: Collection[str]) -> None:
