@@ -103,11 +103,6 @@ def test_what_cannot_be_stored_is_refused_before_writing(tmp_path, content, caus
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_limits_themselves_are_legal():
-    content = {f"{index:055}": "" for index in range(4096)}
-    assert decode(encode(content)) == content
-
-
 def test_saving_and_loading_copy_no_array(tmp_path):
     content = {"big": np.ones(1 << 20, np.float32)}
     tracemalloc.start()

@@ -37,6 +37,7 @@ from kdtr.fixtures.bundles import to_bundle
 from kdtr.fixtures.registry import OPS
 
 EDGES = [0, 1, 2, 3, 24, 64, 2**30, 2**31, 2**32, 2**60, 2**61, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
+EXTENTS = st.sampled_from([*EDGES, *range(9), *(2**p - i for p in range(1, 64) for i in (0, 1))])
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +63,12 @@ def codec(program):
 
 
 def python_accepts(bundle):
+    """Also asserts that what it accepts is the one encoding of its content."""
     try:
-        decode(bundle)
+        content = decode(bundle)
     except FormatError:
         return False
+    assert encode(content) == bundle
     return True
 
 
@@ -128,12 +131,13 @@ def test_edited_tables_under_a_right_crc(codec):
     edits = st.one_of(
         field([0, 1, 54, 55], st.binary(min_size=1, max_size=2)),
         field([TYPE, RANK], st.sampled_from([*range(18), 2**31, 2**32 - 1]).map(u32)),
-        field(range(SHAPE, SIZE + 8, 8), st.sampled_from([*EDGES, DATA, DATA + 64]).map(u64)),
+        field(range(SHAPE, SIZE + 8, 8), (EXTENTS | st.sampled_from([DATA, DATA + 64])).map(u64)),
+        st.tuples(st.just(24), st.integers(0, 6).map(u32)),  # the count of entries
     )
     bundles = []
 
-    @settings(max_examples=500, derandomize=True, deadline=None, database=None)
-    @given(st.lists(edits, min_size=1, max_size=3))
+    @settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+    @given(st.lists(edits, min_size=1, max_size=4))
     def collect(changes):
         bundle = GOOD
         for change in changes:
@@ -152,6 +156,13 @@ def test_sizes_that_overflow(codec):
         wrapped = u64(first * second * TYPES[code][1] % 2**64)
         bundles += [patched(build([(b"x", code, [first, second], b"")]), A + SIZE, wrapped)]
     assert 0 < count_accepted(codec, bundles) < len(bundles)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.integers(1, 16), st.lists(EXTENTS, max_size=5), st.integers(0, 5))
+def test_empty_arrays_of_any_extent(code, shape, position):
+    shape.insert(position, 0)
+    python_accepts(build([(b"x", code, shape, b"")]))
 
 
 def test_utf8_at_every_boundary(codec):
