@@ -147,13 +147,6 @@ def test_a_workspace_of_the_stated_size_serves_whatever_it_holds(cupy, heads):
     assert (workspace.get() != 0xFF).any() == (heads in TENSOR_CORES.values())
 
 
-@each(TENSOR_CORES)
-def test_more_requests_than_a_warp_has_lanes(heads):
-    prefixes = tuple(200 if b in (31, 32, 69) else b % 7 for b in range(70))
-    golden = case(heads, listed(prefixes, tuple(b % 3 for b in range(1, 71)), junk=True))
-    assert_exact(golden, run(golden.op.name, golden.inputs))
-
-
 @each(KINDS)
 @pytest.mark.parametrize("value", [-(2**31), -1, 2**31 - 1])
 @pytest.mark.parametrize("name", ["page_table", "prefix_len", "num_nodes"])

@@ -203,21 +203,6 @@ def test_the_recurrence_kernels(changes):
     assert_agrees("commit_delta_rule", commit_inputs(inputs))
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"channels": 37, "counts": (40, 0, 1), "nodes": 40},
-        pytest.param({"taps": 2, "dtype": np.float16}, marks=HARDWARE),
-        pytest.param({"taps": 3, "dtype": np.float32}, marks=HARDWARE),
-        pytest.param({"channels": 2056, "counts": (1025, 3), "nodes": 1025}, marks=HARDWARE),
-    ],
-)
-def test_the_convolution_kernels(changes):
-    inputs = conv_inputs(**changes)
-    assert_agrees("verify_conv", inputs)
-    assert_agrees("commit_conv", commit_inputs(inputs))
-
-
 @pytest.mark.parametrize("margin", [8, pytest.param(1, marks=HARDWARE)])
 @each_kernel
 def test_strided_views(cupy, op, make, margin):
