@@ -14,7 +14,7 @@ from kdtr.fixtures.rng import Rng
 
 GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.hardware])
 # The other ops draw many variants of their kernels, each of which takes a second to build.
-QUICK_TO_STRESS = dict.fromkeys(("tree_build", "tree_accept", "draft_topk"), ())
+QUICK_TO_STRESS = dict.fromkeys(("tree_build", "tree_accept"), ())
 STRESSED = [pytest.param(op, marks=QUICK_TO_STRESS.get(op, pytest.mark.slow)) for op in OPS]
 
 
