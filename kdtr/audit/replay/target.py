@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 Path = tuple[int, ...]
 Floats = NDArray[np.floating]
 
-# Significant bits. A 32-bit sum of a thousand terms loses about five of float32's 24, and the
-# replay itself is in float32, so that it can tell no more of a float64 engine.
-BITS = {"bfloat16": 8, "float16": 11, "float32": 19, "float64": 19}
+# Significant bits. Long sums and RoPE's large angles lose up to nine of float32's 24. The replay
+# itself is in float32, so it can tell no more of a float64 engine.
+BITS = {"bfloat16": 8, "float16": 11, "float32": 15, "float64": 15}
 LIKELY = 8  # a row's noise is measured on this many of its best tokens, and on the logged ones
 
 

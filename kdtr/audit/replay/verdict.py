@@ -59,6 +59,8 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     by_tokens = {row: row.gap for row in rows if row.gap is not None}
     logs = judge(by_logs, {row: row.noise > usual for row in by_logs}, proof)
     tokens = judge(by_tokens, {row: row.rounded_gap > usual for row in by_tokens}, proof)
+    if not logs.wrong and set(tokens.wrong[:1]) & set(logs.outliers):  # the logits came first
+        logs = logs._replace(wrong=sorted(logs.outliers, key=lambda row: row.step.index))
     if logs.wrong or tokens.wrong:
         errors = logs if logs.wrong else tokens
         result.findings.append(_finding(errors, target, errors is logs))
