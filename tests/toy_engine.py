@@ -75,7 +75,11 @@ def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=
     rng, vocabulary = np.random.default_rng(seed), model.config.vocab_size
     prompt, used = rng.integers(vocabulary, size=20).tolist(), settings if used is None else used
     cache = transformers.DynamicCache()
-    first = plain(model, prompt) if by_paths else model(torch.tensor([prompt]), None, None, cache).logits[0, -1]
+    first = (
+        plain(model, prompt)
+        if by_paths
+        else model(torch.tensor([prompt]), None, None, cache).logits[0, -1]
+    )
     output = [chosen(first, prompt, [], used, rng)]
     dtype = str(model.dtype).removeprefix("torch.")
     records = [{"prompt": prompt, "dtype": dtype} | settings, {"committed": [*output]}]
@@ -97,7 +101,9 @@ def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=
             logits = verify(model, cache, root, tokens, fault)
         rows = logits.roll(1, 0) if fault == "row" else logits
         outputs = [output] * SIZE if fault == "stale-penalty" else outputs
-        picks = [chosen(row, prompt, each, used, rng) for row, each in zip(rows, outputs, strict=True)]
+        picks = [
+            chosen(row, prompt, each, used, rng) for row, each in zip(rows, outputs, strict=True)
+        ]
         path = [0]
         for node, parent in enumerate(PARENTS):
             path += [node] * (parent == path[-1] and tokens[node] == picks[parent])

@@ -11,8 +11,8 @@ import transformers
 from torch import Tensor
 
 from kdtr.audit.findings import Finding, Stage
-from kdtr.audit.replay.local import LocalModel, load, rounding
-from kdtr.audit.replay.rows import MARGIN, distance, printing_error
+from kdtr.audit.replay.local import Flipping, LocalModel, load, rounding
+from kdtr.audit.replay.rows import FLIP_MARGIN, MARGIN, distance, printing_error
 from kdtr.audit.replay.target import Floats
 from kdtr.audit.trace import History, Step
 from kdtr.errors import InputError
@@ -53,7 +53,7 @@ class Drafter:
         if ours != (theirs.hidden_size, theirs.num_hidden_layers):
             raise InputError(f"--drafter {name} needs a model of hidden size and layers {ours}")
         self._settings = config.to_dict() | getattr(config, "dflash_config", {})
-        if "selector_rank" in self._settings:
+        if self._settings.get("selector_rank"):
             raise InputError(f"--drafter {name} is a DFlash 2 model, which has no table to replay")
 
     def judge(self, requests: Sequence[History]) -> Finding | None:
@@ -68,12 +68,23 @@ class Drafter:
             exact = list(self._tables(history, states, setup, steps))
             with rounding(dtype, self._model, self._target.model):
                 rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
-            for step, ours, theirs in zip(steps, exact, rounded, strict=True):
-                errors[step], noises[step] = _error(step, ours), distance(theirs, ours, dtype)
+            if self._target.has_experts:
+                with Flipping(dtype):
+                    states = self._hidden_states(history)
+            flipped = (
+                self._tables(history, states, setup, steps) if self._target.has_experts else exact
+            )
+            for step, ours, near, far in zip(steps, exact, rounded, flipped, strict=True):
+                flips = distance(far, ours, dtype) * FLIP_MARGIN / MARGIN
+                errors[step], noises[step] = (
+                    _error(step, ours),
+                    max(distance(near, ours, dtype), flips),
+                )
         typical = np.median([*noises.values()] or 0)
         limits = {step: MARGIN * max(noise, typical) for step, noise in noises.items()}
         wrong = [step for step in errors if errors[step] > limits[step]]
-        if len(wrong) <= self._target.has_experts * len(errors) / 3:  # as experts flip
+        proof = np.inf if self._target.has_experts else max(limits.values(), default=0)
+        if len(wrong) <= len(errors) / 3 and all(errors[step] <= proof for step in wrong):
             return None
         step = min(wrong, key=lambda each: each.index)
         detail = (

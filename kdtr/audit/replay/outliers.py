@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdtr.audit.replay.rows import MARGIN, Row
+from kdtr.audit.replay.rows import FLIP_MARGIN, MARGIN, Row
 from kdtr.audit.replay.sampling import RISK
 from kdtr.audit.replay.target import BITS
 
@@ -24,12 +24,12 @@ def set_tolerances(rows: Sequence[Row]) -> tuple[float, float]:
     noises = [row.noise for row in rows]
     typical = float(np.median(noises))
     for row in rows:
-        row.tolerance = MARGIN * max(row.noise, typical)
+        row.tolerance = max(MARGIN * max(row.noise, typical), FLIP_MARGIN * row.flips)
     return MARGIN * typical, MARGIN * max(*noises, 2 * typical)
 
 
-def judge(sizes: dict[Row, float], expected: dict[Row, bool], proof: float) -> Errors:
-    """`expected` marks the outliers of the rounded replay.
+def judge(sizes: dict[Row, float], rounded: dict[Row, float], usual: float, proof: float) -> Errors:
+    """`rounded` has the same measure of the rounded replay, and `usual` is a typical tolerance.
 
     One flipped expert moves a whole subtree, so the unit of evidence is a tree and not a node.
     """
@@ -40,9 +40,10 @@ def judge(sizes: dict[Row, float], expected: dict[Row, bool], proof: float) -> E
     for row in sizes:
         units[row.step if row.step.tokens else row].append(row)
     shares = np.array([np.mean([sizes[r] > r.tolerance for r in each]) for each in units.values()])
-    usual = np.mean([np.mean([expected[row] for row in each]) for each in units.values()])
-    unseen = min(2 / len(units), 2 ** (-BITS[outliers[0].history.request.dtype] / 2))
-    wealth = np.log1p(STAKES[:, None] * (shares / (2 * usual + unseen) - 1)).cumsum(axis=1)
+    expected = {row: size > max(usual, FLIP_MARGIN * row.flips) for row, size in rounded.items()}
+    rate = np.mean([np.mean([expected[row] for row in each]) for each in units.values()])
+    unseen = min(1 / len(units), 2 ** (-1 - BITS[outliers[0].history.request.dtype] / 2))
+    wealth = np.log1p(STAKES[:, None] * (shares / (2 * rate + unseen) - 1)).cumsum(axis=1)
     too_many = np.logaddexp.reduce(wealth).max() >= np.log(len(STAKES) / RISK)
     enough = np.median(shares[shares > 0]) / 3 if too_many else np.inf
     wrong = [

@@ -12,6 +12,7 @@ from kdtr.errors import InputError
 
 ROWS = 192  # in one call of the target
 MARGIN = 4  # a tolerance is this many times the noise
+FLIP_MARGIN = 2  # and at least this many times what flipped experts do
 UNDERFLOW = {"float16": -9.0}  # below these log-probs, a softmax may have lost its digits
 FLOAT32_UNDERFLOW = -80.0
 
@@ -27,6 +28,7 @@ class Row:
     pick: int | None = None
     committed: int | None = None
     noise: float = 0.0  # how far rounding moved a log-prob in the replay
+    flips: float = 0.0  # how far flipped experts moved one
     tolerance: float = 0.0
     error: float | None = None  # of the logged log-probs
     gap: float | None = None  # how far `token` is below the worst token that may be chosen
@@ -109,9 +111,12 @@ def measure(rows: list[Row], target: Target) -> None:
     prefix, paths = contexts[0][:shared], [tuple(each[shared:]) for each in contexts]
     exact = target.exact(prefix, paths, wanted)
     rounded = target.rounded(prefix, paths, exact, request.dtype)
-    for row, ours, theirs in zip(rows, exact.log_probs, rounded, strict=True):
+    flipped = target.flipped(prefix, paths, request.dtype)
+    for index, (row, ours) in enumerate(zip(rows, exact.log_probs, strict=True)):
         tokens = [*np.argpartition(-ours, min(LIKELY, len(ours) - 1))[:LIKELY], *row.logged[0]]
-        row.noise = distance(theirs[tokens], ours[tokens], request.dtype)
+        row.noise = distance(rounded[index, tokens], ours[tokens], request.dtype)
+        if flipped is not None:
+            row.flips = distance(flipped[index, tokens], ours[tokens], request.dtype)
     typical = float(np.median([row.noise for row in rows]))
     for index, row in enumerate(rows):
         ours, noise = exact.log_probs[index], max(row.noise, typical)

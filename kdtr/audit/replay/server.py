@@ -60,6 +60,9 @@ class Server:
         log_probs[rows, tokens] += by_row[rows] * self._random.uniform(-1, 1, len(rows))
         return log_probs
 
+    def flipped(self, prefix: list[int], paths: Sequence[Path], dtype: str) -> None:
+        return None
+
     def masked(
         self, prefix: list[int], tokens: list[int], positions: list[int], seen: list[list[int]]
     ) -> Scores:

@@ -34,6 +34,9 @@ class Target(Protocol):
     ) -> Floats:
         """The log-probs that a sound engine might give instead, if it computes in `dtype`."""
 
+    def flipped(self, prefix: list[int], paths: Sequence[Path], dtype: str) -> Floats | None:
+        """The log-probs if rounding flipped every expert that it can, where that is known."""
+
     def masked(
         self, prefix: list[int], tokens: list[int], positions: list[int], seen: list[list[int]]
     ) -> Scores:

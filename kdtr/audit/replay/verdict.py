@@ -57,8 +57,8 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     result.notes.append(f"Rounding in {dtype} may move a typical log-prob by up to {usual:.2g}.")
     by_logs = {row: row.error for row in rows if row.error is not None}
     by_tokens = {row: row.gap for row in rows if row.gap is not None}
-    logs = judge(by_logs, {row: row.noise > usual for row in by_logs}, proof)
-    tokens = judge(by_tokens, {row: row.rounded_gap > usual for row in by_tokens}, proof)
+    logs = judge(by_logs, {row: row.noise for row in by_logs}, usual, proof)
+    tokens = judge(by_tokens, {row: row.rounded_gap for row in by_tokens}, usual, proof)
     if not logs.wrong and set(tokens.wrong[:1]) & set(logs.outliers):  # the logits came first
         logs = logs._replace(wrong=sorted(logs.outliers, key=lambda row: row.step.index))
     if logs.wrong or tokens.wrong:
@@ -128,7 +128,9 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     )
     roots = [row for row in sizes if row.node == 0 and row.step.index]
     if logs:
-        at_root = any(sizes[row] > row.tolerance / 2 for row in roots if row.step is first.step)
+        others = np.median([sizes[row] for row in errors.wrong if row.step is first.step])
+        own = (row for row in roots if row.step is first.step)
+        at_root = any(sizes[row] > min(row.tolerance, others) / 2 for row in own)
     else:  # a wrong row often has the right best token, so one root tells little
         rate = sum(sizes[row] > row.tolerance for row in roots) / max(len(roots), 1)
         at_root = rate > len(errors.outliers) / len(sizes) / 3

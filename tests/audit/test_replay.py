@@ -1,0 +1,135 @@
+"""Replays of tiny seeded models: sound engines pass, and planted faults get their stage."""
+
+from functools import cache
+
+import pytest
+from decoding import random_model, transformers
+from toy_engine import replayed, run
+
+from kdtr import InputError
+
+pytestmark = pytest.mark.slow
+PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+FILTERS = {"temperature": 0.8, "top_k": 20, "top_p": 0.8, "min_p": 0.05}
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    @cache
+    def saved(family):
+        # Few tokens, so that penalties matter.
+        model = random_model(family, vocab_size=40, num_hidden_layers=3)
+        model.save_pretrained(folder := tmp_path_factory.mktemp(family))
+        return folder
+
+    def audited(*arguments, family="llama", dtype="float32", edit=list, **keywords):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            saved(family), dtype=dtype, attn_implementation="eager"
+        )
+        records = edit(run(model, *arguments, **keywords))
+        return replayed(saved(family), records, model=saved(family))
+
+    return audited
+
+
+def stages(result):
+    return [finding.stage.value for finding in result.findings]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", PENALTIES),
+        ("llama", PENALTIES | {"penalize_prompt": True}),
+        ("llama", FILTERS),
+        ("deepseek_v3", {"seed": 5}),  # in float16, an expert flips in the prompt
+        ("deepseek_v3", {"seed": 21}),
+    ],
+)
+def test_sound_engines_pass(audit, family, dtype, settings):
+    result = audit(family=family, dtype=dtype, **settings)
+    assert not result.findings
+    assert {stage.value for stage in result.checked} == {"verify", "commit", "pick", "output"}
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mistral", "qwen3_5_text", "bloom"])
+def test_windows_hybrids_and_models_without_position_ids(audit, family):
+    assert not audit(family=family, by_paths=True, steps=2).findings
+    [finding] = audit("sequence", family=family, by_paths=True, steps=1).findings
+    assert (finding.stage.value, finding.step, finding.node) == ("verify", 1, 2)
+    assert "runs as a causal sequence" in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "shows"),
+    [
+        ("llama", "float32", "picks"),
+        ("llama", "bfloat16", "logs"),
+        ("deepseek_v3", "bfloat16", "logs"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("fault", "stage", "cause"),
+    [
+        ("slot", "verify", "positions follow"),
+        ("causal", "verify", "the mask is causal"),
+        ("no-root", "verify", None),
+        ("rejected", "commit", "rejected nodes stay"),
+        ("uncompacted", "commit", "not compacted"),
+        ("twice", "commit", "fed twice"),
+        ("zeroed", "commit", None),
+        ("row", "pick", "previous slot"),
+    ],
+)
+def test_a_fault_gets_its_stage_and_no_false_cause(
+    audit, family, dtype, shows, fault, stage, cause
+):
+    result = audit(fault, shows, family=family, dtype=dtype)
+    assert stages(result) == [stage], result.findings
+    assert (cause or "") in result.findings[0].detail
+    assert ("A replay gives" in result.findings[0].detail) == bool(cause)
+    assert result.errors[result.findings[0].node] > 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "stage", "words"),
+    [
+        ({"fault": "rejected", "shows": "output"}, "output", "below the model's best"),
+        ({"fault": "rejected", "shows": "trees"}, "commit", "rejected nodes stay"),
+        ({"used": {}} | PENALTIES, "pick", "penalties are not applied"),
+        ({"fault": "stale-penalty", "shows": "picks"} | PENALTIES, "pick", "own path"),
+        ({"used": {"temperature": 0.8}} | FILTERS, "pick", "filters keep"),
+        ({"used": {"temperature": 1.0}, "temperature": 0.3, "steps": 40}, "pick", "distribution"),
+        ({"used": {}, "temperature": 1.0, "shows": "output"}, "output", "model's top 1"),
+    ],
+)
+def test_tokens_are_judged_under_the_requests_settings(audit, keywords, stage, words):
+    result = audit(**keywords)
+    assert stages(result) == [stage]
+    assert words in result.findings[0].detail
+
+
+def test_the_logged_type_sets_the_tolerance(audit):
+    def as_float32(records):
+        return [records[0] | {"dtype": "float32"}, *records[1:]]
+
+    assert stages(audit(dtype="bfloat16", edit=as_float32)) == ["verify"]
+
+
+def test_a_near_tie_is_placed(audit):
+    result = audit(shows="output", dtype="bfloat16", steps=30, seed=1)
+    assert not result.findings
+    assert any("left plain decoding at a near-tie" in note for note in result.notes)
+
+
+def test_bad_input_names_its_cause(audit, tmp_path):
+    with pytest.raises(InputError, match="has token 40, but the model has 40 tokens"):
+        audit(steps=0, edit=lambda records: [*records, {"request": 0, "committed": [40]}])
+    for flags, words in [
+        ({"model": tmp_path}, "cannot be loaded"),
+        ({"model": tmp_path, "server": "x"}, "one of --model and --server"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            replayed(tmp_path, [{"prompt": [1], "committed": [2]}], **flags)
