@@ -1,4 +1,4 @@
-"""A small tree decoder on a transformers model, with faults to plant. It shares no code with kdtr."""
+"""A small tree decoder on a transformers model, with faults to plant. It uses none of kdtr."""
 
 import json
 
@@ -68,7 +68,7 @@ def chosen(logits, prompt, output, settings, rng):
 
 @torch.no_grad()
 def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=None, **settings):
-    """One request's records. They show `logs`, `picks`, `trees` or `output`, each less than the last.
+    """One request's records. From most to least, they show `logs`, `picks`, `trees` or `output`.
 
     `by_paths` runs each node as a plain sequence. `used` are settings other than the logged ones.
     """

@@ -102,6 +102,8 @@ def test_a_fault_gets_its_stage_and_no_false_cause(
         ({"fault": "stale-penalty", "shows": "picks"} | PENALTIES, "pick", "own path"),
         ({"used": {"temperature": 0.8}} | FILTERS, "pick", "filters keep"),
         ({"used": {"temperature": 1.0}, "temperature": 0.3, "steps": 40}, "pick", "distribution"),
+        ({"fault": "row", "shows": "picks", "temperature": 0.3}, "pick", "far likelier"),
+        ({"fault": "rejected", "shows": "picks", "temperature": 0.3}, "commit", "far likelier"),
         ({"used": {}, "temperature": 1.0, "shows": "output"}, "output", "model's top 1"),
     ],
 )

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from kdtr.audit.findings import Stage
 from kdtr.audit.replay.rows import Row, logged_error, penalized
-from kdtr.audit.replay.sampling import cutoffs
+from kdtr.audit.replay.sampling import RISK, cutoffs
 from kdtr.audit.replay.target import Floats, Scores, Target
 from kdtr.audit.trace import History, Step
 
@@ -30,12 +32,11 @@ class Cause:
     penalizes: Callable[[Row], list[int] | None] = lambda row: row.context
 
 
-def _verify(detail: str, **changes: Callable[..., object]) -> Cause:
-    return Cause(Stage.VERIFY, detail, **changes)  # type: ignore[arg-type]
+_verify, _pick = partial(Cause, Stage.VERIFY), partial(Cause, Stage.PICK)
 
 
-def _commit(detail: str, **changes: object) -> list[Cause]:
-    return [Cause(Stage.COMMIT, detail, counts_cache=c, **changes) for c in (False, True)]  # type: ignore[arg-type]
+def _commit(detail: str, **changes: Any) -> list[Cause]:
+    return [Cause(Stage.COMMIT, detail, counts_cache=each, **changes) for each in (False, True)]
 
 
 def _causal(path: list[int], n: int) -> range:
@@ -53,11 +54,10 @@ CAUSES = (
     Cause(Stage.COMMIT, "the cache is not compacted", keeps=lambda path, n: range(len(path))),
     *_commit("the last accepted node is not kept", keeps=lambda path, n: path[:-1]),
     *_commit("the last committed token is fed twice", twice=True),
-    Cause(Stage.PICK, "picks use the previous slot's logits", reads=lambda p: max(p[-1] - 1, 0)),
-    Cause(Stage.PICK, "picks use the parent's logits", reads=lambda path: path[-2:][0]),
-    Cause(Stage.PICK, "the penalties are not applied", penalizes=lambda row: None),
-    Cause(
-        Stage.PICK,
+    _pick("picks use the previous slot's logits", reads=lambda p: max(p[-1] - 1, 0)),
+    _pick("picks use the parent's logits", reads=lambda path: path[-2:][0]),
+    _pick("the penalties are not applied", penalizes=lambda row: None),
+    _pick(
         "the penalties don't count a node's own path",
         penalizes=lambda row: row.history.text[: row.step.start],
     ),
@@ -83,6 +83,30 @@ def find_cause(sizes: dict[Row, float], first: Row, target: Target, logs: bool) 
             if left <= UNEXPLAINED * outliers:
                 fits.append((sum(errors), cause))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+def likely_stage(rows: list[Row], target: Target) -> Stage | None:
+    """That of a cause under which one request's sampled tokens are far likelier than with none.
+
+    Draws are no numbers that a replay could reproduce, so the cause itself is not named.
+    """
+    trees = [row.step for row in rows if row.step.tokens]
+    steps = _window(rows[0].history, trees[0], 2 * NODES) if trees else []
+    rows = [r for r in rows if r.step in steps and r.node is not None and r.token is not None]
+
+    def likelihood(cause: Cause) -> float:
+        if not (scores := _replayed(cause, steps, rows, target)):
+            return -np.inf
+        total = 0.0
+        for index, row in enumerate(rows):
+            logits = _logits(cause, row, scores, index)[0] / row.history.request.temperature
+            total += logits[row.token] - logits.max() - np.log(np.exp(logits - logits.max()).sum())
+        return total
+
+    if not rows:
+        return None
+    gains = np.array([likelihood(cause) for cause in CAUSES]) - likelihood(Cause(Stage.OUTPUT, ""))
+    return CAUSES[gains.argmax()].stage if gains.max() > np.log(len(CAUSES) / RISK) else None
 
 
 def _window(history: History, step: Step, after: int) -> list[Step]:
@@ -115,7 +139,7 @@ def _replayed(cause: Cause, steps: list[Step], rows: list[Row], target: Target) 
         root = len(prefix) + len(cached) if cause.counts_cache else step.start - 1
         if cause.twice and step is not steps[0]:
             cached.append(len(tokens))
-            tokens.append(nodes[0]), positions.append(root), seen.append([*cached])  # type: ignore[func-returns-value]
+            tokens, positions, seen = [*tokens, nodes[0]], [*positions, root], [*seen, [*cached]]
             root += cause.counts_cache
         base, accepted = len(tokens), [0]
         paths: list[list[int]] = []
@@ -141,13 +165,16 @@ def _replayed(cause: Cause, steps: list[Step], rows: list[Row], target: Target) 
 
 
 def _error(cause: Cause, row: Row, scores: Scores, index: int, logs: bool) -> float:
-    logits: Floats = scores.log_probs[index]
     if logs:
-        return logged_error(row, logits) or 0.0
-    request, doubt = row.history.request, 0.0
+        return logged_error(row, scores.log_probs[index]) or 0.0
+    logits, doubt = _logits(cause, row, scores, index)
+    least = cutoffs(logits, row.history.request, row.tolerance + doubt)[0]
+    return float(np.maximum(least - logits[row.token] - doubt, 0))
+
+
+def _logits(cause: Cause, row: Row, scores: Scores, index: int) -> tuple[Floats, float]:
+    logits = scores.log_probs[index]
     if scores.normalizers is not None:
         logits = logits + scores.normalizers[index]
-    if (context := cause.penalizes(row)) is not None:
-        logits, doubt = penalized(logits, request, context)
-    least = cutoffs(logits, request, row.tolerance + doubt)[0]
-    return float(np.maximum(least - logits[row.token] - doubt, 0))
+    context = cause.penalizes(row)
+    return (logits, 0.0) if context is None else penalized(logits, row.history.request, context)

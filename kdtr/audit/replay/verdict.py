@@ -7,7 +7,7 @@ import numpy as np
 
 from kdtr.audit.findings import Finding, Stage
 from kdtr.audit.replay import sampling
-from kdtr.audit.replay.causes import find_cause
+from kdtr.audit.replay.causes import find_cause, likely_stage
 from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
 from kdtr.audit.replay.rows import Row
 from kdtr.audit.replay.target import Target
@@ -32,7 +32,7 @@ def judge_rows(rows: list[Row], target: Target) -> Replayed:
     for dtype in sorted({row.history.request.dtype for row in rows}):
         _judge_type([row for row in rows if row.history.request.dtype == dtype], target, result)
     if not result.findings:
-        _judge_draws(rows, result)
+        _judge_draws(rows, target, result)
     if any(row.token is not None and row.gap is None for row in rows):
         result.notes.append(
             "Tokens under a repetition_penalty were not judged: it acts on logits, which a server "
@@ -143,7 +143,7 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to rule out `pick`")
 
 
-def _judge_draws(rows: list[Row], result: Replayed) -> None:
+def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
     picks: defaultdict[Step, list[tuple[Row, sampling.Draw]]] = defaultdict(list)
     for row in rows:
         if row.pick_draw:
@@ -154,6 +154,10 @@ def _judge_draws(rows: list[Row], result: Replayed) -> None:
             row = groups[found.group][0][0]
             stage = Stage.OUTPUT if name != "picks" or row.error is None else Stage.PICK
             detail = f"the {name} don't have the model's distribution: {found.detail}"
+            own = [each for each in rows if each.history is row.history]
+            if row.error is None and (likely := likely_stage(own, target)):
+                stage = likely
+                detail += ". They are far likelier under a usual fault of this stage"
             result.findings.append(
                 Finding(stage, row.history.request.id, row.step.index, None, detail)
             )
