@@ -1,14 +1,14 @@
 """Replays of code that we didn't write, of SmolLM2's traces, and through a real SGLang server."""
 
+import gzip
 import json
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 from build_cache import ROOT
 from click.testing import CliRunner
 from decoding import random_model, seed_weights, torch
-from drafting import dflash, random_drafter, small_target
+from drafting import random_drafter, small_target
 from sglang_server import serving
 from toy_engine import replayed, run
 
@@ -32,7 +32,7 @@ def chains(target, generate, **settings):
     def spy(module, arguments, keywords, output):
         tokens = (arguments or [keywords["input_ids"]])[0][0, -output.logits.shape[1] :]
         cache = keywords.get("cache", keywords.get("past_key_values"))
-        passes.append((cache.get_seq_length() - len(tokens), tokens, output.logits[0]))
+        passes.append((cache.get_seq_length() - len(tokens), tokens, output.logits[0].clone()))
 
     with target.register_forward_hook(spy, with_kwargs=True):
         text = generate(torch.tensor([PROMPT]))[0].tolist()
@@ -83,7 +83,7 @@ def test_the_dflash_packages_loop(tmp_path, dtype, temperature, fault, words):
     with patch.object(draft, "forward", drafting):
         first, prefill, *steps = chains(
             target,
-            lambda ids: dflash.dflash_generate(draft, target, ids, 60, None, temperature),
+            lambda ids: draft.spec_generate(target, ids, 60, None, temperature),
             temperature=temperature,
         )
     steps = [step | each for step, each in zip(steps, tables, strict=True)]
@@ -119,7 +119,7 @@ def test_transformers_assisted_generation(tmp_path, sampling):
     ],
 )
 def test_the_start_of_each_sample_trace(tmp_path, name, lines, stages):
-    text = (ROOT / "tests" / "data" / "traces" / f"{name}.jsonl").read_text()
+    text = gzip.decompress((ROOT / "tests/data/traces" / f"{name}.jsonl.gz").read_bytes())
     records = [r for r in map(json.loads, text.splitlines()) if r["request"] == 0][:lines]
     flags = "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags += "--drafter", ROOT / "examples" / "smollm2-drafter"
@@ -142,6 +142,7 @@ def served(tmp_path_factory):
 
 
 def test_sglangs_dflash(served, tmp_path):
+    """On a CPU it lacks its sampling kernel, and verifies greedily at any temperature."""
     _, folder, server = served
     records = []
     for settings in ({}, {"temperature": 0.8, "top_p": 0.9}):
@@ -149,9 +150,16 @@ def test_sglangs_dflash(served, tmp_path):
         record = {"request": len(records), "prompt": PROMPT, "committed": reply["output_ids"]}
         records.append(record | settings | {"dtype": "float32"})
     for flags in (("--model", folder), ("--server", server.url)):
-        assert command(tmp_path, records, *flags)["passed"]
-        wrong = records[0] | {"committed": np.roll(records[0]["committed"], 1).tolist()}
-        assert command(tmp_path, [wrong], *flags)["findings"][0]["stage"] == "output"
+        assert command(tmp_path, records[:1], *flags)["passed"]
+        [finding] = command(tmp_path, records, *flags)["findings"]
+        assert (finding["stage"], finding["request"]) == ("output", 1)
+
+
+def test_a_server_judges_sound_samples(served, tmp_path):
+    records = run(served[0], shows="output", steps=60, temperature=0.8, top_p=0.9)
+    result = replayed(tmp_path, records, server=served[2].url)
+    assert not result.findings
+    assert any("sampled tokens fit" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kdtr.audit.replay import sampling
+from kdtr.audit.trace import Request
 
 
 def simulated(length, runs):
@@ -41,6 +42,19 @@ def test_no_bet_gains_on_average_within_the_slack(slack):
     for shift in (-slack, 0, slack):
         true = 1 / (1 + (1 / chances[:, None] - 1) * np.exp(-shift))
         assert ((1 - true) * miss + true * hit).max() <= 1 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("settings", "cutoffs"),
+    [
+        ({"top_k": 2}, (-1, -1)),
+        ({"min_p": np.exp(-0.99)}, (-1, 0)),  # rounding may keep the second token, or cut it
+        ({"top_p": 0.7}, (-1, 0)),
+    ],
+)
+def test_a_token_at_a_filters_edge_is_neither_wrong_nor_counted(settings, cutoffs):
+    request = Request(None, 0, 0, [1], temperature=1, **settings)
+    assert sampling.cutoffs(np.array([0, -1, -3.0]), request, 0.05) == cutoffs
 
 
 if __name__ == "__main__":

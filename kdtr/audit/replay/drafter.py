@@ -68,18 +68,24 @@ class Drafter:
             exact = list(self._tables(history, states, setup, steps))
             with rounding(dtype, self._model, self._target.model):
                 rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
+            flipped = exact
             if self._target.has_experts:
                 with Flipping(dtype):
-                    states = self._hidden_states(history)
-            flipped = (
-                self._tables(history, states, setup, steps) if self._target.has_experts else exact
-            )
+                    flipped = list(
+                        self._tables(history, self._hidden_states(history), setup, steps)
+                    )
             for step, ours, near, far in zip(steps, exact, rounded, flipped, strict=True):
                 flips = distance(far, ours, dtype) * FLIP_MARGIN / MARGIN
                 errors[step], noises[step] = (
                     _error(step, ours),
                     max(distance(near, ours, dtype), flips),
                 )
+            if any(len(np.asarray(s.top_token_ids)) + 1 < self._model.block_size for s in steps):
+                other = replace(setup, short_block=not setup.short_block)  # as in a last step
+                for step, error in zip(
+                    steps, self._errors(history, states, other, steps), strict=True
+                ):
+                    errors[step] = min(errors[step], error)
         typical = np.median([*noises.values()] or 0)
         limits = {step: MARGIN * max(noise, typical) for step, noise in noises.items()}
         wrong = [step for step in errors if errors[step] > limits[step]]

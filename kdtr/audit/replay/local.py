@@ -91,7 +91,7 @@ class LocalModel:
         # transformers has renamed it, and its recurrent models had a name of their own.
         names = {"cache", "cache_params"} & set(inspect.signature(model.forward).parameters)
         self._cache_keyword = min(names, default="past_key_values")
-        self._choose_way([token % self.vocabulary for token in longest])
+        self._choose_way([token % self.vocabulary for token in longest[:-1] or longest])
 
     def exact(self, prefix: list[int], paths: Sequence[Path], wanted: set[int]) -> Scores:
         return _scores(self._way(prefix, paths, None))
