@@ -91,7 +91,7 @@ def likely_stage(rows: list[Row], target: Target) -> Stage | None:
     Draws are no numbers that a replay could reproduce, so the cause itself is not named.
     """
     trees = [row.step for row in rows if row.step.tokens]
-    steps = _window(rows[0].history, trees[0], 2 * NODES) if trees else []
+    steps = _window(rows[0].history, trees[0], NODES) if trees else []
     rows = [r for r in rows if r.step in steps and r.node is not None and r.token is not None]
 
     def likelihood(cause: Cause) -> float:

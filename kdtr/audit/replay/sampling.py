@@ -46,7 +46,9 @@ def cutoffs(logits: Floats, request: Request, tolerance: float) -> tuple[float, 
     more, fewer = (p * each / (1 - p + p * each) for each in (odds, 1 / odds))
     if np.isinf(rows).any():  # a server shows too few tokens to place top_p
         more = 1
-    wide = filtered(rows, temperature, request.top_k, more, request.min_p / odds, joint_filters=True)
+    wide = filtered(
+        rows, temperature, request.top_k, more, request.min_p / odds, joint_filters=True
+    )
     narrow = filtered(rows, temperature, request.top_k, fewer, request.min_p * odds)
     best_cut = rows[narrow == -np.inf].max(initial=-np.inf)
     return wide[wide > -np.inf].min(), max(narrow[narrow > -np.inf].min(), best_cut + tolerance)
