@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr.check.targets.base import Reply, TargetError
-from kdtr.fixtures.coerce import cast, describe_output_misfit, packed, refuse_bits
+from kdtr.fixtures.coerce import cast, describe_misfit, packed, refuse_bits
 from kdtr.fixtures.op import Arrays, Golden, check_shape
 from kdtr.fixtures.verdict import Verdict
 from kdtr.spec import Field, Role
@@ -43,11 +43,6 @@ class _Output:
             array.flat[self.misfits], array.flat[self.misfits[:changed]] = np.nan, np.inf
         return array
 
-    def describe(self, misfit: int) -> str:
-        marks = np.zeros(self.given.shape, np.bool_)
-        marks.flat[self.misfits[misfit]] = True
-        return describe_output_misfit(self.field, self.given, marks)
-
 
 def judge_reply(golden: Golden, reply: Reply, builtin: bool) -> tuple[Verdict, Arrays]:
     """The verdict, and the outputs as the judge saw them. Raises if they cannot be judged.
@@ -69,7 +64,8 @@ def judge_reply(golden: Golden, reply: Reply, builtin: bool) -> tuple[Verdict, A
             return golden.op.judge(golden, other, builtin) != verdict
 
         if (count := output.misfits.size) and matters(count - 1):
-            raise TargetError(output.describe(bisect_left(range(count - 1), True, key=matters)))
+            at = output.misfits[bisect_left(range(count - 1), True, key=matters)]
+            raise TargetError(describe_misfit(output.field, output.given, at, is_answer=True))
     return verdict, outputs
 
 

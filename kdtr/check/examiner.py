@@ -8,7 +8,6 @@ from kdtr.check import kernel_profile, unusual
 from kdtr.check.diagnosis import Evidence
 from kdtr.check.history import History, shapes, with_other_contents
 from kdtr.check.matching import Answer
-from kdtr.check.names import unknown_names
 from kdtr.check.runner import (
     EARLIER_CALL,
     NO_VERDICT,
@@ -18,6 +17,7 @@ from kdtr.check.runner import (
     attempt,
     severity,
     size_of,
+    unknown_names,
     worse,
 )
 from kdtr.check.settings import Settings
@@ -25,7 +25,7 @@ from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.fixtures.bundles import Source
-from kdtr.fixtures.op import Case, Golden
+from kdtr.fixtures.op import Golden
 from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
@@ -68,7 +68,7 @@ class Examiner:
         self.target, self.settings, self._fails = target, settings, settings.fails
         self._history = History(target, self._fails) if isinstance(target, ProcessTarget) else None
         self._repeated: set[object] = set()
-        self._cases = cache(_cases_by_name)
+        self._cases = cache(lambda op: {c.name: c for c in known_ops()[op].standard_cases()})
         self._given_up: set[tuple[str, str]] = set()
         self._evidence = "", Evidence()  # of the latest op only, since ops run one after another
 
@@ -106,8 +106,8 @@ class Examiner:
         if excess := self.settings.excess(op, golden.inputs):
             skip = Result(op.name, golden.name, Grade.SKIPPED, excess, golden.about)
             return Outcome(skip, Attempt(golden, skip), Attempt(golden, skip))
-        if history:
-            history.before_a_call()
+        if history and not history.target.is_running:
+            history.calls.clear()
         first = made = attempt(self.target, golden)
         earlier, is_repeatable = None, True
         if self.settings.passes(first.result):
@@ -184,10 +184,6 @@ class Examiner:
                 made = made.noting(need=Need.KERNEL_CHECK, needed=(demand,))
                 return replace(made, golden=passed.golden)
         return worst.noting(untried=tuple(untried))
-
-
-def _cases_by_name(op: str) -> dict[str, Case]:
-    return {case.name: case for case in known_ops()[op].standard_cases()}
 
 
 def _after(occasion: str, made: Attempt) -> Attempt:

@@ -8,7 +8,8 @@ import numpy as np
 
 from kdtr.check.runner import Attempt, Need, Result, attempt
 from kdtr.check.targets.process import ProcessTarget
-from kdtr.fixtures.compare import deduplicated, same_bytes
+from kdtr.fixtures.bundles import same_arrays
+from kdtr.fixtures.compare import deduplicated
 from kdtr.fixtures.op import Arrays, Case, Golden
 from kdtr.fixtures.profiles import some_requests
 from kdtr.fixtures.rng import Rng
@@ -22,17 +23,13 @@ def with_other_contents(golden: Golden, case: Case | None) -> Golden | None:
     """The same shapes: the case drawn again if it can be, or else with its requests rotated."""
     op, inputs = golden.op, golden.inputs
     other = op.golden(golden.name, golden.about, case.make(Rng(0, "again"))) if case else golden
-    if shapes(other.inputs) == shapes(inputs) and _differ(other.inputs, inputs):
+    if shapes(other.inputs) == shapes(inputs) and not same_arrays(other.inputs, inputs):
         return other
     rotated = some_requests(op.spec, inputs, np.roll(np.arange(golden.batch_size), 1))
-    if not _differ(rotated, inputs):
+    if same_arrays(rotated, inputs):
         return None
     other = op.golden(golden.name, golden.about, rotated)
     return replace(other, outputs=deduplicated(golden, other.outputs))
-
-
-def _differ(some: Arrays, others: Arrays) -> bool:
-    return not all(same_bytes(array, others[name]) for name, array in some.items())
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,6 @@ class History:
     # A fresh process can take seconds, so each cause is looked into as seldom as is safe.
     _smallest: dict[object, int] = field(default_factory=dict)
     _stateful: set[object] = field(default_factory=set)
-
-    def before_a_call(self) -> None:
-        if not self.target.is_running:
-            self.calls.clear()
 
     def add(self, golden: Golden, again: Callable[[], Golden | None]) -> None:
         self.calls.append(_Call(golden.op.name, shapes(golden.inputs), again))

@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from kdtr.check.runner import size_of
 from kdtr.fixtures.index_mutants import index_bugs, reach
 from kdtr.fixtures.mutant import Mutant
 from kdtr.fixtures.op import Arrays, Golden
@@ -52,13 +53,9 @@ def try_mutant(mutant: Mutant, goldens: Iterable[Golden], *, quick: bool = False
 
 def try_index_mutants(goldens: Sequence[Golden], step: int = 1) -> Iterator[Trial]:
     """Every `step`-th index mutant of one op, each until a golden catches it."""
-    goldens = sorted(goldens, key=_effort)
+    goldens = sorted(goldens, key=size_of)
     for bug in islice(index_bugs(goldens[0].op, reach(goldens)), 0, None, step):
         trial = try_mutant(bug.mutant, filter(bug.applies, goldens), quick=True)
         if goldens[0].op.chance and trial.grade is Grade.VALID:  # a misread that adds no bias
             trial = replace(trial, mutant=replace(bug.mutant, grade=Grade.VALID))
         yield trial
-
-
-def _effort(golden: Golden) -> int:
-    return sum(a.nbytes for a in (*golden.inputs.values(), *golden.outputs.values()))

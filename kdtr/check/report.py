@@ -7,12 +7,12 @@ from typing import NamedTuple
 from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.formatting import describe_need
-from kdtr.check.names import unknown_names
-from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result
+from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result, unknown_names
 from kdtr.check.selection import matches
 from kdtr.check.settings import Settings
 from kdtr.check.targets.saved import UNREAD
 from kdtr.files import json_bytes
+from kdtr.fixtures.coerce import some_of
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
 
@@ -79,7 +79,7 @@ class Report:
         passed = [result.id for result in self.passes]
         for entry in self.expected_failures:
             if ids := [each for each in passed if matches(each, entry)]:
-                stale[entry] = f"{_first_of(ids)} passed"
+                stale[entry] = f"{some_of(ids, 1)} passed"
         return stale
 
     @property
@@ -129,7 +129,7 @@ class Report:
             name = f"expected failure {entry}"
             failing[name] = f"stale {name}: {why}; remove or narrow the entry"
         for kind, found in self.gaps.items() if self.settings.strict else ():
-            failing[f"--strict {kind}"] = f"--strict allows no {kind}: {_first_of(found)}"
+            failing[f"--strict {kind}"] = f"--strict allows no {kind}: {some_of(found, 1)}"
         problems = [Problem(FAILED, *each) for each in failing.items()]
         problems += [Problem(UNJUDGED, *each) for each in self.no_verdict.items()]
         return problems if problems or self.judged else [Problem(UNJUDGED, "run", "no case ran")]
@@ -147,10 +147,6 @@ class Report:
         if self.error or not self.results:
             return UNJUDGED
         return FAILED if self.failures else min((p.status for p in self.problems), default=PASSED)
-
-
-def _first_of(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
 
 
 def to_json(report: Report) -> bytes:

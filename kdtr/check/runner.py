@@ -1,13 +1,13 @@
 """Makes one call of a target on one golden, whichever op it is of, and grades the answer."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from enum import StrEnum, auto
 from typing import Any
 
 from kdtr.check.conform import judge_reply
-from kdtr.check.names import unknown_names
 from kdtr.check.targets.base import Fault, Reply, Target, TargetError, Unsupported
 from kdtr.errors import InputError
 from kdtr.fixtures.compare import deduplicated
@@ -152,3 +152,16 @@ def not_taken(op: Op, *lacks: tuple[str, ...]) -> str:
     names = dict.fromkeys(name for each in lacks for name in each)
     advice = (text for option, text in op.advice.items() if (option,) in lacks)
     return "; ".join([f"the target does not take {', '.join(names)}", *advice])
+
+
+def unknown_names(kind: str, given: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    """Such as `output visiblity (nearest: visibility)`, for a typo or a later kdtr's name."""
+    return tuple(f"{kind} {name} ({hint(name, known)})" for name in given if name not in known)
+
+
+def hint(name: str, known: Collection[str]) -> str:
+    if re.search(r"\w[,;|]", name):
+        return "separate names with spaces"
+    longer = [each for each in known if name in each]  # `temp` is short for `temperature`
+    (nearest,) = get_close_matches(name, longer or known, n=1, cutoff=0) or ["none"]
+    return f"nearest: {nearest}"

@@ -60,11 +60,8 @@ class Saver:
         record = {RECORD: Record(result, settings.profile, settings.rule).to_text()}
         answer = self._answer(source)
         if first.reply is None:
-            _write(
-                answer, failure_reply(_ENTRY_FOR[first.result.grade], first.result.detail) | record
-            )
-        else:
-            _write(answer, _outputs(first.reply) | record)
+            record |= failure_reply(_ENTRY_FOR[first.result.grade], first.result.detail)
+        _write(answer, _outputs(first.reply or {}) | record)
         if not settings.fails(result) or deciding.reply is None or deciding.outputs is None:
             return ""
         golden = self._folder / FAILED_CASES / f"{source.id}{SUFFIX}"

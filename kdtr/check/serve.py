@@ -12,7 +12,7 @@ import numpy as np
 
 from kdtr.check.ports import PortFunction, load_port
 from kdtr.check.targets.base import Fault, TargetError, Unsupported, failure_reply
-from kdtr.check.targets.process import BUILTIN, PROTOCOL
+from kdtr.check.targets.process import BUILTIN, PROTOCOL, under
 from kdtr.container import Bundle, Bytes, encode_parts, receive
 from kdtr.fixtures.registry import known_ops
 
@@ -55,11 +55,7 @@ def _claim_pipes() -> tuple[io.BufferedReader, BinaryIO]:
 
 def _answer(functions: dict[str, PortFunction], request: Bundle) -> list[Bytes]:
     function = functions[str(request["meta/op"])]
-    inputs = {
-        name.removeprefix("in/"): np.asarray(value)
-        for name, value in request.items()
-        if name.startswith("in/")
-    }
+    inputs = {name: np.asarray(value) for name, value in under("in/", request).items()}
     try:
         outputs = function(inputs, str(request.get("meta/layout", "")))
         return encode_parts({f"out/{name}": value for name, value in outputs.items()})

@@ -11,8 +11,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
-from kdtr.check.names import hint
-from kdtr.check.runner import Result
+from kdtr.check.runner import Result, hint
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import BUILTIN, ProcessTarget, python_target
 from kdtr.check.targets.saved import SavedOutputs

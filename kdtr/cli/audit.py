@@ -15,9 +15,8 @@ from kdtr.audit.steps import walk
 from kdtr.audit.trace import History, Request, Step, Trace, histories
 from kdtr.check.report import FAILED, PASSED, UNJUDGED
 from kdtr.cli.destinations import JSON_REPORT, refuse_overlap, write_report
-from kdtr.cli.screen import progress, say
 from kdtr.cli.show import plotting
-from kdtr.cli.text import counted, describe_error
+from kdtr.cli.text import counted, describe_error, progress, say
 from kdtr.files import json_bytes
 from kdtr.fixtures.verdict import TreeRule
 from kdtr.show.tree import Forest

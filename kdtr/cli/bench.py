@@ -7,7 +7,7 @@ import click
 from kdtr import __version__
 from kdtr.cli.destinations import JSON_REPORT, write_report
 from kdtr.cli.judging import chosen_ops, op_option
-from kdtr.cli.screen import say
+from kdtr.cli.text import say
 from kdtr.files import json_bytes
 
 

@@ -15,8 +15,7 @@ from kdtr.check.runner import Result
 from kdtr.check.selection import select
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import judging_options, reporting, suite_option
-from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted, describe_group, describe_ops
+from kdtr.cli.text import counted, describe_group, describe_ops, progress, say
 from kdtr.fixtures.folders import MANIFEST
 from kdtr.fixtures.registry import known_ops
 

@@ -6,7 +6,7 @@ import click
 
 from kdtr import formats
 from kdtr.check.formatting import printable
-from kdtr.cli.screen import say
+from kdtr.cli.text import say
 from kdtr.fixtures.coerce import some_of
 
 

@@ -11,8 +11,7 @@ from kdtr.check.formatting import printable
 from kdtr.check.selection import up_to_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option, profile_option, suite_option
-from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted
+from kdtr.cli.text import counted, progress, say
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import (
     COMPANION,

@@ -12,8 +12,7 @@ from kdtr.check.junit import to_junit
 from kdtr.check.report import PASSED, Report, to_json
 from kdtr.check.settings import PASS_LINES, RULES, Settings
 from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
-from kdtr.cli.screen import say
-from kdtr.cli.text import describe_error, summary, verdict
+from kdtr.cli.text import describe_error, say, summary, verdict
 from kdtr.fixtures.op import NEWEST_SUITE, Op
 from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import OPS, known_ops

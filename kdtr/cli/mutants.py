@@ -9,10 +9,10 @@ from kdtr.check.mutation import Trial, try_index_mutants, try_mutant
 from kdtr.check.report import FAILED, PASSED
 from kdtr.cli.destinations import JSON_REPORT_OR_DASH, write_report
 from kdtr.cli.judging import chosen_ops, op_option, suite_option
-from kdtr.cli.screen import progress, say
-from kdtr.cli.text import counted
+from kdtr.cli.text import counted, progress, say
 from kdtr.errors import InputError
 from kdtr.files import json_bytes
+from kdtr.fixtures.coerce import some_of
 from kdtr.fixtures.op import NEWEST_SUITE, Op
 
 MOST_LISTED = 4
@@ -80,8 +80,7 @@ def _problems(trials: dict[str, Trial]) -> list[str]:
 def _describe(name: str, trial: Trial) -> str:
     lines = [f"{trial.grade} {name}: {trial.mutant.diagnosis}"]
     if cases := [case for case, grade in trial.caught_by.items() if grade is trial.grade]:
-        more = f" and {len(cases) - MOST_LISTED} more" if len(cases) > MOST_LISTED else ""
-        lines.append(f"caught by {', '.join(cases[:MOST_LISTED])}{more}")
+        lines.append(f"caught by {some_of(cases, MOST_LISTED)}")
     if trial.problem:
         lines.append(trial.problem)
     return "\n".join(lines)

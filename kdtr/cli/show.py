@@ -14,8 +14,7 @@ from kdtr.check.conform import judge_reply
 from kdtr.check.formatting import printable
 from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
-from kdtr.cli.screen import say
-from kdtr.cli.text import counted
+from kdtr.cli.text import counted, say
 from kdtr.errors import FormatError, InputError
 from kdtr.fixtures.bundles import from_bundle
 from kdtr.fixtures.op import Arrays, Golden

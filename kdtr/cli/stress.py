@@ -12,8 +12,7 @@ from kdtr.check.formatting import describe_result
 from kdtr.check.runner import Result
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, judging_options, reporting
-from kdtr.cli.screen import progress, say
-from kdtr.cli.text import describe_ops
+from kdtr.cli.text import describe_ops, progress, say
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import write_goldens
 from kdtr.show.text import describe_golden

@@ -23,7 +23,7 @@ from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.settings import RepetitionPenalty, check_settings
 from kdtr.decode.support import REAL_TYPES, check_memory, check_model, recurrent_layers
 from kdtr.decode.target import TargetModel
-from kdtr.decode.tracing import top_log_probs, write_requests, write_step
+from kdtr.decode.tracing import write_requests, write_step
 from kdtr.errors import InputError
 from kdtr.results import Commit, Draft
 from kdtr.spec.limits import MAX_DEPTH, MAX_GPU_BUDGET
@@ -197,17 +197,15 @@ class _Loop:
         # Deeper nodes are never committed, and the model may have no position for them.
         positions = draft.positions.clamp(max=max(self._batch.full_lengths) - 2)
         trees = vars(draft) | {"positions": positions, "prefix_len": state.prefix_len}
-        target_logits = self._target.logits(trees, recorder.verify if recorder else None)
-        logged = top_log_probs(target_logits) if self._writer else None
-        if self._penalty:
-            target_logits = self._penalty.apply(target_logits, draft)
+        logits = self._target.logits(trees, recorder.verify if recorder else None)
+        target_logits = self._penalty.apply(logits, draft) if self._penalty else logits
         commit = self._decode_step.commit(target_logits)
         if self._penalty:
             self._penalty.extend(commit, state.prefix_len)
         if recorder:
             recorder.finish(self._proposal, target_logits, commit)
-        if self._writer and logged:
-            write_step(self._writer, draft, commit, logged, positions != draft.positions)
+        if self._writer:
+            write_step(self._writer, draft, commit, logits, positions != draft.positions)
         state.count_down(commit.commit_len)
         return draft, commit
 

@@ -15,7 +15,10 @@ from kdtr.decode.cache import PagedCache
 from kdtr.errors import InputError
 from kdtr.results import Commit, Draft
 from kdtr.spec import OpSpec
+from kdtr.spec.cache import KV_COMPACT
+from kdtr.spec.logits import DRAFT_TOPK, DRAFT_TREE, TARGET_PICK
 from kdtr.spec.recurrent import COMMIT_CONV, COMMIT_DELTA_RULE
+from kdtr.spec.tree import GREEDY_STEP, TREE_ACCEPT, TREE_BUILD, TREE_BUILD_LATTICE
 from kdtr.spec.values import integer, to_numpy
 
 # The op that commits what each recurrent op has verified.
@@ -48,7 +51,7 @@ class StepRecorder:
     ) -> None:
         self._recording, self._name = recording, f"step-{step}"
         self._state, self._draft = state, draft
-        self._prefix_len, self._root_token = state.prefix_len.clone(), state.root_token.clone()
+        self._before = {name: vars(state)[name].clone() for name in ("prefix_len", "root_token")}
         self._pages, self._page_table = _pages_in_use(cache, state.prefix_len, draft.num_nodes)
         self._uncompacted: list[Tensor] = []
         self._uncommitted: dict[OpSpec, list[dict[str, Tensor]]] = {}  # each layer's arguments
@@ -70,30 +73,28 @@ class StepRecorder:
     def finish(
         self, proposal: dict[str, Tensor], target_logits: Tensor, commit: Commit[Tensor]
     ) -> None:
-        state, draft = self._state, self._draft
-        build = {"root_token": self._root_token, "budget": draft.tokens.shape[1] - 1}
-        walk = _fields(commit, "target_predict") | _fields(state, "stop_tokens max_commit")
-        tree = _fields(draft, "tokens next_token next_sibling num_nodes")
-        sampling = _fields(state, "temperature uniform") | state.filters
+        draft, budget = self._draft, self._draft.tokens.shape[1] - 1
+        values = self._state.arguments() | vars(draft) | vars(commit) | proposal | self._before
+        values |= {"budget": budget, "page_table": self._page_table}
+
+        def record(spec: OpSpec, **own: Any) -> None:
+            self._save(spec.name, **{f.name: values.get(f.name) for f in spec.inputs} | own)
+
         if "draft_logits" in proposal:
-            self._save("draft_tree", logits=proposal["draft_logits"], **build)
-            build |= _fields(draft, "top_log_probs top_token_ids")
-            width = draft.top_token_ids.shape[2]
-            self._save("draft_topk", logits=proposal["draft_logits"], k=width)
-            self._save("tree_build", **build)
-            self._save("greedy_step", **build, **walk)
+            record(DRAFT_TREE, logits=proposal["draft_logits"])
+            record(DRAFT_TOPK, logits=proposal["draft_logits"], k=draft.top_token_ids.shape[2])
+            record(TREE_BUILD)
+            record(GREEDY_STEP)
         else:
-            self._save("tree_build_lattice", **proposal, **build)
-        self._save("target_pick", logits=target_logits, num_nodes=draft.num_nodes, **sampling)
-        self._save("tree_accept", **tree, **walk)
-        paths = _fields(commit, "accepted_path commit_len")
+            record(TREE_BUILD_LATTICE)
+        record(TARGET_PICK, logits=target_logits)
+        record(TREE_ACCEPT)
         if self._uncompacted:
-            paging = {"page_table": self._page_table, "prefix_len": self._prefix_len}
-            self._save("kv_compact", cache=torch.stack(self._uncompacted), **paging, **paths)
+            record(KV_COMPACT, cache=torch.stack(self._uncompacted))
         for spec, layers in self._uncommitted.items():
             layered = (f.name for f in spec.inputs if f.layered and f.name in layers[0])
             stacked = {name: torch.stack([each[name] for each in layers]) for name in layered}
-            self._save(spec.name, **layers[0] | stacked, **paths)
+            record(spec, **layers[0] | stacked)
 
     def _save(self, op: str, suffix: str = "", /, **inputs: Any) -> None:
         path = Path(self._recording.folder, op, f"{self._name}{suffix}.kdtr")
@@ -113,10 +114,6 @@ def _pages_in_use(cache: PagedCache, prefix_len: Tensor, nodes: Tensor) -> tuple
     small = torch.full_like(table, -1)
     small[used] = renumbered.int()
     return pages.long(), small
-
-
-def _fields(source: object, names: str) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in names.split()}
 
 
 def _entry(name: str, value: Any) -> Any:

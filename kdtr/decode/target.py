@@ -52,10 +52,6 @@ class _Pass:
     windows: dict[int, int | None] = field(default_factory=dict, init=False)  # by layer
     latent: Tensor | None = field(default=None, init=False)  # of the MLA layer that is running
 
-    def gqa(self, q: Tensor, key: Tensor, value: Tensor, **scalars: Any) -> Tensor:
-        rows = {"k_cache": key.transpose(1, 2), "v_cache": value.transpose(1, 2)}
-        return self._attend("verify_attn_gqa", q, rows, scalars)
-
     def mla(self, module: Any, q: Tensor, key: Tensor, latent: Tensor, scale: float) -> Tensor:
         """Absorbed MLA: the key up-projection is applied to `q`, and the value's to the output."""
         plain, rank = module.qk_nope_head_dim, latent.shape[-1]
@@ -64,29 +60,22 @@ class _Pass:
         q = torch.cat([absorbed, q[..., plain:]], dim=-1)
         rotary = key[:, 0, :, plain:]  # the same for all heads
         rows = {"kv_cache": torch.cat([latent.reshape(*rotary.shape[:2], rank), rotary], dim=-1)}
-        output = self._attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
+        output = self.attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
         return torch.einsum("bnhr,hvr->bnhv", output, weight[:, plain:])
 
-    def recurrent(self, states: RecurrentStates, module: Any, hidden_states: Tensor) -> Tensor:
-        def verify(op: str, own: Mapping[str, Any]) -> Tensor:
-            return self._run(op, own, "parents", "num_nodes")
-
-        output = states.forward(module, hidden_states, verify)
-        self.layers_done += 1
-        return output
-
-    def _attend(
+    def attend(
         self, op: str, q: Tensor, rows: dict[str, Tensor], scalars: dict[str, Any]
     ) -> Tensor:
         own = self.cache.write(self.layers_done, self.slots, rows) | scalars
         own |= {"q": q.transpose(1, 2).contiguous(), "page_table": self.cache.page_table}
-        output = self._run(op, own, "prefix_len", "visibility", "num_nodes")
+        output = self.verify("prefix_len visibility num_nodes", op, own)
         self.windows[self.layers_done] = scalars.get("window")
         self.layers_done += 1
         return output
 
-    def _run(self, op: str, own: Mapping[str, Any], *shared: str) -> Tensor:
-        arguments = {**own, **{name: self.trees[name] for name in shared}}
+    def verify(self, shared: str, op: str, own: Mapping[str, Any]) -> Tensor:
+        """`shared` names the fields of the trees that the op takes."""
+        arguments = {**own, **{name: self.trees[name] for name in shared.split()}}
         if self.observer:
             self.observer(self.layers_done, op, arguments)
         return run(op, arguments).output
@@ -112,7 +101,10 @@ def _keep_latent(module: Any, inputs: tuple[Tensor, ...]) -> None:
 
 
 def _recurrent(states: RecurrentStates, module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
-    return _this_pass().recurrent(states, module, hidden_states)
+    current = _this_pass()
+    output = states.forward(module, hidden_states, partial(current.verify, "parents num_nodes"))
+    current.layers_done += 1
+    return output
 
 
 def _attention(
@@ -136,7 +128,8 @@ def _attention(
     options = {ours: given[theirs] for theirs, ours in GQA_OPTIONS.items() if theirs in given}
     if "sinks" in options:
         options["sinks"] = options["sinks"].float()
-    return current.gqa(q, key, value, scale=scaling, **options), None
+    rows = {"k_cache": key.transpose(1, 2), "v_cache": value.transpose(1, 2)}
+    return current.attend("verify_attn_gqa", q, rows, {"scale": scaling, **options}), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -24,23 +24,17 @@ def write_requests(writer: TraceWriter, batch: Batch, model: Any) -> None:
         )
 
 
-def top_log_probs(logits: Tensor) -> tuple[Tensor, Tensor]:
-    log_probs, ids = logits.float().log_softmax(-1).topk(min(LOGGED, logits.shape[-1]))
-    return log_probs, ids
-
-
 def write_step(
     writer: TraceWriter,
     draft: Draft[Tensor],
     commit: Commit[Tensor],
-    top: tuple[Tensor, Tensor],
+    logits: Tensor,
     unused: Tensor,
 ) -> None:
     """The `unused` nodes lie beyond the length limit, so their logits are not the model's."""
-    picks, ids = (
-        commit.target_predict.masked_fill(unused, -1),
-        top[1].masked_fill(unused[..., None], -1),
-    )
+    log_probs, ids = logits.float().log_softmax(-1).topk(min(LOGGED, logits.shape[-1]))
+    picks = commit.target_predict.masked_fill(unused, -1)
+    ids = ids.masked_fill(unused[..., None], -1)
     for b, length in enumerate(commit.commit_len.tolist()):
         if not length:
             continue
@@ -55,7 +49,7 @@ def write_step(
             top_token_ids=draft.top_token_ids[b] if has_table else None,
             top_log_probs=draft.top_log_probs[b] if has_table else None,
             target_token_ids=ids[nodes],
-            target_log_probs=top[0][nodes],
+            target_log_probs=log_probs[nodes],
             target_predict=picks[nodes],
             committed=commit.proposed[b, :length],
         )

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import FAILED, Report
@@ -48,18 +49,9 @@ def pytest_cases(
     if isinstance(limit, Mapping):
         limit = [f"{name}={most}" for name, most in limit.items()]
     limit, ops, cases = ([each] if isinstance(each, str) else each for each in (limit, ops, cases))
-    settings = Settings(
-        impl=None if impl is None else str(impl),
-        command=command,
-        outputs=None if outputs is None else str(outputs),
-        require=require,
-        timeout=timeout,
-        rule=rule,
-        max_mass_lost=max_mass_lost,
-        profile=profile,
-        limit=tuple(limit),
-        strict=strict,
-    )
+    impl, outputs = (None if each is None else str(each) for each in (impl, outputs))
+    given: dict[str, Any] = locals() | {"limit": tuple(limit)}
+    settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
     refuse_unknown("ops", ops, list(known_ops()))
     selection = select(_path(folder), seed, ops, cases, suite, _path(expected_failures))
     sources = selection.sources

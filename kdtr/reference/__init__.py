@@ -7,8 +7,7 @@ from kdtr.reference.recurrent import commit_conv, commit_delta_rule, verify_conv
 from kdtr.reference.sample import tree_sample
 from kdtr.reference.tree.accept import follow_verified_tree, tree_accept
 from kdtr.reference.tree.build import DraftTree, build_ddtree_tree_from_topk, tree_build
-from kdtr.reference.tree.draft import draft_tree
-from kdtr.reference.tree.greedy_step import greedy_step
+from kdtr.reference.tree.chained import draft_tree, greedy_step
 from kdtr.reference.tree.lattice import tree_build_lattice
 
 __all__ = [

@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kdtr.errors import InputError
 from kdtr.reference.filters import check_sampling, filtered, masked, request_filters, weights
 from kdtr.results import Pick, TopK
 from kdtr.spec import HostCall
@@ -12,25 +11,14 @@ from kdtr.spec.logits import DRAFT_TOPK, TARGET_PICK
 from kdtr.spec.values import HostArray, refuse
 
 
-def legal_row(logits: HostArray, index: tuple[int, ...]) -> NDArray[np.float64]:
-    """One row, widened. It must leave some token possible."""
-    with np.errstate(invalid="ignore"):  # bfloat16 warns of a signalling NaN
-        row: NDArray[np.float64] = logits[index].astype(np.float64)
-    if (bad := np.flatnonzero(~(row < np.inf))).size:
-        at = [*index, int(bad[0])]
-        raise InputError(f"logits{at} is {row[bad[0]]}: logits are finite or -inf")
-    if row.max() == -np.inf:
-        raise InputError(f"logits{list(index)} has no finite value")
-    return row
-
-
 @documented(DRAFT_TOPK)
 def draft_topk(logits: ArrayLike, k: int) -> TopK[HostArray]:
     """The `k` best tokens of each row, with ties to the lower id."""
     call = HostCall(DRAFT_TOPK, locals())
     out = TopK(**call.padded_outputs())
+    check_sampling(call.values, np.ones(call["logits"].shape[:2], np.bool_))
     for index in np.ndindex(call["logits"].shape[:2]):
-        row = legal_row(call["logits"], index)
+        row = call["logits"][index].astype(np.float64)
         out.top_token_ids[index] = best = np.argsort(-row, kind="stable")[: call["k"]]
         shifted = row - row.max()
         with np.errstate(over="ignore"):  # a log-prob below float32's range is -inf

@@ -1,7 +1,7 @@
 """`kdtr.gpu.DecodeStep` on the host: the same stages, each run by its reference."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from kdtr.spec.step import (
     LATTICE_HALF,
     LATTICE_STEP,
     STEP_ADVANCE,
+    STEP_POSITIONS,
     BaseStep,
     group_compactions,
     recurrent_commits,
@@ -23,29 +24,6 @@ from kdtr.spec.step import (
     step_spec,
 )
 from kdtr.spec.values import HostArray
-
-
-def step_positions(
-    prefix_len: HostArray, depths: HostArray, max_commit: HostArray | None, num_nodes: HostArray
-) -> dict[str, HostArray]:
-    active = np.ones(len(num_nodes), np.bool_) if max_commit is None else max_commit > 0
-    num_nodes *= active
-    return {"positions": (prefix_len[:, None] + depths) * active[:, None]}
-
-
-def step_advance(
-    proposed: HostArray, commit_len: HostArray, prefix_len: HostArray, root_token: HostArray
-) -> dict[str, HostArray]:
-    grown = commit_len > 0
-    prefix_len += commit_len
-    root_token[grown] = proposed[grown, commit_len[grown] - 1]
-    return {}
-
-
-_OWN_STAGES: dict[str, Callable[..., dict[str, HostArray]]] = {
-    "step_positions": step_positions,
-    "step_advance": step_advance,
-}
 
 
 class ReferenceStep(BaseStep[HostArray]):
@@ -79,13 +57,24 @@ class ReferenceStep(BaseStep[HostArray]):
         values = self._values
         values["logits"] = logits
         for stage in half:
-            arguments = plain_arguments(stage, values)
-            if stage is STEP_ADVANCE:  # compaction needs the prefix as it was
-                paths = {name: values[name] for name in ("accepted_path", "commit_len")}
-                for spec, own in self._further:
-                    getattr(reference, spec.name)(**plain_arguments(spec, own | paths))
-            if stage.name in _OWN_STAGES:
-                values |= _OWN_STAGES[stage.name](**arguments)
+            if stage is STEP_POSITIONS:
+                self._place(values["max_commit"], values["num_nodes"])
+            elif stage is STEP_ADVANCE:
+                self._advance(values["accepted_path"], values["commit_len"])
             else:
-                values |= vars(getattr(reference, stage.name)(**arguments))
+                values |= vars(getattr(reference, stage.name)(**plain_arguments(stage, values)))
         return {field.name: values[field.name] for field in dataclasses.fields(result_type)}
+
+    def _place(self, max_commit: HostArray | None, num_nodes: HostArray) -> None:
+        values = self._values
+        active = np.ones(len(num_nodes), np.bool_) if max_commit is None else max_commit > 0
+        num_nodes *= active
+        values["positions"] = (values["prefix_len"][:, None] + values["depths"]) * active[:, None]
+
+    def _advance(self, accepted_path: HostArray, commit_len: HostArray) -> None:
+        values, grown = self._values, commit_len > 0
+        paths = {"accepted_path": accepted_path, "commit_len": commit_len}
+        for spec, own in self._further:  # compaction needs the prefix as it was
+            getattr(reference, spec.name)(**plain_arguments(spec, own | paths))
+        values["prefix_len"] += commit_len
+        values["root_token"][grown] = values["proposed"][grown, commit_len[grown] - 1]

@@ -1,13 +1,12 @@
 """Tree-verify attention over a paged KV cache."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from kdtr.errors import InputError
 from kdtr.spec.cache import PAGE_TABLE, PREFIX_LEN
-from kdtr.spec.call import Call
+from kdtr.spec.call import Call, finite_scale
 from kdtr.spec.limits import INT32_MAX, MAX_GPU_POSITIONS
 from kdtr.spec.op import FP8_TYPES, HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import ANY_NODES, NODE_COUNT, NUM_NODES, VISIBILITY, mask_width
@@ -38,11 +37,6 @@ _LIMITS = {
 
 def _cache(name: str, axes: str) -> Field:
     return _Q.alike(name, axes, quantized_types=FP8_TYPES)
-
-
-def _finite_scale(call: Call) -> None:
-    if math.isinf(call["scale"]):
-        raise InputError(f"scale must be finite, not {call['scale']}")
 
 
 def _positive_factors(call: Call) -> None:
@@ -85,7 +79,7 @@ VERIFY_ATTN_MLA = OpSpec(
     outputs=(_OUTPUT, _LSE),
     limits=_LIMITS | {"v_dim": Limit(1, within="C")},
     derived={"W": mask_width, "H_kv": lambda sizes: 1},
-    rules=(_finite_scale, _positive_factors, _scaled_fp8),
+    rules=(finite_scale, _positive_factors, _scaled_fp8),
 )
 
 

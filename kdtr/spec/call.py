@@ -1,5 +1,6 @@
 """Holds one call's arguments to an op's spec, with one wording for each error."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -158,6 +159,11 @@ class HostCall(Call):
         rule = "it must fit int32" if limit == Limit() else f"it must be from {low} to {high}"
         refuse(name, array, (array < low) | (array > high), rule)
         return array.astype(np.int64 if high > INT32_MAX else field.dtype, copy=False)
+
+
+def finite_scale(call: Call) -> None:
+    if math.isinf(call["scale"]):
+        raise InputError(f"scale must be finite, not {call['scale']}")
 
 
 def wrong_type(label: str, array: Any, wanted: str, chooser: str = "") -> InputError:

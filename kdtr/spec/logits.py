@@ -1,4 +1,6 @@
-"""From rows of logits to a draft table, and to the target's token after each node."""
+"""From rows of logits to a draft table or a tree, and to the target's token after each node."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -6,8 +8,9 @@ from kdtr.errors import InputError
 from kdtr.spec.call import Call
 from kdtr.spec.limits import INT64_MAX, INT64_MIN, MAX_VOCABULARY, MAX_WIDTH
 from kdtr.spec.masks import mask_words
-from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
-from kdtr.spec.tree import DEPTH, NODE_COUNT
+from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role, chain
+from kdtr.spec.tree import DEPTH, NODE_COUNT, TREE_BUILD
+from kdtr.spec.values import integer
 
 VOCABULARY = Limit(1, MAX_VOCABULARY, meaning="the vocabulary")
 
@@ -60,4 +63,32 @@ TARGET_PICK = OpSpec(
     limits={"V": VOCABULARY, "num_nodes": NODE_COUNT, "top_k": ANY_INT64},
     derived=FILTER_AXES,
     rules=(_temperature_has_uniform, _filters_have_temperature),
+)
+
+
+def _k_within_vocabulary(call: Call) -> None:
+    integer("k", call.sizes["k"], 0, min(call.sizes["V"], MAX_WIDTH))
+
+
+_STAGES = chain("draft_tree", DRAFT_TOPK, TREE_BUILD)
+_INPUTS = {field.name: field for field in _STAGES.inputs}
+
+DRAFT_TREE = replace(
+    _STAGES,
+    inputs=[
+        replace(_INPUTS[name], optional=True) if name == "k" else _INPUTS[name]
+        for name in ("logits", "root_token", "budget", "k", "min_score", "pad_token", "max_nodes")
+    ],
+    outputs=[
+        replace(field, role=Role.APPROXIMATE) if field.name == "scores" else field
+        for field in TREE_BUILD.outputs
+    ],
+    # An option that overrides a derived axis is read before V is known, so a rule bounds it.
+    limits={**_STAGES.limits, "k": Limit()},
+    derived={
+        **_STAGES.derived,
+        "k": lambda sizes: min(sizes["budget"], sizes["V"], MAX_WIDTH),
+        "K": lambda sizes: sizes["k"],
+    },
+    rules=[_k_within_vocabulary],
 )

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from kdtr.errors import InputError
-from kdtr.spec.call import Call
+from kdtr.spec.call import Call, finite_scale
 from kdtr.spec.op import HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import ACCEPTED_PATH, ANY_NODES, COMMIT_LEN, NODE_COUNT, NUM_NODES
-from kdtr.spec.values import finite
 
 MAX_TAPS = 4
 NORM_EPSILON = 1e-6  # added to the sum of squares of a query or a key
@@ -87,7 +86,7 @@ VERIFY_DELTA_RULE = OpSpec(
     ),
     outputs=(_output(_V),),
     limits=_DELTA_LIMITS,
-    rules=(_whole_groups, lambda call: finite("scale", call["scale"])),
+    rules=(_whole_groups, finite_scale),
 )
 
 COMMIT_CONV = OpSpec(

@@ -43,11 +43,6 @@ def real(name: str, value: object) -> float:
     return float(value)
 
 
-def finite(name: str, value: float) -> None:
-    if math.isinf(value):
-        raise InputError(f"{name} must be finite, not {value}")
-
-
 def boolean(name: str, value: object) -> bool:
     value = _unwrapped(value)
     if not isinstance(value, bool):

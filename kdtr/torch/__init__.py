@@ -5,14 +5,14 @@ The functions have the arguments and results of `kdtr.gpu`, without `out`, `stre
 The operators themselves are in `torch.ops.kdtr`, and return plain tuples.
 """
 
-from kdtr.spec import attention, cache, draft, logits, recurrent, sample, tree
+from kdtr.spec import attention, cache, logits, recurrent, sample, tree
 from kdtr.torch.operators import define
 from kdtr.torch.sharded import sharded_draft_topk
 
 draft_topk = define(logits.DRAFT_TOPK)
 tree_build = define(tree.TREE_BUILD)
 tree_build_lattice = define(tree.TREE_BUILD_LATTICE)
-draft_tree = define(draft.DRAFT_TREE)
+draft_tree = define(logits.DRAFT_TREE)
 verify_attn_mla = define(attention.VERIFY_ATTN_MLA)
 verify_attn_gqa = define(attention.VERIFY_ATTN_GQA)
 verify_conv = define(recurrent.VERIFY_CONV)

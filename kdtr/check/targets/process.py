@@ -82,7 +82,7 @@ class ProcessTarget:
         request = encode_parts({**meta, **{f"in/{n}": each for n, each in golden.inputs.items()}})
         if self._child is None:
             self._start()
-        return _under("out/", self._exchange(request, self._timeout, _largest_reply(golden)))
+        return under("out/", self._exchange(request, self._timeout, _largest_reply(golden)))
 
     def _start(self) -> None:
         try:
@@ -141,7 +141,7 @@ def _parse_hello(hello: Bundle) -> dict[str, list[str]]:
     if not np.array_equal(version, PROTOCOL):
         raise TargetError(f"its hello gives protocol {version}, but should give {PROTOCOL}")
     ops = {}
-    for op, arguments in _under("ops/", hello).items():
+    for op, arguments in under("ops/", hello).items():
         if not isinstance(arguments, str):
             raise TargetError(f"its hello's entry ops/{op} is not text")
         ops[op] = arguments.split()
@@ -151,5 +151,5 @@ def _parse_hello(hello: Bundle) -> dict[str, list[str]]:
     return ops
 
 
-def _under(prefix: str, bundle: Bundle) -> Bundle:
+def under(prefix: str, bundle: Bundle) -> Bundle:
     return {name.removeprefix(prefix): bundle[name] for name in bundle if name.startswith(prefix)}

@@ -1,7 +1,7 @@
 """Lays an op's `strided` arguments out as views of a larger block, as they are in an engine."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,9 +82,6 @@ class Layout:
         self.size += -(-math.prod(storage) * itemsize // _ALIGNMENT) * _ALIGNMENT
         return start
 
-    def _lengths(self, axes: dict[str, int]) -> Iterator[int]:
-        return (self.inputs[name].shape[axis] for name, axis in axes.items())
-
     def _alike(self, axes: dict[str, int]) -> dict[tuple[tuple[int, ...], int, int], list[str]]:
         """The arguments by their shape, item size and axis."""
         groups: dict[tuple[tuple[int, ...], int, int], list[str]] = {}
@@ -124,7 +121,8 @@ class Layout:
     def spread_pools(self) -> None:
         if not self._pools:
             return self.spread_longest_axis()
-        factor, count = self._spread(self._pools, whole=True), next(self._lengths(self._pools))
+        factor = self._spread(self._pools, whole=True)
+        count = next(self.inputs[name].shape[axis] for name, axis in self._pools.items())
         for name in self._tables:
             table = self.inputs[name]
             moved = np.where((table >= 0) & (table < count), table * factor, table)
@@ -141,7 +139,7 @@ class Layout:
         affordable = (FAR_BYTES - _ALIGNMENT * len(axes)) // once - len(axes)
         factor = min(_FAR_ELEMENTS // reach + 1, affordable)
         if whole:
-            factor = min(factor, INT32_MAX // max(self._lengths(axes)))
+            factor = min(factor, INT32_MAX // max(shape[axis] for shape, _, axis in groups))
         factor = max(factor, len(axes))
         for (shape, itemsize, axis), names in groups.items():
             storage = _split(shape, axis, factor)

@@ -9,7 +9,7 @@ from kdtr.gpu.runtime.repeat import run_op
 from kdtr.gpu.tree.build import build_launches
 from kdtr.results import Tree
 from kdtr.spec.docs import documented
-from kdtr.spec.draft import DRAFT_TREE
+from kdtr.spec.logits import DRAFT_TREE
 
 
 def _launches(plan: Plan) -> list[Launch]:

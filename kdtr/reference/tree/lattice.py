@@ -6,22 +6,20 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kdtr.reference.tree.build import padded_trees
+from kdtr.reference.tree.build import Ranks, padded_trees
 from kdtr.results import Tree
 from kdtr.spec import HostCall
 from kdtr.spec.docs import documented
 from kdtr.spec.tree import TREE_BUILD_LATTICE
 from kdtr.spec.values import HostArray, refuse
 
-Columns = tuple[int, ...]
 
-
-def best_first(edges: NDArray[np.float32]) -> Iterator[tuple[Columns, float]]:
+def best_first(edges: NDArray[np.float32]) -> Iterator[tuple[Ranks, float]]:
     """Yield every candidate and its score: by score, highest first, and then by column tuple.
 
     No entry is above 0, so a candidate comes after its parent, and can wait until that is popped.
     """
-    frontier: list[tuple[float, Columns]] = [(-0.0, ())]
+    frontier: list[tuple[float, Ranks]] = [(-0.0, ())]
     while frontier:
         negated, columns = heapq.heappop(frontier)
         if columns:
