@@ -59,6 +59,8 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     by_tokens = {row: row.gap for row in rows if row.gap is not None}
     logs = judge(by_logs, {row: row.noise for row in by_logs}, usual, proof)
     tokens = judge(by_tokens, {row: row.rounded_gap for row in by_tokens}, usual, proof)
+    # A node tells more of the stage than a token of the prefill or of a step with no tree.
+    tokens.wrong.sort(key=lambda row: not row.step.tokens or row.node is None)
     if not logs.wrong and set(tokens.wrong[:1]) & set(logs.outliers):  # the logits came first
         logs = logs._replace(wrong=sorted(logs.outliers, key=lambda row: row.step.index))
     if logs.wrong or tokens.wrong:
