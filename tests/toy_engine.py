@@ -63,6 +63,8 @@ def chosen(logits, prompt, output, settings, rng):
         key = {"TopK": "top_k", "TopP": "top_p", "MinP": "min_p"}.get(name, "temperature")
         if key in settings:
             processors.append(getattr(transformers, f"{name}LogitsWarper")(settings[key]))
+    if isinstance(rng, float):  # a number that other picks use too
+        return int((processors(None, logits)[0].softmax(0).cumsum(0) < rng).sum())
     return int((processors(None, logits)[0].numpy() + rng.gumbel(size=logits.shape[1])).argmax())
 
 
@@ -101,8 +103,9 @@ def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=
             logits = verify(model, cache, root, tokens, fault)
         rows = logits.roll(1, 0) if fault == "row" else logits
         outputs = [output] * SIZE if fault == "stale-penalty" else outputs
+        source = rng.random() if fault == "one-uniform" else rng
         picks = [
-            chosen(row, prompt, each, used, rng) for row, each in zip(rows, outputs, strict=True)
+            chosen(row, prompt, each, used, source) for row, each in zip(rows, outputs, strict=True)
         ]
         path = [0]
         for node, parent in enumerate(PARENTS):

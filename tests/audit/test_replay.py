@@ -104,6 +104,7 @@ def test_a_fault_gets_its_stage_and_no_false_cause(
         ({"used": {"temperature": 1.0}, "temperature": 0.3, "steps": 40}, "pick", "distribution"),
         ({"fault": "row", "shows": "picks", "temperature": 0.3}, "pick", "far likelier"),
         ({"fault": "rejected", "shows": "picks", "temperature": 0.1}, "commit", "far likelier"),
+        ({"fault": "one-uniform", "temperature": 2.0, "steps": 40}, "pick", "one random number"),
         ({"used": {}, "temperature": 1.0, "shows": "output"}, "output", "model's top 1"),
     ],
 )

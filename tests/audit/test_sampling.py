@@ -23,7 +23,8 @@ def simulated(length, runs):
 
     def fails(shift):
         tokens = (rows + shift * is_best + rng.gumbel(size=rows.shape)).argmax(1)
-        return bool(sampling.bias([[s.draw(t)] for s, t in zip(sets, tokens, strict=True)]))
+        draws = list(map(sampling.Sets.draw, sets, tokens))
+        return bool(sampling.bias([[d] for d in map(sampling.following, draws, [None, *draws])]))
 
     return least, *(sum(fails(s) for _ in range(n)) for s, n in zip((0, shift), runs, strict=True))
 

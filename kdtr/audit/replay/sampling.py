@@ -14,11 +14,13 @@ from kdtr.audit.trace import Request
 from kdtr.reference.filters import filtered
 
 RISK = 2.5e-4  # the chance that one test by betting fails a sound engine. A run has four at most
-RANKS, DRAFT_RANKS, TAILS = (1, 2, 5), (1, 3, 8), (0.3, 0.1, 1e-2, 1e-3, 1e-5, 1e-8)
+RANKS, DRAFT_RANKS, TAILS = (1, 2, 5), (1, 3, 8), (1e-8, 1e-5, 1e-3, 1e-2, 0.1, 0.3)
 NAMES = (
     *(f"in the model's top {rank}" for rank in RANKS),
     *(f"in the drafter's top {rank}" for rank in DRAFT_RANKS),
-    *(f"in the model's least likely {tail:g} of probability" for tail in TAILS),
+    *(f"among the least likely tokens, which hold {tail:g} of the probability" for tail in TAILS),
+    "as likely or unlikely as the token before, as when both use one random number",
+    "in the same half of the ids as the token before, as when both use one random number",
 )
 _SIZES = 16 * 0.6 ** np.arange(13)
 BETS = np.concatenate([_SIZES, -_SIZES])  # each is a shift of a set's log-odds
@@ -69,20 +71,37 @@ class Sets:
         shares = np.exp((ranked - ranked[-1]) / temperature)
         below = np.concatenate([[0], shares.cumsum()]) / shares.sum()
         ends = [*(max(len(ranked) - rank, 0) for rank in RANKS), *below.searchsorted(TAILS) - 1]
+        ends.append(np.abs(below[:-1] - 0.5).argmin())
         self._levels = ranked[ends]
         under = below[ranked.searchsorted(self._levels)]
         own = logits[drafted].astype(np.float64)
         own = np.exp((own - ranked[-1]) / temperature) * (own >= cutoff) / shares.sum()
         by_draft = [own[:rank].sum() for rank in DRAFT_RANKS]
-        self._chances = np.array([*1 - under[: len(RANKS)], *by_draft, *under[len(RANKS) :]])
+        by_id = np.where(logits >= self._cutoff, np.exp((logits - ranked[-1]) / temperature), 0)
+        by_id = by_id.cumsum(dtype=np.float64) / by_id.sum(dtype=np.float64)
+        self._middle = np.abs(by_id - 0.5).argmin()
+        low_ids = by_id[self._middle]
+        self._chances = np.array(
+            [*1 - under[: len(RANKS)], *by_draft, *under[len(RANKS) :], low_ids]
+        )
 
     def draw(self, token: int | None) -> Draw | None:
         if token is None or self._logits[token] < self._cutoff or not self._levels.size:
             return None
         under = self._logits[token] < self._levels
         by_draft = [token in self._drafted[:rank] for rank in DRAFT_RANKS]
-        hits = np.array([*~under[: len(RANKS)], *by_draft, *under[len(RANKS) :]], float)
+        hits = np.array(
+            [*~under[: len(RANKS)], *by_draft, *under[len(RANKS) :], token <= self._middle], float
+        )
         return Draw(self._chances.clip(0, 1), hits, self._slack)
+
+
+def following(draw: Draw, before: Draw | None) -> Draw:
+    """The last two sets are halves. Bet on those in which the token before lay."""
+    other = np.zeros(len(NAMES), bool)
+    other[-2:] = before is not None and before.hits[-2:] == 0
+    chances, hits = (np.where(other, 1 - each, each) for each in (draw.chances, draw.hits))
+    return Draw(chances, hits, draw.slack)
 
 
 def _shifted(chances: Floats, shift: Floats | float) -> Floats:
@@ -107,10 +126,11 @@ def bias(groups: Sequence[Sequence[Draw]]) -> Bias | None:
             first = index
     if first is None:
         return None
-    worst = wealth.max(axis=1).argmax()
+    best = wealth.max(axis=1)  # a plain bias also makes neighbours alike, so it is told first
+    worst = (best[:-2] if best[:-2].max() > 0 else best).argmax()
     draws = [draw for group in groups for draw in group]
     seen, due = sum(d.hits[worst] for d in draws), sum(d.chances[worst] for d in draws)
-    counts = f"{seen:.0f} of {len(draws)} are {NAMES[worst]}, where the model gives {due:.3g}"
+    counts = f"{seen:.0f} of {len(draws)} are {NAMES[worst]}, where about {due:.1f} should be"
     return Bias(first, counts)
 
 

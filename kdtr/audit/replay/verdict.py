@@ -22,9 +22,7 @@ class Replayed:
     checked: set[Stage] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     step: Step | None = None  # the first faulty one
-    errors: dict[int, float] = field(
-        default_factory=dict
-    )  # by node, in tolerances: over 1 is wrong
+    errors: dict[int, float] = field(default_factory=dict)  # by node, in tolerances
 
 
 def judge_rows(rows: list[Row], target: Target) -> Replayed:
@@ -54,7 +52,10 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     usual, proof = set_tolerances(rows)
     proof = np.inf if target.has_experts else proof
     dtype = rows[0].history.request.dtype
-    result.notes.append(f"Rounding in {dtype} may move a typical log-prob by up to {usual:.2g}.")
+    finer = " A smaller fault shows in a float32 run." * (dtype in ("bfloat16", "float16"))
+    result.notes.append(
+        f"Rounding in {dtype} may move a typical log-prob by up to {usual:.2g}.{finer}"
+    )
     by_logs = {row: row.error for row in rows if row.error is not None}
     by_tokens = {row: row.gap for row in rows if row.gap is not None}
     logs = judge(by_logs, {row: row.noise for row in by_logs}, usual, proof)
@@ -137,9 +138,9 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
         rate = sum(sizes[row] > row.tolerance for row in roots) / max(len(roots), 1)
         at_root = rate > len(errors.outliers) / len(sizes) / 3
     if at_root and not is_fresh:
-        return (
-            Stage.COMMIT,
-            "The first tree was right, and later roots, which see only the cache, are not",
+        return Stage.COMMIT, (
+            "The first tree was right, and here even the root is not. It sees only the cache: "
+            "if that was written rightly, look at how attention reads the prefix"
         )
     why = "No step had been committed yet" if is_fresh else "The root is right, so the cache was"
     return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to rule out `pick`")
@@ -147,10 +148,15 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
 
 def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
     picks: defaultdict[Step, list[tuple[Row, sampling.Draw]]] = defaultdict(list)
+    drawn = {(row.step, row.path): row.pick_draw for row in rows}
+    committed, last = [], None
     for row in rows:
         if row.pick_draw:
-            picks[row.step].append((row, row.pick_draw))
-    committed = [[(row, row.committed_draw)] for row in rows if row.committed_draw]
+            parent = drawn.get((row.step, row.path[:-1]))
+            picks[row.step].append((row, sampling.following(row.pick_draw, parent)))
+        if row.committed_draw:
+            committed.append([(row, sampling.following(row.committed_draw, last))])
+            last = row.committed_draw
     for name, groups in (("picks", list(picks.values())), ("committed tokens", committed)):
         if found := sampling.bias([[draw for _, draw in group] for group in groups]):
             row = groups[found.group][0][0]
@@ -170,7 +176,8 @@ def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
             f"{len(committed)} sampled tokens fit the model's distribution, by a test that fails a "
             f"sound engine with a chance of at most {4 * sampling.RISK:g}. "
             + (
-                f"In 9 runs of 10 it would show a gain of {least:.2g} for the likeliest token."
+                f"If the likeliest token's probability were {least:.2g} too high, "
+                "9 such runs of 10 would fail."
                 if least
                 else "They are too few to show any but a gross bias."
             )
