@@ -118,8 +118,8 @@ class Acceptance:
         due = "the previous step's row d" if by == STALE else f"row d{by:+}"
         return (
             f"the table's rows are out of step: row d predicts the token that {due} should. "
-            f"That fits the text better in {self._wins[by]} steps, and worse in {self._losses[by]}"
-            f" (the chance of a false alarm is at most {FALSE_ALARM:g})"
+            f"Over the whole trace, that fits the text better in {self._wins[by]} steps, and worse "
+            f"in {self._losses[by]} (the chance of a false alarm is at most {FALSE_ALARM:g})"
         )
 
     def broken_promise(self) -> str:

@@ -14,14 +14,16 @@ from kdtr.audit.findings import Finding, Stage, Unchecked
 from kdtr.audit.ranks import Ranks
 from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 
+_REPLAY = "--model or --server, with "
+_ROWS = _REPLAY + "`tokens`, and `target_log_probs` or a greedy `target_predict`"
 _NEEDS = {
     Stage.POSITIONS: "`tokens`, and `prefix_len` or `positions`",
     Stage.DRAFT: "--drafter, with `top_token_ids` and `top_log_probs`",
     Stage.TREE: "`tokens`, `top_token_ids` and `top_log_probs`",
-    Stage.VERIFY: "--model or --server, with `tokens` and `target_log_probs` or `target_predict`",
+    Stage.VERIFY: _ROWS,
     Stage.PICK: "`target_predict` and `target_log_probs`; if sampled, --model or --server",
     Stage.WALK: "`tokens` and `target_predict`",
-    Stage.COMMIT: "--model or --server, with `tokens` and `target_log_probs` or `target_predict`",
+    Stage.COMMIT: _ROWS,
     Stage.RANKS: "records of a second `rank`, if the engine has several",
     Stage.OUTPUT: "--model or --server",
 }
@@ -179,7 +181,12 @@ class Audit:
     @property
     def unchecked(self) -> list[Unchecked]:
         judged = self.checked | {finding.stage for finding, _ in self.findings}
-        return [Unchecked(stage, needs) for stage, needs in _NEEDS.items() if stage not in judged]
+        given = _REPLAY * (Stage.OUTPUT in self.checked)  # which only a replay judges
+        return [
+            Unchecked(stage, needs.removeprefix(given))
+            for stage, needs in _NEEDS.items()
+            if stage not in judged
+        ]
 
     @property
     def passed(self) -> bool:

@@ -98,20 +98,15 @@ def _replay(result: Audit, requests: list[History], flags: dict[str, Any]) -> No
     result.notes += found.notes
     wrong = {node for node, error in found.errors.items() if error > 1}
     for finding in found.findings:
-        if found.step and (found.step.request.id, found.step.index) == (
-            finding.request,
-            finding.step,
-        ):
-            result.pictures[finding] = found.step, wrong
+        step = found.step
+        if step and step.request.id == finding.request and step.index == finding.step:
+            result.pictures[finding] = step, wrong
 
 
 def _faulty_tree(result: Audit) -> tuple[Forest | None, set[int]]:
     """The tree of the first finding, if that is about one, and its wrong nodes."""
-    step, wrong = (
-        result.pictures.get(result.findings[0][0], (None, set()))
-        if result.findings
-        else (None, set())
-    )
+    pictures = (result.pictures.get(finding) for finding, _ in result.findings)
+    step, wrong = next(pictures, None) or (None, set())
     if not (step and step.tokens and step.parents):
         return None, wrong
     arrays = {"tokens": np.array(step.tokens), "parents": np.array(step.parents)}

@@ -89,7 +89,7 @@ def test_a_fault_gets_its_stage_and_no_false_cause(
     result = audit(fault, shows, family=family, dtype=dtype)
     assert stages(result) == [stage], result.findings
     assert (cause or "") in result.findings[0].detail
-    assert ("A replay gives" in result.findings[0].detail) == bool(cause)
+    assert ("a replay gives" in result.findings[0].detail) == bool(cause)
     assert result.errors[result.findings[0].node] > 1
 
 

@@ -9,7 +9,7 @@ from kdtr.audit.findings import Finding, Stage
 from kdtr.audit.replay import sampling
 from kdtr.audit.replay.causes import find_cause, likely_stage
 from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
-from kdtr.audit.replay.rows import Row
+from kdtr.audit.replay.rows import MARGIN, Row
 from kdtr.audit.replay.target import Target
 from kdtr.audit.trace import Step
 
@@ -83,8 +83,10 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
         if row.history.request.greedy and row.committed == row.token != row.best:
             ties.setdefault(row.history.request, row)
     for row in list(ties.values())[:LISTED]:
+        is_routed = (row.gap or 0) > max(usual, MARGIN * row.noise)
+        where = "an outlier" if row in lone else "a near-tie" + " of experts" * is_routed
         result.notes.append(
-            f"The output left plain decoding at {'an outlier' if row in lone else 'a near-tie'} "
+            f"The output left plain decoding at {where} "
             f"({_place(row)}): token {len(row.context) - len(row.history.request.prompt)} of the "
             f"output is {row.committed}, whose logit is {row.gap:.2g} below that of {row.best}."
         )
@@ -110,7 +112,10 @@ def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
         f"{len(errors.outliers)} of {len(sizes)} rows are wrong. "
     )
     if cause := find_cause(sizes, first, target, logs):
-        stage, why = cause.stage, f"A replay gives the engine's numbers if {cause.detail}"
+        stage, why = (
+            cause.stage,
+            f"Around this step, a replay gives the engine's numbers if {cause.detail}",
+        )
     else:
         stage, why = _by_shape(errors, logs)
     node = first.node if first.step.tokens else None
@@ -142,8 +147,9 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
             "The first tree was right, and here even the root is not. It sees only the cache: "
             "if that was written rightly, look at how attention reads the prefix"
         )
-    why = "No step had been committed yet" if is_fresh else "The root is right, so the cache was"
-    return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to rule out `pick`")
+    why = "The root is right, so the cache was" if logs else "The roots' picks are mostly right"
+    why = "No step had been committed yet" if is_fresh else why
+    return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to be sure of the stage")
 
 
 def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
@@ -177,7 +183,7 @@ def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
             f"sound engine with a chance of at most {4 * sampling.RISK:g}. "
             + (
                 f"If the likeliest token's probability were {least:.2g} too high, "
-                "9 such runs of 10 would fail."
+                "9 such runs of 10 would fail. More tokens show a smaller bias."
                 if least
                 else "They are too few to show any but a gross bias."
             )
