@@ -126,7 +126,8 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     first, sizes = errors.wrong[0], errors.sizes
     if not logs and first.error is not None:
         return Stage.PICK, "The logged log-probs are right"
-    if not logs and first.pick is None:
+    # Without log-probs, a wrong penalty looks like wrong logits.
+    if not logs and (first.pick is None or first.history.request.penalized):
         return Stage.OUTPUT, "Log `target_log_probs` at each node to learn the stage"
     if first.step.index == 0 and not first.step.tokens:
         return Stage.VERIFY, "Even the prefill differs: are the model and `dtype` the engine's?"
@@ -142,14 +143,19 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     else:  # a wrong row often has the right best token, so one root tells little
         rate = sum(sizes[row] > row.tolerance for row in roots) / max(len(roots), 1)
         at_root = rate > len(errors.outliers) / len(sizes) / 3
-    if at_root and not is_fresh:
-        return Stage.COMMIT, (
+    stage = Stage.COMMIT if at_root and not is_fresh else Stage.VERIFY
+    if is_fresh:
+        why = "No step had been committed yet"
+    elif not logs:
+        why = "Later roots' picks are wrong too" if at_root else "The roots' picks are mostly right"
+    elif at_root:
+        why = (
             "The first tree was right, and here even the root is not. It sees only the cache: "
             "if that was written rightly, look at how attention reads the prefix"
         )
-    why = "The root is right, so the cache was" if logs else "The roots' picks are mostly right"
-    why = "No step had been committed yet" if is_fresh else why
-    return Stage.VERIFY, why + ("" if logs else ". Log `target_log_probs` to be sure of the stage")
+    else:
+        why = "The root is right, so the cache was"
+    return stage, why + ("" if logs else ". Log `target_log_probs` to be sure of the stage")
 
 
 def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
