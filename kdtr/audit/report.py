@@ -17,7 +17,7 @@ from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 _REPLAY = "--model or --server, with "
 _ROWS = _REPLAY + "`tokens`, and `target_log_probs` or a greedy `target_predict`"
 _NEEDS = {
-    Stage.POSITIONS: "`tokens`, and `prefix_len` or `positions`",
+    Stage.POSITIONS: "`tokens` and `positions`",
     Stage.DRAFT: "--drafter, with `top_token_ids` and `top_log_probs`",
     Stage.TREE: "`tokens`, `top_token_ids` and `top_log_probs`",
     Stage.VERIFY: _ROWS,
@@ -37,6 +37,7 @@ class _Track:
     prompt: frozenset[int]  # if a penalty counts it
     output: Counter[int] = field(default_factory=Counter)  # if there is a penalty
     last_committed: list[int] = field(default_factory=list)
+    has_output: bool = False
     faulty: set[Stage] = field(default_factory=set)
     # Findings that hold only if the text grows beyond a length, since a last step may be cut short.
     pending: list[tuple[int, Stage, Step, tree.Fault]] = field(default_factory=list)
@@ -81,6 +82,8 @@ class Audit:
         self.unknown_keys = sorted(trace.unknown_keys)
         self.notes += [f"the last line of {path} is cut short" for path in sorted(trace.cut_short)]
         self.notes += filter(None, [self.acceptance.broken_promise()])
+        if count := sum(not track.has_output for track in self._tracks.values()):
+            self.notes.append(f"requests with no `committed` token were not judged: {count}")
         if count := self._ranks.without_rank_0:
             self.notes.append(f"requests without records of rank 0 were not judged: {count}")
 
@@ -104,7 +107,7 @@ class Audit:
             self._first_table = self._first_table or step
         if step.tokens and step.parents:
             self._saw_trees = True
-            if step.prefix_len is not None or step.positions:
+            if step.positions:
                 self.checked.add(Stage.POSITIONS)
             note(Stage.POSITIONS, steps.positions_fault(step, depths, track.last_tokens[-1]))
             if not depths:
@@ -120,6 +123,7 @@ class Audit:
                 note(*self._logits_fault(step, path, track))
 
         self.acceptance.add(step, table, track.last_tokens, track.last_committed)
+        track.has_output |= bool(step.committed)
         track.last_committed = step.committed[:DEPTHS]
         track.last_tokens = (track.last_tokens + step.committed)[-2:]
         if step.request.penalized:
@@ -152,13 +156,17 @@ class Audit:
         assert step.target_log_probs is not None
         if (unusable := np.isnan(step.target_log_probs)).any():
             return Stage.VERIFY, tree.Fault(int(unusable.any(1).argmax()), "a log-prob is NaN")
-        picks = step.target_predict or step.committed[: len(path)]
+        # A committed token is a pick too, where none is logged.
+        picks = dict(zip(path, step.committed, strict=False))
+        picks |= {node: pick for node, pick in enumerate(step.target_predict or ()) if pick >= 0}
         if not picks or not steps.decides_picks(step.request):
             return Stage.PICK, None
         if step.request.greedy:
             self.checked.add(Stage.PICK)
-        nodes = list(range(len(picks))) if step.target_predict else path
-        return Stage.PICK, steps.pick_fault(step, nodes, picks, track.output, track.prompt)
+        nodes = sorted(picks)
+        return Stage.PICK, steps.pick_fault(
+            step, nodes, [picks[node] for node in nodes], track.output, track.prompt
+        )
 
     @property
     def findings(self) -> list[tuple[Finding, int]]:

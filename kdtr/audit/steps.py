@@ -111,7 +111,6 @@ def pick_fault(
             unlogged = np.exp(((np.log(rest) - best) * power).clip(max=50))[:, 0]
             others = (most * ~better).sum(1) + unlogged
             ruled_out |= above > request.top_p * (above + others)
-    ruled_out &= chosen[:, 0] >= 0
     if not ruled_out.any():
         return None
     row = int(ruled_out.argmax())

@@ -145,7 +145,8 @@ class Trace:
                     if not unclosed or not all(map(str.isspace, lines)):
                         raise FormatError(
                             f"{path}, line {number}: a trace has one JSON object on each line, in "
-                            f"UTF-8, but this line starts {line[:30]!r} and is not one ({error})"
+                            f"UTF-8 (not UTF-16) and uncompressed, but this line starts "
+                            f"{line[:30]!r} and is not one ({error})"
                         ) from None
                     self.cut_short.add(str(path))
 
@@ -167,7 +168,9 @@ class Trace:
         key = name, rank
         if "prompt" in record:
             if key in begun and begun[key].file == file:
-                raise FormatError(f"{who} has a second prompt. Set `request` or `rank` apart")
+                raise FormatError(
+                    f"{who} has a second prompt. Give each its own `request` or `rank`"
+                )
             request = _request(record, name, rank, runs[key])
             runs[key] += 1
             begun[key] = _Progress(request, file, len(request.prompt))
@@ -248,8 +251,8 @@ def _step(record: dict[str, Any], progress: _Progress) -> Step:
     elif "parents" in record:
         raise FormatError("`parents` needs `tokens`")
     if "target_predict" in record:
-        picks = _integers(record, "target_predict")
-        step.target_predict = _for_nodes("target_predict", picks, size, padded)
+        picks = _for_nodes("target_predict", _integers(record, "target_predict"), size, padded)
+        step.target_predict = picks if max(picks) >= 0 else None
     if table := _table(record, "target"):
         rows = len(_for_nodes("target_token_ids", table[0].max(1).tolist(), size, padded))
         step.target_token_ids, step.target_log_probs = table[0][:rows], table[1][:rows]

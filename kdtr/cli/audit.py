@@ -58,7 +58,7 @@ def audit(
             write_report(json_path, json_bytes(result.to_json()), final=False)
         drawing = plotting(plot) if plot else None
         replays = any(each is not None for each in replayed.values())
-        trace = Trace(traces, keep_prompts=replays)
+        trace = Trace({path.resolve(): path for path in traces}.values(), keep_prompts=replays)
         records: Iterable[Request | Step] = list(trace) if replays else trace
         with progress("Reading", None) as tick:
             result.read(trace, records, tick)
@@ -159,7 +159,7 @@ def _verdict(result: Audit) -> tuple[int, str]:
         cause = result.findings[0][0]
         return FAILED, f"FAILED: the first faulty stage is {cause.stage.value}, at {_place(cause)}"
     if not result.passed:
-        advice = "Pass --model or --server, or log `tokens`" if result.steps else "It has no steps"
-        return UNJUDGED, f"NOTHING JUDGED: this trace has nothing to check by itself. {advice}"
+        advice = "Log `tokens`, or else `committed` tokens for --model or --server to judge"
+        return UNJUDGED, f"NOTHING JUDGED: this trace gave nothing to check. {advice}"
     stages = ", ".join(sorted(stage.value for stage in result.checked))
     return PASSED, f"PASSED: no fault in {stages or 'the roots and paths of the trees'}"

@@ -159,7 +159,7 @@ def _draw_drafts(panels: Sequence[Axes], accepted: dict[str, Any]) -> None:
         _DIFFERS if n > counts[0] else _PLAIN if by else _ACCEPTED for by, n in counts.items()
     ]
     offsets.bar([f"{by:+}" if by else "0" for by in counts], [*counts.values()], color=colours)
-    offsets.set(title="rows against the text: 0 should lead", ylabel="hits of rank 0")
+    offsets.set(title="a table in step peaks at 0", ylabel="hits of rank 0")
     offsets.set(xlabel="offset of the text from the row's own place")
 
 
@@ -189,6 +189,7 @@ def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Fig
         figure = Figure((width, height + 0.6), dpi=110, layout="constrained")
         figure.suptitle(title, fontsize=11, fontweight="bold", color=_INK)
         yield figure
+        path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             figure.savefig(file, format=path.suffix[1:].lower(), metadata={"Date": None})
 

@@ -172,6 +172,12 @@ def test_a_server_replays(served, tmp_path, dtype, fault, stage):
     assert [finding.stage.value for finding in result.findings] == [stage] * bool(fault)
 
 
+def test_a_model_that_is_no_drafter_is_refused(tmp_path):
+    small_target().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"--drafter .* cannot be loaded"):
+        replayed(tmp_path, [{"prompt": [1], "committed": [2]}], model=tmp_path, drafter=tmp_path)
+
+
 def test_a_server_that_refuses_is_quoted(served, tmp_path):
     for url, token in ((served[2].url, 40), (served[2].url + "/nothing", 1)):
         with pytest.raises(InputError, match="refused a request"):

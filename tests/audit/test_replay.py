@@ -100,7 +100,7 @@ def test_a_fault_gets_its_stage_and_no_false_cause(
         ({"fault": "rejected", "shows": "trees"}, "commit", "rejected nodes stay"),
         ({"used": {}, "penalize_prompt": True} | PENALTIES, "pick", "penalties are not applied"),
         ({"fault": "stale-penalty", "shows": "picks"} | PENALTIES, "pick", "own path"),
-        ({"used": {"presence_penalty": 3}, "shows": "picks"} | PENALTIES, "output", "to learn"),
+        ({"used": {"presence_penalty": -3}, "shows": "picks"} | PENALTIES, "output", "to learn"),
         ({"used": {"temperature": 0.8}} | FILTERS, "pick", "filters keep"),
         ({"used": {"temperature": 1.0}, "temperature": 0.3, "steps": 40}, "pick", "distribution"),
         ({"fault": "row", "shows": "picks", "temperature": 0.3}, "pick", "far likelier"),

@@ -30,6 +30,9 @@ def lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
+RIVAL = {"target_token_ids": [[4]] * 4, "target_log_probs": [[-0.1]] * 4}
+
+
 @pytest.fixture
 def audit(tmp_path, monkeypatch):
     """Gives the JSON report, with the exit status, the text and the first finding's place."""
@@ -133,6 +136,10 @@ SAMPLED = {"temperature": 1.0}
             {},
             [STEP | PICKS, STEP | {"rank": 1, "target_predict": [5, 7, 4, 9]}],
             ("ranks", 0, None),
+        ),
+        *(
+            ({}, [STEP | RIVAL | {"target_predict": picks, "committed": [8]}], ("pick", 0, 0))
+            for picks in ([-1] * 4, [-1, 4, 4, 4])
         ),
         ({}, [STEP, STEP | {"rank": 1}, MORE, MORE], ("ranks", 1, None)),
     ],
@@ -253,6 +260,9 @@ def test_unknown_keys_are_listed_and_files_may_reuse_an_id(audit):
     report = audit(lines(PROMPT, STEP | {"postions": [1]}), lines(PROMPT, STEP))
     assert (report["passed"], report["requests"], report["unknown_keys"]) == (True, 2, ["postions"])
     assert "unknown keys: postions" in report["text"]
+    assert "positions" in report["unchecked"]
+    assert audit(lines(PROMPT, STEP), flags=["./0.jsonl"])["requests"] == 1
+    assert "were not judged: 1" in audit(lines(PROMPT, STEP), lines(PROMPT))["text"]
 
 
 @pytest.mark.parametrize(
@@ -280,8 +290,8 @@ def test_what_cannot_be_judged(audit, text, message):
 @pytest.mark.parametrize(("name", "has_tree"), [("row", True), ("shift", False)])
 def test_the_plot(audit, name, has_tree):
     pytest.importorskip("matplotlib")
-    audit(recorded(name), flags=["--plot", "plot.svg"])
-    picture = Path("plot.svg").read_text()
+    audit(recorded(name), flags=["--plot", "new/plot.svg"])
+    picture = Path("new/plot.svg").read_text()
     assert "hit rate" in picture
     assert ("first faulty tree" in picture) == ("#fde4d9" in picture) == has_tree
 

@@ -30,7 +30,7 @@ def load(kind: Any, name: str, flag: str) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         model, facts = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # a config of another kind fails in many ways
         raise InputError(f"{flag} {name} cannot be loaded: {error}") from None
     if missing := facts["missing_keys"]:
         raise InputError(f"{flag} {name} lacks weights, such as {min(missing)}")

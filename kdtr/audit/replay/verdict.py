@@ -104,9 +104,9 @@ def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
     if logs:
         detail = f"a log-prob is {sizes[first]:.3g} from the model's"
     else:
-        bound = f"the model's best, {first.best}"
+        bound = f"the model's best, which is token {first.best}"
         bound = bound if first.history.request.greedy else "the last that the filters keep"
-        detail = f"token {first.token} is {sizes[first]:.3g} below {bound}"
+        detail = f"the logit of token {first.token} is {sizes[first]:.3g} below {bound}"
     detail += (
         f", where rounding explains {first.tolerance:.2g}. "
         f"{len(errors.outliers)} of {len(sizes)} rows are wrong. "
@@ -146,6 +146,9 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     stage = Stage.COMMIT if at_root and not is_fresh else Stage.VERIFY
     if is_fresh:
         why = "No step had been committed yet"
+        why += ". Even the root is wrong: is this the model that the engine ran?" * (
+            first.node == 0
+        )
     elif not logs:
         why = "Later roots' picks are wrong too" if at_root else "The roots' picks are mostly right"
     elif at_root:
