@@ -45,6 +45,7 @@ RECURRENT = [
     conv.verify_kernel("float32", 2, 1),
     conv.commit_kernel(2, 4, 8),
     delta.MmaVariant(3, 8).kernel("float16"),
+    delta.MmaVariant(9, 6, 96).kernel("bfloat16"),
     delta.MmaVariant(17, 4).kernel("bfloat16"),
     delta.Recurrence("float32", 512).verify_kernel(),
     delta.Recurrence("bfloat16", 128).commit_kernel(),

@@ -91,6 +91,7 @@ def commit_inputs(verified, layers=2):
 CALLS = {
     "conv": ("verify_conv", conv_inputs),
     "mma": ("verify_delta_rule", delta_inputs),
+    "mma-96": ("verify_delta_rule", lambda: delta_inputs(sizes=(96, 192))),
     "general": ("verify_delta_rule", small_delta_inputs),
     "commit-conv": ("commit_conv", lambda: commit_inputs(conv_inputs(counts=(7, 2)))),
     "commit-delta": ("commit_delta_rule", lambda: commit_inputs(small_delta_inputs())),
@@ -156,9 +157,10 @@ def test_a_ragged_batch_with_shared_key_heads(nodes):
 @HARDWARE
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 @pytest.mark.parametrize("nodes", [17, 33, 65, 129])
-def test_a_large_batch_gives_the_bits_of_a_small_one(nodes, dtype):
+@pytest.mark.parametrize("sizes", [(128, 128), (96, 192), (64, 64)])
+def test_a_large_batch_gives_the_bits_of_a_small_one(nodes, dtype, sizes):
     """Although only the small one's heads are split between CTAs."""
-    small = delta_inputs((nodes, 0, nodes - 9), nodes, dtype=dtype)
+    small = delta_inputs((nodes, 0, nodes - 9), nodes, sizes=sizes, dtype=dtype)
     large = {
         name: np.concatenate([value] * 100) if value.ndim and name != "state" else value
         for name, value in small.items()

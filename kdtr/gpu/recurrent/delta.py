@@ -34,7 +34,7 @@ DELTA_SHAPE = c_struct(
     },
 )
 
-MMA_HEAD_DIM, MMA_THREADS, MMA_TILES = 128, 256, (3, 5, 9, 17)
+MMA_KEY_SIZES, MMA_THREADS, MMA_TILES = (64, 96, 128), 256, (3, 5, 9, 17)
 MAX_PANEL_BLOCKS = 46  # as many as fit in 99 KB beside the largest variant's keys and queries
 RECURRENCE_THREADS = 128
 GENERAL_CTAS_PER_SM = 16  # beyond that many, a CTA takes several leaves
@@ -45,17 +45,19 @@ class MmaVariant(NamedTuple):
 
     tiles: int
     channel_warps: int  # each takes 16 value channels
+    key_size: int = 128
 
     def kernel(self, dtype: str) -> Kernel:
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
-        node_bytes = 4 * MMA_HEAD_DIM + 36 + 4 * -(-self.tiles // 4)
+        node_bytes = 4 * self.key_size + 36 + 4 * -(-self.tiles // 4)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
         defines: dict[str, int | str] = {
             "TYPE": dtype,
+            "KEY_SIZE": self.key_size,
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
             "CHANNEL_WARPS": self.channel_warps,
-            "CTAS_PER_SM": 2 if self.channel_warps == 8 and self.tiles < MMA_TILES[-1] else 1,
+            "CTAS_PER_SM": 2 if self.channel_warps > 4 and self.tiles < MMA_TILES[-1] else 1,
             "SHARED_BYTES": shared_bytes,
         }
         return Kernel("recurrent/verify_delta_mma", tuple(defines.items()), shared_bytes, pdl=True)
@@ -112,17 +114,19 @@ def _shape(plan: Plan, layer: Layer) -> Struct:
 
 
 def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
-    if layer["v"].itemsize != 2 or plan.sizes["CK"] != MMA_HEAD_DIM or "channel_g" in layer:
+    if layer["v"].itemsize != 2 or plan.sizes["CK"] not in MMA_KEY_SIZES or "channel_g" in layer:
         return None
     if not all(has_vector_rows(layer[name]) for name in ("q", "k", "v", "state", "output")):
         return None
     sizes = plan.sizes
-    if sizes["CV"] % MMA_HEAD_DIM or not 0 < sizes["N"] <= 8 * MMA_TILES[-1]:
+    if sizes["CV"] % 64 or not 0 < sizes["N"] <= 8 * MMA_TILES[-1]:
         return None
-    # A head goes to two CTAs if each can then have an SM to itself.
-    ctas = sizes["B"] * sizes["HV"] * sizes["CV"] // MMA_HEAD_DIM
+    warps = next(n for n in (8, 6, 4) if sizes["CV"] % (16 * n) == 0)
+    # Twice as many CTAs share the channels if each can then have an SM to itself.
+    ctas = sizes["B"] * sizes["HV"] * sizes["CV"] // (16 * warps)
     is_split = 2 * ctas <= device_properties(plan.device).sm_count
-    return MmaVariant(min(n for n in MMA_TILES if sizes["N"] <= 8 * n), 4 if is_split else 8)
+    tiles = min(n for n in MMA_TILES if sizes["N"] <= 8 * n)
+    return MmaVariant(tiles, warps // 2 if is_split else warps, sizes["CK"])
 
 
 def verify_delta_launches(plan: Plan) -> list[Launch]:

@@ -1,5 +1,5 @@
 // The gated delta rule over a tree, in closed form on tensor cores, for 16-bit inputs and keys of
-// 128. With S the stored state, G_i the sum of g from the root to i, and j an ancestor of i:
+// up to 128. With S the stored state, G_i the sum of g from the root to i, and j an ancestor of i:
 //
 //   u_i      = beta_i (v_i - exp(G_i) S k_i - sum over j of exp(G_i - G_j) (k_j . k_i) u_j)
 //   output_i = scale (exp(G_i) S q_i + sum over j, and i, of exp(G_i - G_j) (k_j . q_i) u_j)
@@ -14,13 +14,13 @@
 // split into a high and a low 16-bit part, so nothing is rounded to 16 bits but the output.
 // Defined by the launcher: TILES, the most tiles of nodes; PANEL_BLOCKS, the blocks of coefficients
 // that shared memory holds at once; CHANNEL_WARPS, those that take channels, while the rest only
-// help with the coefficients; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
+// help with the coefficients; KEY_SIZE; CTAS_PER_SM; SHARED_BYTES; and those of delta.cuh.
 
 #include "recurrent/delta.cuh"
 
 constexpr int kTile = 8, kNodes = TILES * kTile, kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kParts = 4;  // of a key, 32 channels each, of which a lane holds 8 neighbouring ones
-constexpr int kRun = 4;    // tiles with no branch between them, so that their mma can overlap
+constexpr int kParts = KEY_SIZE / 32;  // a lane holds 8 neighbouring channels of each part
+constexpr int kRun = 4;  // tiles with no branch between them, so that their mma can overlap
 
 // A lane's place in an accumulator: rows `lane_row()` and 8 further, columns `lane_column()` and 1
 // further.
