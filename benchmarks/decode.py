@@ -16,17 +16,9 @@ import dflash
 import transformers
 
 from benchmarks.device import require_gpu, torch
+from benchmarks.serving_shapes import QWEN3_4B
 from kdtr import decode
 
-QWEN3_4B = {
-    "vocab_size": 151936,
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 LAYERS, DRAFT_LAYERS, DEPTH, PREFIX = 36, 5, 15, 512
 STEPS, WARM_UP = 24, 4  # the first steps compile and capture
 BUDGETS = 16, 32, 64, 128, 256
