@@ -244,7 +244,7 @@ def test_other_bundles_are_only_listed(cli):
     [
         ("case.kdtr --request 2", "case.kdtr has 2 requests"),
         ("case.kdtr --plot x.gif", "must end in .png or .svg"),
-        ("case.kdtr --plot nowhere/x.svg", "nowhere/x.svg: No such file"),
+        ("case.kdtr --plot case.kdtr/x.svg", "case.kdtr: File exists"),
         ("case.kdtr --actual other.npz", "other.npz: it holds no output of greedy_step"),
         ("other.npz --plot x.png", "other.npz has no tree to draw"),
     ],
