@@ -4,6 +4,14 @@ import json
 import os
 from typing import Any
 
+LOGGED_TOKENS = 4  # of each node's distribution
+
+
+def best_log_probs(logits: Any) -> dict[str, Any]:
+    """A step's keys for the target's log-probs, from a torch tensor of its logits."""
+    values, ids = logits.float().log_softmax(-1).topk(min(LOGGED_TOKENS, logits.shape[-1]))
+    return {"target_token_ids": ids, "target_log_probs": values}
+
 
 class TraceWriter:
     """Writes each record as one line, at once, so that a crash loses none.

@@ -9,7 +9,6 @@ import click
 import numpy as np
 
 from kdtr.audit.findings import Finding
-from kdtr.audit.replay import replay
 from kdtr.audit.report import Audit
 from kdtr.audit.steps import walk
 from kdtr.audit.trace import History, Request, Step, Trace, histories
@@ -82,6 +81,9 @@ def audit(
 
 
 def _replay(result: Audit, requests: list[History], flags: dict[str, Any]) -> None:
+    # Imported here, because no other command need wait for an HTTP client.
+    from kdtr.audit.replay import replay
+
     shown = 0
     with progress("Replaying", sum(len(each.steps) for each in requests)) as tick:
 

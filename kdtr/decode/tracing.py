@@ -4,11 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kdtr.audit.writer import TraceWriter
+from kdtr.audit.writer import TraceWriter, best_log_probs
 from kdtr.decode.batch import Batch
 from kdtr.results import Commit, Draft
-
-LOGGED = 4  # log-probs of each node
 
 
 def write_requests(writer: TraceWriter, batch: Batch, model: Any) -> None:
@@ -32,9 +30,9 @@ def write_step(
     unused: Tensor,
 ) -> None:
     """The `unused` nodes lie beyond the length limit, so their logits are not the model's."""
-    log_probs, ids = logits.float().log_softmax(-1).topk(min(LOGGED, logits.shape[-1]))
+    logged = best_log_probs(logits)
     picks = commit.target_predict.masked_fill(unused, -1)
-    ids = ids.masked_fill(unused[..., None], -1)
+    logged["target_token_ids"].masked_fill_(unused[..., None], -1)
     for b, length in enumerate(commit.commit_len.tolist()):
         if not length:
             continue
@@ -48,8 +46,7 @@ def write_step(
             positions=draft.positions[nodes],
             top_token_ids=draft.top_token_ids[b] if has_table else None,
             top_log_probs=draft.top_log_probs[b] if has_table else None,
-            target_token_ids=ids[nodes],
-            target_log_probs=log_probs[nodes],
+            **{key: rows[nodes] for key, rows in logged.items()},
             target_predict=picks[nodes],
             committed=commit.proposed[b, :length],
         )

@@ -13,7 +13,6 @@ from kdtr.audit.writer import TraceWriter
 from kdtr.sglang.step import Committed, Drafted, Requests
 
 VARIABLE = "KDTR_TRACE"
-LOGGED_TOKENS = 4  # of each node's distribution
 SETTINGS = "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"
 
 
@@ -29,11 +28,6 @@ def _can_be_traced(request: Any) -> bool:
     settings = request.sampling_params
     edits = request.grammar, request.custom_logit_processor, settings.logit_bias
     return not any(edits) and not settings.min_new_tokens and request.input_embeds is None
-
-
-def best_log_probs(logits: Tensor) -> dict[str, Tensor]:
-    values, ids = logits.float().log_softmax(-1).topk(min(LOGGED_TOKENS, logits.shape[-1]))
-    return {"target_token_ids": ids, "target_log_probs": values}
 
 
 class Tracer:

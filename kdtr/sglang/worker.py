@@ -22,6 +22,7 @@ from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 
+from kdtr.audit.writer import best_log_probs
 from kdtr.errors import InputError
 from kdtr.results import Tree
 from kdtr.sglang import private, tracing
@@ -186,7 +187,7 @@ class DDTreeWorker(DFlashWorkerV2):
         verified = stages.verify(drafted)
         if self._tracer:  # before any penalty changes the logits
             logits = self._step.whole_logits(verified.logits).unflatten(0, drafted.positions.shape)
-            self._traced_log_probs = tracing.best_log_probs(logits)
+            self._traced_log_probs = best_log_probs(logits)
         return verified
 
     def _load(self, batch: Any) -> Stages:
