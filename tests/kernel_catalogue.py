@@ -27,6 +27,8 @@ HEADS = [
     Heads("bfloat16", "bfloat16", 192, 128, False),
     Heads("bfloat16", "bfloat16", 256, 256, False, softcap=True),
     Heads("bfloat16", "bfloat16", 512, 512, False),
+    Heads("bfloat16", "float8_e4m3fn", 576, 512, True, fp8_query=True),
+    Heads("bfloat16", "float8_e4m3fn", 128, 128, False, fp8_query=True),
     Heads("float32", "float32", 8, 8, False),
 ]
 

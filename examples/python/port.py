@@ -227,10 +227,12 @@ def verify_attn_gqa(
     sinks: Array | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    q_scale: float = 1.0,
 ) -> dict[str, Array]:
     """Computes and answers in float32, which is allowed whatever the types of `q` and the cache."""
     _, page_size, kv_heads, size = k_cache.shape
     v_dim = v_dim or size
+    scale *= q_scale
     sink = np.float32(-np.inf) if sinks is None else sinks.reshape(kv_heads, -1, 1)
     group = q.shape[2] // kv_heads
     output = np.zeros((*q.shape[:3], v_dim), np.float32)
@@ -284,13 +286,14 @@ def verify_attn_mla(
     sinks: Array | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    q_scale: float = 1.0,
 ) -> dict[str, Array]:
     """Absorbed MLA is GQA with one KV head, whose values are the start of its keys."""
     keys = kv_cache[:, :, np.newaxis]
     values = keys[..., :v_dim]
     requests = page_table, prefix_len, visibility, num_nodes, scale
     return verify_attn_gqa(
-        q, keys, values, *requests, None, v_dim, softcap, sinks, k_scale, v_scale
+        q, keys, values, *requests, None, v_dim, softcap, sinks, k_scale, v_scale, q_scale
     )
 
 

@@ -11,16 +11,22 @@ from kdtr.spec.limits import INT32_MAX, MAX_GPU_POSITIONS
 from kdtr.spec.op import FP8_TYPES, HALF_TYPES, Field, Limit, OpSpec, Role
 from kdtr.spec.tree import ANY_NODES, NODE_COUNT, NUM_NODES, VISIBILITY, mask_width
 
-_Q = Field("q", np.float32, "B N H C", other_types=HALF_TYPES, strided=True)
+_Q = Field("q", np.float32, "B N H C", other_types=(*HALF_TYPES, FP8_TYPES[0]), strided=True)
 _REQUESTS = PAGE_TABLE, PREFIX_LEN, VISIBILITY, NUM_NODES, Field("scale", np.float32)
 _OPTIONS = (
     Field("softcap", np.float32, optional=True),
     Field("sinks", np.float32, "H", optional=True),
     Field("k_scale", np.float32, optional=True),
     Field("v_scale", np.float32, optional=True),
+    Field("q_scale", np.float32, optional=True),
 )
 _OUTPUT = _Q.alike(
-    "output", "B N H v_dim", role=Role.APPROXIMATE, length="num_nodes", strided=False
+    "output",
+    "B N H v_dim",
+    role=Role.APPROXIMATE,
+    length="num_nodes",
+    strided=False,
+    fp8_becomes="bfloat16",
 )
 _LSE = Field(
     "lse", np.float32, "B N H", Role.APPROXIMATE, optional=True, length="num_nodes", padding=-np.inf
@@ -41,7 +47,7 @@ def _cache(name: str, axes: str) -> Field:
 
 def _positive_factors(call: Call) -> None:
     limits = np.finfo(np.float32)
-    for name in ("softcap", "k_scale", "v_scale"):
+    for name in ("softcap", "k_scale", "v_scale", "q_scale"):
         if call[name] is not None and not float(limits.tiny) <= call[name] <= float(limits.max):
             raise InputError(
                 f"{name} must be positive and finite in float32, or left out, not {call[name]}"
@@ -55,8 +61,14 @@ def _scaled_fp8(call: Call) -> None:
     found = " and ".join(f"{name} has type {dtype}" for name, dtype in types.items())
     if len(set(types.values())) > 1:
         raise InputError(f"{found}, but they should be the same")
-    if call["q"].dtype not in ("bfloat16", "float16"):
-        raise InputError(f"{found}, so q should be bfloat16 or float16, not {call['q'].dtype}")
+    q_type = str(call["q"].dtype)
+    if q_type == "float8_e4m3fn":
+        if q_type not in types.values():
+            raise InputError(f"{found}, but should be {q_type}, as q is")
+        if call["q_scale"] is None:
+            raise InputError(f"q has type {q_type}, so give q_scale, even if it is 1")
+    elif q_type not in ("bfloat16", "float16"):
+        raise InputError(f"{found}, so q should be bfloat16 or float16, not {q_type}")
     if call["k_scale"] is None and call["v_scale"] is None:
         raise InputError(f"{found}, so give k_scale and v_scale, even if they are 1")
 

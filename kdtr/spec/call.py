@@ -96,7 +96,7 @@ class Call:
         """An output's type."""
         if not field.typed_by:
             return field.type_names[0]
-        return str(next(iter(self.arrays[field.typed_by].values())).dtype)
+        return field.type_with(str(next(iter(self.arrays[field.typed_by].values())).dtype))
 
     def check_type(self, field: Field, label: str, array: Any) -> None:
         """`array` must have one of the field's own types."""
@@ -104,7 +104,8 @@ class Call:
         if str(array.dtype) in (np.dtype(each).name for each in field.quantized_types):
             return
         if field.role is not Role.BYTES and str(array.dtype) not in allowed:
-            raise wrong_type(label, array, " or ".join(allowed), field.typed_by)
+            chooser = "" if field.fp8_becomes else field.typed_by
+            raise wrong_type(label, array, " or ".join(allowed), chooser)
 
 
 class HostCall(Call):
@@ -149,7 +150,8 @@ class HostCall(Call):
             if field.other_types:  # its layers must agree on one of them
                 self.check_type(replace(field, typed_by=field.name), name, array)
             types_an_output = any(output.typed_by == field.name for output in self.spec.outputs)
-            if not is_real(array) and (types_an_output or not holds_integers):
+            is_taken = is_real(array) or array.dtype.name in field.type_names
+            if not is_taken and (types_an_output or not holds_integers):
                 raise wrong_type(name, array, "a real type")
             return array
         if array.size and not holds_integers:  # an empty list arrives as float64

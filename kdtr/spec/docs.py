@@ -69,6 +69,7 @@ MEANINGS = {
     "sinks": "one more logit for each head: unscaled, uncapped and with no value",
     "k_scale": "multiplies the keys. A float8 cache needs this or `v_scale`",
     "v_scale": "multiplies the values",
+    "q_scale": "multiplies the queries. A float8 `q` needs this, and a cache of its type",
     "output": "each node's result",
     "lse": "the log of the softmax's denominator",
     "x": "each node's input",
@@ -92,6 +93,7 @@ def _entry(spec: OpSpec, field: Field) -> str:
     types = " or ".join(field.type_names)
     if field.typed_by and field.typed_by != field.name:
         types = f"in the type of `{field.typed_by}`"
+        types += f", or {field.fp8_becomes} if that is float8" * bool(field.fp8_becomes)
     elif field.role is Role.BYTES:
         types = "of any type"
     types += "".join(f" or {np.dtype(each).name}" for each in field.quantized_types)

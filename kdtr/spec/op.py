@@ -53,6 +53,7 @@ class Field:
     slot_axis: str = ""  # the axis of those slots, if it is not the one after the batch axis
     padding: float | str = 0  # what kdtr puts there: a number, or a scalar argument's name
     indexes: str = ""  # the axis of a pool, such as "pages", that this argument's entries index
+    fp8_becomes: str = ""  # its type where `typed_by` is float8, which is too coarse for a result
 
     @cached_property
     def type_names(self) -> tuple[str, ...]:
@@ -63,6 +64,10 @@ class Field:
     def alike(self, name: str, axes: str, **changes: Any) -> Field:
         """Another field, which always has this argument's type."""
         return replace(self, name=name, axes=axes, typed_by=self.name, **changes)
+
+    def type_with(self, chooser: str) -> str:
+        """The name of its type, given that of `typed_by`."""
+        return self.fp8_becomes if self.fp8_becomes and chooser.startswith("float8") else chooser
 
     def parts(self, value: Any) -> list[tuple[str, Any, str]]:
         """The arrays of an argument, each with its name for errors and its axes."""
@@ -84,7 +89,8 @@ class Field:
             field = replace(field, axes=" ".join([*axes[:-1], *further]))
         for dtype in self.other_types:
             if chooser.dtype.name == np.dtype(dtype).name:
-                return replace(field, dtype=dtype, other_types=())
+                settled = np.dtype(self.type_with(chooser.dtype.name))
+                return replace(field, dtype=settled.type, other_types=())
         return field
 
 

@@ -61,10 +61,10 @@ class _Operator:
         self.changed = [name for name in self.outputs if name in self.fields]
         outputs = {field.name: field for field in spec.outputs}
         self.new = [
-            (field.name, tuple(field.axes.split()), field.typed_by, _dtype(field))
+            (field.name, tuple(field.axes.split()), field)
             for field in (outputs[name] for name in self.outputs if name not in self.changed)
         ]
-        self.shapes = {axes for _, axes, _, _ in self.new}
+        self.shapes = {axes for _, axes, _ in self.new}
         self.axes = {  # where to read each size: the first argument that has the axis
             axis: (field.name, index)
             for field in reversed(spec.inputs)
@@ -91,8 +91,8 @@ class _Operator:
         try:
             shapes = {axes: [sizes[axis] for axis in axes] for axes in self.shapes}
             return {
-                name: torch.empty(shapes[axes], dtype=dtype or arguments[like].dtype, device=device)
-                for name, axes, like, dtype in self.new
+                name: torch.empty(shapes[axes], dtype=_dtype(field, arguments), device=device)
+                for name, axes, field in self.new
             }
         except (IndexError, RuntimeError):
             Call(engine_spec(self.spec, arguments), arguments)  # names the wrong shape or scalar
@@ -175,10 +175,11 @@ def _empty(layouts: Sequence[tuple[Any, Any, torch.dtype]], device: int) -> list
             return [torch.empty_strided(*each, dtype=t, device=device) for *each, t in layouts]
 
 
-def _dtype(field: Field) -> torch.dtype | None:
-    """None if an argument decides. torch has few operations on uint32, so a mask is int32."""
+def _dtype(field: Field, arguments: Arguments) -> Any:
+    """An output's type. torch has few operations on uint32, so a mask is int32."""
     if field.typed_by:
-        return None
+        chooser = str(arguments[field.typed_by].dtype).removeprefix("torch.")
+        return getattr(torch, field.type_with(chooser))
     return getattr(torch, "int32" if field.role is Role.MASK else field.type_names[0])
 
 

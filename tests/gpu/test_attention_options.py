@@ -46,6 +46,15 @@ def test_all_options_with_sinks_that_take_all_or_nothing(heads):
 
 
 @each_op
+def test_an_fp8_q_gives_bfloat16(heads):
+    scales = {"q_scale": 0.3, "k_scale": 0.7, "v_scale": 1.9}
+    golden = quantized(heads, FP8_TYPES[0], dtype=FP8_TYPES[0], **scales)
+    outputs = run(golden.op.name, golden.inputs)
+    assert outputs["output"].dtype == "bfloat16"
+    assert_exact(golden, outputs)
+
+
+@each_op
 def test_scales_whose_product_overflows_are_refused(heads):
     golden = quantized(heads, FP8_TYPES[0], k_scale=1)
     large = {"scale": np.array(1e30, "f4"), "k_scale": np.array(1e30, "f4")}

@@ -33,7 +33,7 @@ def general_kernel(heads: Heads) -> Kernel:
 def tilings(heads: Heads, target: DeviceProperties, portable: bool) -> list[Tiling]:
     """Those of the best tensor-core path that serves these heads, if any does."""
     sizes = heads.key_size, heads.value_size, heads.values_in_keys
-    if heads.dtype == "float32" or sizes not in TENSOR_CORE_SIZES:
+    if heads.dtype == "float32" or heads.fp8_query or sizes not in TENSOR_CORE_SIZES:
         return []
     return ([] if portable else hopper_tilings(heads, target)) or portable_tilings(heads, target)
 

@@ -9,7 +9,7 @@
 
 constexpr int kLaneChannels = CHANNELS / kWarpSize;
 
-__device__ inline float dot(const Element* left, const CacheElement* right, int size) {
+__device__ inline float dot(const QueryElement* left, const CacheElement* right, int size) {
   float sum = 0.0f;
   for (int c = 0; c < size; ++c) sum += to_float(left[c]) * to_float(right[c]);
   return sum;
@@ -23,8 +23,8 @@ extern "C" __global__ void attention_general(const AttentionParams p) {
   const int kv_head = blockIdx.x / p.rows() % p.kv_heads;
   const Request request = Request::read(p, blockIdx.x / p.rows() / p.kv_heads);
   const int node = p.node(row), first_channel = blockIdx.y * CHANNELS + lane;
-  const Element *query = p.query(p.q, request.index, kv_head, row),
-                *query_rope = p.query(p.q_rope, request.index, kv_head, row);
+  const QueryElement *query = p.query(p.q, request.index, kv_head, row),
+                     *query_rope = p.query(p.q_rope, request.index, kv_head, row);
 
   float row_max = -infinity(), row_sum = 0.0f, acc[kLaneChannels] = {};
   const int end = node < request.nodes ? request.end_key() : 0;

@@ -4,13 +4,15 @@
 // Query heads are packed into rows: for one request and KV head, row r is node r / group under the
 // (r % group)-th query head that shares that KV head. Scores are scaled by log2(e), so that the
 // softmax can use exp2.
-// Defined by the launcher: ELEMENT, the type of q and the output; CACHE_ELEMENT; SOFTCAP, 0 or 1.
+// Defined by the launcher: ELEMENT, the type of the output; QUERY_ELEMENT, which is that or float8;
+// CACHE_ELEMENT; SOFTCAP, 0 or 1.
 #pragma once
 
 #include "runtime/page_table.cuh"
 #include "runtime/warp.cuh"
 
 using Element = ELEMENT;
+using QueryElement = QUERY_ELEMENT;
 using CacheElement = CACHE_ELEMENT;
 [[maybe_unused]] constexpr bool kFloat8 = sizeof(CacheElement) == 1;
 
@@ -36,7 +38,7 @@ struct Rows {
 // Filled by the launcher, so the layout must match its declaration in Python. Strides are in
 // elements.
 struct AttentionParams {
-  Rows<Element> q, q_rope;  // the first q_size channels, and the rest
+  Rows<QueryElement> q, q_rope;  // the first q_size channels, and the rest
   Rows<CacheElement> keys, values;
   PageTable page_table;
   INTS(prefix_len);
@@ -57,8 +59,8 @@ struct AttentionParams {
 
   __device__ int head(int kv_head, int row) const { return (kv_head - node(row)) * group + row; }
 
-  __device__ const Element* query(const Rows<Element>& part, int request, int kv_head,
-                                  int row) const {
+  __device__ const QueryElement* query(const Rows<QueryElement>& part, int request, int kv_head,
+                                       int row) const {
     return part.row(request, node(row), head(kv_head, row));
   }
 

@@ -34,17 +34,19 @@ PARAMS = c_struct(
 class Heads(NamedTuple):
     """What a kernel is compiled for."""
 
-    dtype: str
+    dtype: str  # of the output, and of q unless that is float8
     cache_dtype: str
     key_size: int
     value_size: int
     values_in_keys: bool  # MLA
     softcap: bool = False
+    fp8_query: bool = False
 
 
 def type_defines(heads: Heads) -> tuple[tuple[str, int | str], ...]:
     return (
         ("ELEMENT", heads.dtype),
+        ("QUERY_ELEMENT", "float8_e4m3fn" if heads.fp8_query else heads.dtype),
         ("CACHE_ELEMENT", heads.cache_dtype),
         ("SOFTCAP", int(heads.softcap)),
     )
@@ -58,7 +60,13 @@ class Params:
         self.q, self.q_rope = _query_parts(plan, sizes["v_dim" if is_mla else "C"])
         cap = plan["softcap"]
         self.heads = Heads(
-            self.q.dtype, self.keys.dtype, sizes["C"], sizes["v_dim"], is_mla, cap is not None
+            plan["output"].dtype,
+            self.keys.dtype,
+            sizes["C"],
+            sizes["v_dim"],
+            is_mla,
+            softcap=cap is not None,
+            fp8_query=self.q.itemsize == 1,
         )
         batch, slots, kv_heads, page_size = (sizes[n] for n in ("B", "N", "H_kv", "page_size"))
         group = sizes["H"] // kv_heads
@@ -70,8 +78,8 @@ class Params:
         window = min(plan.values.get("window") or 0, positions + 1)
         self.most_keys = min(window - 1 + slots, positions) if window else positions  # of a request
 
-        label = "scale" if plan["k_scale"] is None else "scale * k_scale"
-        scale = plan["scale"] * (plan["k_scale"] or 1)
+        factors = [name for name in ("scale", "q_scale", "k_scale") if plan[name] is not None]
+        label, scale = " * ".join(factors), math.prod(plan[name] for name in factors)
         self.base_2_scale = _finite("softcap" if cap else label, cap or scale, LOG2_E)
         cap_scale = _finite(f"{label} / softcap", scale / cap) if cap else 0
 

@@ -34,7 +34,8 @@ class Problem(HostCall):
 
     def __init__(self, spec: OpSpec, arguments: Mapping[str, Any]) -> None:
         super().__init__(spec, arguments)
-        self.q, self.scale, self.window = self["q"], self["scale"], self.values.get("window")
+        self.q, self.window = self["q"], self.values.get("window")
+        self.scale = self["scale"] * (self["q_scale"] or 1.0)
         self.softcap, self.sinks = self["softcap"], self["sinks"]
         self.k_scale, self.v_scale = self["k_scale"] or 1.0, self["v_scale"] or 1.0
         if self.sinks is not None:

@@ -34,6 +34,7 @@ def verify_attn_mla(
     sinks: ArrayLike | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    q_scale: float | None = None,
 ) -> Attention[HostArray]:
     """Multi-head latent attention in its absorbed form."""
     return _attend(Problem(VERIFY_ATTN_MLA, locals()))
@@ -56,6 +57,7 @@ def verify_attn_gqa(
     sinks: ArrayLike | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    q_scale: float | None = None,
 ) -> Attention[HostArray]:
     """Grouped-query attention: head h of `q` uses head h // (H / H_kv) of the caches."""
     return _attend(Problem(VERIFY_ATTN_GQA, locals()))
