@@ -50,7 +50,7 @@ RECURRENT = [
     delta.MmaVariant(9, 6, 96).kernel("bfloat16"),
     delta.MmaVariant(17, 4).kernel("bfloat16"),
     delta.Recurrence("float32", 512).verify_kernel(),
-    delta.Recurrence("bfloat16", 128).commit_kernel(),
+    delta.Recurrence("bfloat16", 128, "bfloat16").commit_kernel(),
 ]
 
 

@@ -525,6 +525,7 @@ def verify_delta_rule(
     num_nodes: Array,
     scale: float,
     channel_g: Array | None = None,
+    state_bfloat16: bool = False,  # naming it asks for the cases with such a state
 ) -> dict[str, Array]:
     """Walks each tree depth first, so it holds one path's states and not one for every node."""
     output = np.zeros_like(v)
@@ -550,10 +551,13 @@ def commit_delta_rule(
     accepted_path: Array,
     commit_len: Array,
     channel_g: Array | None = None,
+    state_bfloat16: bool = False,
 ) -> dict[str, Array]:
     log_decay = g[..., np.newaxis] + (0 if channel_g is None else channel_g)
     for b, length in enumerate(commit_len):
-        for node in accepted_path[b, :length]:
-            own = (each[:, b, node] for each in (k, v, log_decay, beta))
-            state[:, state_slots[b]] = delta_step(state[:, state_slots[b]], *own)
+        if length:
+            wide = state[:, state_slots[b]].astype(np.float32)
+            for node in accepted_path[b, :length]:
+                wide = delta_step(wide, *(each[:, b, node] for each in (k, v, log_decay, beta)))
+            state[:, state_slots[b]] = wide  # the only rounding to the state's type
     return {"state": state}

@@ -24,9 +24,9 @@ OPS = {
     "tree_sample": "draft_probs allowed top_k top_p min_p joint_filters stop_tokens max_commit",
     "kv_compact": "",
     "verify_conv": "bias",
-    "verify_delta_rule": "channel_g",
+    "verify_delta_rule": "channel_g state_bfloat16",
     "commit_conv": "",
-    "commit_delta_rule": "channel_g",
+    "commit_delta_rule": "channel_g state_bfloat16",
 }
 
 

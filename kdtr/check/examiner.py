@@ -122,7 +122,7 @@ class Examiner:
                 made = unusual.explained(first, self.target, self.settings)
         if history and again and first.result.grade is not Grade.SKIPPED:
             history.add(golden, again)
-        known = [field.name for field in op.inputs]
+        known = [*(field.name for field in op.inputs), *op.spec.type_options]
         unknown = unknown_names("parameter", self.target.ops[op.name], known) + first.result.unknown
         result = replace(made.result, unknown=unknown, trivial=is_trivial(golden))
         is_repeatable = is_repeatable and not result.borderline

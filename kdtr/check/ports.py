@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -40,10 +41,9 @@ class PortFunction:
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         names, arguments = [each.name for each in named], {field.name for field in op.inputs}
-        self._takes = (arguments | {"out"}) & set(names) | (arguments if takes_all else set())
-        self.optional_arguments = [
-            f.name for f in op.inputs if f.optional and f.name in self._takes
-        ]
+        self._takes = {*arguments, *op.spec.options, "out"} & set(names)
+        self._takes |= arguments if takes_all else set()
+        self.optional_arguments = [n for n in op.spec.options if takes_all or n in self._takes]
         self.unknown_parameters = [name for name in names if name not in self._takes]
         # A port may name an optional argument and give it no default.
         required = [each.name for each in named if each.default is each.empty]
@@ -80,7 +80,9 @@ class PortFunction:
         for name in op.requirable:
             if name in self._defaults and name not in inputs:
                 raise Unsupported(f"the port requires {name}")
-        result = call_guarded(op, self._call, inputs, self._memory, out=out, layout=layout)
+        flags = {name: name in op.spec.options_in(inputs) for name in op.spec.type_options}
+        call = partial(self._call, **flags)
+        result = call_guarded(op, call, inputs, self._memory, out=out, layout=layout)
         given = {name: value for name, value in result.items() if value is not None}
         shapes = op.output_layout(inputs)
         return {ascii(str(name))[1:-1][:_LONGEST_NAME]: np.empty(0) for name in given} | {
@@ -110,6 +112,9 @@ def load_port(impl: str) -> dict[str, PortFunction]:
     }
     if not functions:
         raise TargetError(f"{impl} has no function named after an op ({', '.join(ops)})")
+    if impl == BUILTIN:  # the kernels take every type without a parameter that asks for it
+        for name, function in functions.items():
+            function.optional_arguments = OPS[name].spec.options
     return functions
 
 

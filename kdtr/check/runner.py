@@ -111,7 +111,7 @@ def attempt(target: Target, golden: Golden, call: Callable[[], Reply] | None = N
     """`call` replaces the plain call of the target."""
     op, taken = golden.op, target.ops[golden.op.name]
     result = Result(op.name, golden.name, Grade.SKIPPED, about=golden.about)
-    given = (f.name for f in op.inputs if f.optional and f.name in golden.inputs)
+    given = op.spec.options_in(golden.inputs)
     if lacks := tuple(name for name in given if name not in taken):
         return Attempt(golden, replace(result, detail=not_taken(op, lacks), lacks=lacks))
     reply = outputs = None

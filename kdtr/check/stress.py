@@ -77,7 +77,7 @@ class Sweep:
     def lacks(self) -> tuple[str, ...]:
         """The options that the target does not take."""
         taken = self.examiner.target.ops[self.op.name]
-        return tuple(f.name for f in self.op.inputs if f.optional and f.name not in taken)
+        return tuple(name for name in self.op.spec.options if name not in taken)
 
     def run(self, examples: int) -> Iterator[Result | Finding]:
         """Run `examples` from the op's strategies, up to the first failure or past them all.
@@ -192,7 +192,7 @@ class _Search:
     def _golden(self, drawn: Arrays) -> Golden | None:
         """The draw without the options that the target lacks, if the run's settings allow that."""
         settings, op = self.sweep.examiner.settings, self.sweep.op
-        kept = {name: array for name, array in drawn.items() if name not in self.sweep.lacks}
+        kept = self.sweep.op.spec.without(self.sweep.lacks, drawn)
         is_cut = len(kept) < len(drawn)
         # Without an option such as `window`, the op may read slots that the draw filled with NaN.
         kinds = [k for k in op.unusual if settings.profile == "realistic" or (is_cut and k.unused)]

@@ -113,8 +113,8 @@ def commit_delta_rule(
 ) -> DeltaState[Pool]:
     """The state becomes that of the last committed node, as `verify_delta_rule` defines it.
 
-    `state` changes in place, and not at all if the call is refused. Each argument with a layer
-    axis may also be a sequence of its layers.
+    `state` changes in place, and not at all if the call is refused. It is rounded once, when it is
+    stored. Each argument with a layer axis may also be a sequence of its layers.
     """
     call = HostCall(COMMIT_DELTA_RULE, locals())
     paths = list(_paths(call))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -44,6 +44,8 @@ class Field:
     optional: bool = False  # an argument with a default, or an output that a port may leave out
     default: float | None = None
     other_types: tuple[DTypeLike, ...] = ()  # allowed besides `dtype`
+    # Those of `other_types` that a port gets only if it asks, as for an option: NAME_TYPE.
+    optional_types: tuple[DTypeLike, ...] = ()
     typed_by: str = ""  # the argument whose type this field has
     quantized_types: tuple[DTypeLike, ...] = ()  # allowed besides the type of `typed_by`
     strided: bool = False  # a kernel takes any strides, as long as the last axis is contiguous
@@ -122,6 +124,33 @@ class OpSpec:
     # Each raises `InputError` for shapes, types or scalars that do not go together.
     rules: Sequence[Callable[[Call], None]] = ()
     batch: str = "B"  # the axis that counts independent requests, if any
+
+    @cached_property
+    def type_options(self) -> dict[str, tuple[Field, DTypeLike]]:
+        """The optional types, by the names under which a port asks for them."""
+        return {
+            f"{f.name}_{np.dtype(t).name}": (f, t) for f in self.inputs for t in f.optional_types
+        }
+
+    @property
+    def options(self) -> list[str]:
+        """What a port may lack: the optional arguments and types."""
+        return [*(field.name for field in self.inputs if field.optional), *self.type_options]
+
+    def options_in(self, inputs: Mapping[str, HostArray]) -> list[str]:
+        types = self.type_options.items()
+        typed = [name for name, (f, t) in types if f.name in inputs and inputs[f.name].dtype == t]
+        return [name for name in self.options if name in inputs or name in typed]
+
+    def without(
+        self, options: Collection[str], inputs: Mapping[str, HostArray]
+    ) -> dict[str, HostArray]:
+        """`inputs` for a port that lacks these options."""
+        kept = {name: array for name, array in inputs.items() if name not in options}
+        for name in self.type_options.keys() & options & set(self.options_in(kept)):
+            field = self.type_options[name][0]
+            kept[field.name] = kept[field.name].astype(field.dtype)
+        return kept
 
     def batch_axis(self, field: Field) -> int | None:
         """Which of the field's axes counts requests. None if they all share the array."""

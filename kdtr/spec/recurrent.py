@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from kdtr.errors import InputError
@@ -23,7 +24,10 @@ _V = Field("v", np.float32, "B N HV CV", other_types=HALF_TYPES, strided=True)
 _K = _V.alike("k", "B N H CK")
 _GATES = Field("g", np.float32, "B N HV"), Field("beta", np.float32, "B N HV")
 _CHANNEL_G = Field("channel_g", np.float32, "B N HV CK", optional=True)
-_STATE = Field("state", np.float32, "slots HV CV CK", strided=True)
+_NARROW = (ml_dtypes.bfloat16,)
+_STATE = Field(
+    "state", np.float32, "slots HV CV CK", other_types=_NARROW, optional_types=_NARROW, strided=True
+)
 
 _LIMITS = {
     "N": ANY_NODES,

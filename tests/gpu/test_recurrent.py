@@ -69,6 +69,10 @@ def small_delta_inputs(**changes):
     return delta_inputs(**{"heads": (2, 4), "sizes": (12, 5), "dtype": np.float32} | changes)
 
 
+def with_narrow_state(inputs):
+    return inputs | {"state": inputs["state"].astype(BFLOAT16)}
+
+
 def commit_inputs(verified, layers=2):
     """Commits the path to each request's last node, in layers that differ by a factor."""
     paths = np.full_like(verified["parents"], -1)
@@ -93,6 +97,11 @@ CALLS = {
     "mma": ("verify_delta_rule", delta_inputs),
     "mma-96": ("verify_delta_rule", lambda: delta_inputs(sizes=(96, 192))),
     "general": ("verify_delta_rule", small_delta_inputs),
+    "mma-narrow": ("verify_delta_rule", lambda: with_narrow_state(delta_inputs())),
+    "commit-narrow": (
+        "commit_delta_rule",
+        lambda: with_narrow_state(commit_inputs(small_delta_inputs(sizes=(16, 5)))),
+    ),
     "commit-conv": ("commit_conv", lambda: commit_inputs(conv_inputs(counts=(7, 2)))),
     "commit-delta": ("commit_delta_rule", lambda: commit_inputs(small_delta_inputs())),
 }
@@ -274,6 +283,9 @@ def test_refusals(cupy):
     arguments = upload(commit_inputs(small_delta_inputs()))
     with pytest.raises(InputError, match="layers 0 and 1 of state are the same memory"):
         gpu.commit_delta_rule(**arguments | {"state": [arguments["state"][0]] * 2})
+    mixed = [arguments["state"][0], cupy.asarray(arguments["state"][1].get().astype(BFLOAT16))]
+    with pytest.raises(InputError, match=r"state\[1\] has type bfloat16, but should be float32"):
+        gpu.commit_delta_rule(**arguments | {"state": mixed})
     with pytest.raises(InputError, match="key size CK on the GPU"):
         gpu.verify_delta_rule(**upload(small_delta_inputs(sizes=(513, 1))))
 

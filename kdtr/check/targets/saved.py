@@ -85,7 +85,7 @@ class SavedOutputs:
             refuse_broken_link(home := folder / op.name)
             # A file that kdtr cannot read counts too, or its op would go unjudged.
             if home.is_dir() and any(not path.name.startswith(".") for path in home.iterdir()):
-                self.ops[op.name] = [field.name for field in op.inputs if field.optional]
+                self.ops[op.name] = op.spec.options
             for name, paths in formats.files_by_stem(home).items():
                 self._files[f"{op.name}/{name}"] = paths
         if not self.ops:

@@ -47,12 +47,13 @@ class MmaVariant(NamedTuple):
     channel_warps: int  # each takes 16 value channels
     key_size: int = 128
 
-    def kernel(self, dtype: str) -> Kernel:
+    def kernel(self, dtype: str, state_type: str = "float32") -> Kernel:
         blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
         node_bytes = 4 * self.key_size + 36 + 4 * -(-self.tiles // 4)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
         defines: dict[str, int | str] = {
             "TYPE": dtype,
+            "STATE_TYPE": state_type,
             "KEY_SIZE": self.key_size,
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
@@ -68,6 +69,7 @@ class Recurrence(NamedTuple):
 
     dtype: str
     key_dim: int
+    state_type: str = "float32"
 
     @property
     def key_groups(self) -> int:
@@ -92,6 +94,7 @@ class Recurrence(NamedTuple):
         shared_bytes = 8 * 4 * (3 * 32 * self.key_groups + 16 * self.rows + 4)
         defines: dict[str, int | str] = {
             "TYPE": self.dtype,
+            "STATE_TYPE": self.state_type,
             "KEY_GROUPS": self.key_groups,
             "ROWS": self.rows,
             "SHARED_BYTES": shared_bytes,
@@ -134,8 +137,9 @@ def verify_delta_launches(plan: Plan) -> list[Launch]:
     given = {"layer": addresses(DELTA_LAYER, [layer]), "shape": _shape(plan, layer)}
     if variant := _mma_variant(plan, layer):
         grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.channel_warps)
-        return [plan.launch(variant.kernel(layer["v"].dtype), grid, MMA_THREADS, **given)]
-    recurrence = Recurrence(layer["v"].dtype, sizes["CK"])
+        kernel = variant.kernel(layer["v"].dtype, layer["state"].dtype)
+        return [plan.launch(kernel, grid, MMA_THREADS, **given)]
+    recurrence = Recurrence(layer["v"].dtype, sizes["CK"], layer["state"].dtype)
     blocks = recurrence.blocks(plan)
     room = GENERAL_CTAS_PER_SM * device_properties(plan.device).sm_count // max(blocks, 1)
     grid = blocks, max(1, min(sizes["N"], room))
@@ -144,7 +148,7 @@ def verify_delta_launches(plan: Plan) -> list[Launch]:
 
 def commit_delta_launches(plan: Plan) -> list[Launch]:
     def launch(layers: list[Layer]) -> Launch:
-        recurrence = Recurrence(layers[0]["v"].dtype, plan.sizes["CK"])
+        recurrence = Recurrence(layers[0]["v"].dtype, plan.sizes["CK"], layers[0]["state"].dtype)
         packed, shape = addresses(DELTA_LAYER, layers, MAX_LAYERS), _shape(plan, layers[0])
         kernel, grid = recurrence.commit_kernel(), (recurrence.blocks(plan), len(layers))
         return plan.launch(kernel, grid, RECURRENCE_THREADS, layers=packed, shape=shape)

@@ -1,6 +1,7 @@
 """What the recurrent launchers share: an argument's layers, and their strides."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,10 +52,11 @@ def _layers(plan: Plan, name: str) -> list[ArrayView]:
 
 def layer_batches(plan: Plan) -> Iterator[list[Layer]]:
     """A commit's layers, in batches that one launch can take: alike in strides and alignment."""
-    names = [
-        field.name for field in plan.spec.inputs if field.layered and field.name in plan.arrays
-    ]
-    pool = plan.spec.outputs[0].name
+    fields = [field for field in plan.spec.inputs if field.layered and field.name in plan.arrays]
+    for field in fields:  # its layers must agree on one of its types
+        for label, array in plan.arrays[field.name].items():
+            plan.check_type(replace(field, typed_by=field.name), label, array)
+    names, pool = [field.name for field in fields], plan.spec.outputs[0].name
     alike: dict[object, list[Layer]] = {}
     first_use: dict[int, int] = {}
     for i, arrays in enumerate(zip(*(_layers(plan, name) for name in names), strict=True)):

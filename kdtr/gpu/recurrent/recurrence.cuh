@@ -21,6 +21,23 @@ struct alignas(16) StagedNode {
 };
 static_assert(kChunk * sizeof(StagedNode) == SHARED_BYTES);
 
+__device__ inline Vector<float> load_four(const float* from) { return load_vector(from); }
+__device__ inline Vector<float> load_four(const bfloat16* from) {
+  const u64 bits = *reinterpret_cast<const u64*>(from);
+  Vector<float> four;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) four.at[i] = to_float(bfloat16{u16(bits >> 16 * i)});
+  return four;
+}
+
+__device__ inline void store_four(float* to, const Vector<float>& four) {
+  *reinterpret_cast<Vector<float>*>(to) = four;
+}
+__device__ inline void store_four(bfloat16* to, const Vector<float>& four) {
+  *reinterpret_cast<u64*>(to) = pack(bfloat16{}, four.at[0], four.at[1]) |
+                                u64(pack(bfloat16{}, four.at[2], four.at[3])) << 32;
+}
+
 class StateBlock {
  public:
   // `block` counts row blocks, then heads, then requests.
@@ -33,26 +50,26 @@ class StateBlock {
   }
 
   __device__ void load(int slot) {
-    for_each_vector(slot, [&](Vector<float>& held, const float* stored, int size) {
+    for_each_vector(slot, [&](Vector<float>& held, const State* stored, int size) {
       held = {};
       if (shape_.state_is_aligned) {
-        if (size > 0) held = load_vector(stored);
+        if (size > 0) held = load_four(stored);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          if (i < size) held.at[i] = stored[i];
+          if (i < size) held.at[i] = to_float(stored[i]);
       }
     });
   }
 
   __device__ void store(int slot) {
-    for_each_vector(slot, [&](const Vector<float>& held, float* stored, int size) {
+    for_each_vector(slot, [&](const Vector<float>& held, State* stored, int size) {
       if (shape_.state_is_aligned) {
-        if (size > 0) *reinterpret_cast<Vector<float>*>(stored) = held;
+        if (size > 0) store_four(stored, held);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          if (i < size) stored[i] = held.at[i];
+          if (i < size) stored[i] = from_float<State>(held.at[i]);
       }
     });
   }
@@ -113,7 +130,7 @@ class StateBlock {
   __device__ void for_each_vector(int slot, Action action) {
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      float* const stored = layer_.state + offset(shape_.state, slot, head_, first_row_ + row(r));
+      State* const stored = layer_.state + offset(shape_.state, slot, head_, first_row_ + row(r));
       const int columns = first_row_ + row(r) < shape_.value_dim ? shape_.key_dim : 0;
 #pragma unroll
       for (int group = 0; group < KEY_GROUPS; ++group)

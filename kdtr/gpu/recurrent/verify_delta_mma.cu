@@ -96,20 +96,34 @@ struct Sum {
   }
 };
 
+// A lane's channels of one row: 8 neighbouring ones of each part.
+template <typename Element>
+struct Channels {
+  static constexpr int kSize = Vector<Element>::kSize;
+  Vector<Element> at[8 * kParts / kSize];
+
+  __device__ void load(const Element* row) {
+#pragma unroll
+    for (int i = 0; i < 8 * kParts; i += kSize)
+      at[i / kSize] = load_vector(row + i / 8 * 32 + 4 * lane_column() + i % 8);
+  }
+
+  __device__ float operator[](int i) const { return to_float(at[i / kSize].at[i % kSize]); }
+};
+
 // A warp's 16 rows of the state, as A operands. A lane holds two neighbouring rows, so that its
 // values of v and of the output are pairs in memory.
 struct StateRows {
   u32 high[2 * kParts][4], low[2 * kParts][4];
   float unscale[2] = {1, 1};
 
-  __device__ void set(const Vector<float> (&rows)[2][2 * kParts]) {
+  __device__ void set(const Channels<State> (&rows)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float scale = fit_range(T{}, rows[row], unscale[row]);
 #pragma unroll
       for (int i = 0; i < 4 * kParts; ++i) {
-        const float* const pair = rows[row][i / 2].at + i % 2 * 2;
-        const Split parts = split<T>(scale * pair[0], scale * pair[1]);
+        const Split parts = split<T>(scale * rows[row][2 * i], scale * rows[row][2 * i + 1]);
         high[i / 2][i % 2 * 2 + row] = parts.high, low[i / 2][i % 2 * 2 + row] = parts.low;
       }
     }
@@ -129,17 +143,15 @@ struct StateRows {
   }
 
   // The power of two that puts a row's largest entry just under 2^15, the top of float16's range.
-  __device__ static float fit_range(float16, const Vector<float> (&row)[2 * kParts], float& undo) {
+  __device__ static float fit_range(float16, const Channels<State>& row, float& undo) {
     float largest = 0x1p-100f;
 #pragma unroll
-    for (int i = 0; i < 8 * kParts; ++i) largest = fmaxf(largest, fabsf(row[i / 4].at[i % 4]));
+    for (int i = 0; i < 8 * kParts; ++i) largest = fmaxf(largest, fabsf(row[i]));
     const u32 exponent = (__float_as_uint(warp_max<4>(largest)) >> 23) - 14;
     undo = __uint_as_float(exponent << 23);
     return __uint_as_float((254 - exponent) << 23);
   }
-  __device__ static float fit_range(bfloat16, const Vector<float> (&)[2 * kParts], float&) {
-    return 1;
-  }
+  __device__ static float fit_range(bfloat16, const Channels<State>&, float&) { return 1; }
 };
 
 // The dot products of a tile's keys (0 and 1) and queries (2 and 3) with the nodes of `columns`.
@@ -286,16 +298,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   }
   __syncthreads();
 
-  Vector<float> rows[2][2 * kParts];
+  Channels<State> rows[2];
   u32 values[TILES][2];
   if (has_channels) {
-    const float* const stored = layer.state + offset(shape.state, slot, head, channel);
-#pragma unroll
-    for (int i = 0; i < 4 * kParts; ++i) {
-      const int row = i / (2 * kParts), vector = i % (2 * kParts);
-      rows[row][vector] = load_vector(stored + row * shape.state[2] + vector / 2 * 32 +
-                                      4 * lane_column() + vector % 2 * 4);
-    }
+    const State* const stored = layer.state + offset(shape.state, slot, head, channel);
+    rows[0].load(stored), rows[1].load(stored + shape.state[2]);
     // A tile's values are loaded this early at no cost in registers, since its u takes their place.
     const T* const v = layer.v + offset(shape.v, request, 0, head) + channel;
 #pragma unroll
