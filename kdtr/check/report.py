@@ -43,9 +43,14 @@ class Report:
     unmatched: Sequence[str] = ()  # those of them that match no case, selected or not
     target_ops: Sequence[str] = ()
     stopped_early: bool = False  # at a failure, so that nothing is known of the rest
+    exit_first: bool = False  # -x
+    not_run: int = 0  # the cases of the target's ops that -x kept from running
 
     def is_expected(self, result: Result) -> bool:
         return any(matches(result.id, entry) for entry in self.expected_failures)
+
+    def is_failure(self, result: Result) -> bool:
+        return self.settings.fails(result) and not self.is_expected(result)
 
     @property
     def ran(self) -> list[Result]:
@@ -62,7 +67,7 @@ class Report:
     @property
     def failures(self) -> list[Result]:
         """Those that nobody expected."""
-        return [r for r in self.results if self.settings.fails(r) and not self.is_expected(r)]
+        return list(filter(self.is_failure, self.results))
 
     @property
     def excused(self) -> list[Result]:
@@ -125,6 +130,8 @@ class Report:
         if self.error:
             return [Problem(UNJUDGED, "run", self.error)]
         failing = {f"--op {op}": f"no case ran for --op {op}" for op in self.ops_not_run}
+        if self.not_run:
+            failing["-x"] = f"-x cut the run short at its first failure: {self.not_run:,} not run"
         for entry, why in self.stale.items():
             name = f"expected failure {entry}"
             failing[name] = f"stale {name}: {why}; remove or narrow the entry"
@@ -169,6 +176,7 @@ def to_json(report: Report) -> bytes:
         },
         "mass_lost": max(losses, default=None),
         "ops_not_run": report.ops_not_run,
+        "not_run": report.not_run,
         "stale": report.stale,
         "groups": [
             {"cases": [result.id for result in group.results], "diagnoses": group.diagnoses}

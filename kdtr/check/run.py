@@ -1,7 +1,7 @@
 """Takes the selected cases to a report, for `kdtr check` and for `pytest_cases`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -17,6 +17,14 @@ from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.prefetch import prefetched
 
 
+class _CutShort(Exception):
+    """Leaves the folder of `--save-outputs` marked as unfinished."""
+
+
+def by_op(sources: Sequence[Source]) -> list[list[Source]]:
+    return [list(cases) for _, cases in groupby(sources, lambda source: source.op.name)]
+
+
 class Run:
     def __init__(self, selection: Selection, report: Report, save_to: Path | None) -> None:
         self._selection, self._report = selection, report
@@ -27,12 +35,20 @@ class Run:
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        with (
-            self._saver.unfinished() if self._saver else nullcontext(),
-            self._report.settings.open_target() as target,
-        ):
-            if isinstance(target, SavedOutputs):
-                target.refuse_strays(self._selection.known_ids(), self._selection.folder)
+        with self._unfinished(), self._examining():
+            self._refuse_strays()
+            yield
+
+    def _unfinished(self) -> AbstractContextManager[None]:
+        return self._saver.unfinished() if self._saver else nullcontext()
+
+    def _refuse_strays(self) -> None:
+        if isinstance(target := self._examiner.target, SavedOutputs):
+            target.refuse_strays(self._selection.known_ids(), self._selection.folder)
+
+    @contextmanager
+    def _examining(self) -> Iterator[None]:
+        with self._report.settings.open_target() as target:
             self._report.target_ops = list(target.ops)
             self._examiner = Examiner(target, self._report.settings)
             yield
@@ -57,23 +73,42 @@ class Run:
         self, on_case: Callable[[], None], on_op: Callable[[Sequence[Result]], None]
     ) -> None:
         """Fill the report, an op at a time, since a diagnosis needs all of an op's results."""
-        sources, results = self._selection.sources, self._report.results
-        with (
-            nullcontext(sources) if self._selection.folder else prefetched(sources) as ready,
-            self.started(),
-        ):
+        results = self._report.results
+        with suppress(_CutShort), self._ready() as sources:
             if self._saver:  # only now, so that a target that cannot start costs no file
                 self._saver.clear(*sources)
-            for _, cases in groupby(ready, lambda source: source.op.name):
+            for cases in by_op(sources):
                 start = len(results)
                 try:
-                    for source in cases:
-                        if result := self.check(source):
-                            results.append(result)
-                        on_case()
-                finally:  # so that Ctrl-C loses no result
-                    for i in sorted(range(start, len(results)), key=lambda i: results[i].size):
-                        results[i] = self.diagnosed(results[i])
+                    self._check_op(cases, on_case)
+                finally:
                     on_op(results[start:])
+            if self._report.not_run:
+                raise _CutShort
         if self._saver:
             self._saver.remove_empty_folders()
+
+    def _prefetched(self) -> AbstractContextManager[Sequence[Source]]:
+        sources = self._selection.sources
+        return nullcontext(sources) if self._selection.folder else prefetched(sources)
+
+    @contextmanager
+    def _ready(self) -> Iterator[Sequence[Source]]:
+        with self._prefetched() as sources, self.started():
+            yield sources
+
+    def _check_op(self, cases: Sequence[Source], on_case: Callable[[], None]) -> None:
+        """What this adds to the report must be in its results, which `-j` takes from a worker."""
+        report, results = self._report, self._report.results
+        start = len(results)
+        try:
+            for source in cases:
+                if report.stopped_early and source.op.name in report.target_ops:
+                    report.not_run += 1
+                elif result := self.check(source):
+                    results.append(result)
+                    report.stopped_early |= report.exit_first and report.is_failure(result)
+                on_case()
+        finally:  # so that Ctrl-C loses no result
+            for i in sorted(range(start, len(results)), key=lambda i: results[i].size):
+                results[i] = self.diagnosed(results[i])

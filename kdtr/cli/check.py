@@ -9,14 +9,16 @@ import click
 
 from kdtr.check.examiner import in_profile
 from kdtr.check.formatting import describe_result
+from kdtr.check.parallel import ParallelRun
 from kdtr.check.report import Report
-from kdtr.check.run import Run
+from kdtr.check.run import Run, by_op
 from kdtr.check.runner import Result
 from kdtr.check.selection import select
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import judging_options, reporting, suite_option
 from kdtr.cli.text import counted, describe_group, describe_ops, progress, say
 from kdtr.fixtures.folders import MANIFEST
+from kdtr.fixtures.prefetch import usable_cores
 from kdtr.fixtures.registry import known_ops
 
 PROTOCOL_HELP = """\b
@@ -34,6 +36,12 @@ only to stderr, whose end is shown with a failure.
 Exit when stdin ends. After a crash, a timeout, an error or a fault, kdtr
 starts the command again for the next case, unless an entry `intact` comes
 with the error."""
+
+
+def _jobs(_ctx: click.Context, _option: click.Parameter, value: str) -> int:
+    if value != "auto" and not (value.isdecimal() and int(value)):
+        raise click.BadParameter(f"it takes a number from 1, or auto, not {value!r}")
+    return usable_cores() if value == "auto" else int(value)
 
 
 @click.command(epilog=PROTOCOL_HELP)
@@ -67,6 +75,15 @@ with the error."""
 )
 @click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")
+@click.option("-x", "--exit-first", is_flag=True, help="Stop at the first failure.")
+@click.option(
+    "-j",
+    "--jobs",
+    default="1",
+    callback=_jobs,
+    metavar="N|auto",
+    help="Check N ops at once, each with its own copy of the port; auto is one for each core.",
+)
 def check(
     folder: Path | None,
     globs: tuple[str, ...],
@@ -76,6 +93,8 @@ def check(
     save_outputs: Path | None,
     listing: bool,
     verbose: bool,
+    exit_first: bool,
+    jobs: int,
     **options: Any,
 ) -> None:
     """Check a port on the goldens in DIR, or on the standard suite.
@@ -93,7 +112,11 @@ def check(
     inputs = _inputs(folder, expected_failures, options["outputs"])
     with reporting("case", inputs, **options) as report:
         settings, selection = report.settings, selected(expected_failures)
-        run = Run(selection, report, save_outputs)
+        report.exit_first = exit_first
+        if jobs > 1 and len(by_op(selection.sources)) > 1:
+            run: Run = ParallelRun(selection, report, save_outputs, jobs, selected)
+        else:
+            run = Run(selection, report, save_outputs)
         if settings.profile == "kernel" and (settings.command or settings.outputs):
             say("note: strided caches and 64-bit offsets are tried only with --impl", "yellow")
         try:
@@ -104,7 +127,7 @@ def check(
                 say(describe_group(group), "red")
         for text in describe_ops(report.results, "case"):
             say(text)
-        if left_out := len(selection.sources) - len(report.results):
+        if left_out := len(selection.sources) - len(report.results) - report.not_run:
             say(f"the realistic profile leaves out {counted(left_out, 'case')}")
 
 

@@ -13,8 +13,8 @@ from small_suite import ENVIRONMENT, KDTR, allow_interrupts, eventually, is_gone
 import kdtr
 
 
-def start_check(folder, **options):
-    command = [*KDTR, "check", "golden", "--impl", "port.py"]
+def start_check(folder, *flags, **options):
+    command = [*KDTR, "check", "golden", "--impl", "port.py", *flags]
     environment = ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "60"}
     return subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, **options)
 
@@ -30,8 +30,9 @@ def test_starting_loads_no_heavy_library(tmp_path):
     assert not modules & {"cupy", "h5py", "hypothesis", "rich", "torch"}
 
 
+@pytest.mark.parametrize("jobs", ["-j1", "-j2"])
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_hung_port_and_its_children_die_with_the_command(suite, tmp_path, signum, status):
+def test_a_hung_port_and_its_children_die_with_the_command(suite, tmp_path, signum, status, jobs):
     body = """
         sleeper = subprocess.Popen(["sleep", "1000"])
         with open("draft", "w") as file:
@@ -40,7 +41,7 @@ def test_a_hung_port_and_its_children_die_with_the_command(suite, tmp_path, sign
         sleeper.wait()
     """
     write_port(tmp_path, body, "import subprocess")
-    with start_check(tmp_path, preexec_fn=allow_interrupts) as process:
+    with start_check(tmp_path, jobs, preexec_fn=allow_interrupts) as process:
         eventually((tmp_path / "pids").exists)
         process.send_signal(signum)
         assert (process.stderr.read(), process.wait()) == (b"", status)
