@@ -193,7 +193,7 @@ class StandInDrafter:
 def speculate(model, prompts, limits, answers=None, ask=False, **options):
     """`generate` with a stand-in drafter, which knows nothing unless it is given `answers`."""
     answers, asked = answers or [[]] * len(prompts), model if ask else None
-    drafter = StandInDrafter(prompts, answers, model.config.vocab_size, asked)
+    drafter = StandInDrafter(prompts, answers, model.config.get_text_config().vocab_size, asked)
     return decode.generate(model, prompts, drafter, max_new_tokens=limits, **options)
 
 

@@ -17,14 +17,14 @@ def small_target(family="qwen3", device="cpu", dtype="float32", **settings):
 
 def random_drafter(target, lattice=False, **settings):
     defaults = {
-        "vocab_size": target.config.vocab_size,
-        "hidden_size": target.config.hidden_size,
+        "vocab_size": target.config.get_text_config().vocab_size,
+        "hidden_size": target.config.get_text_config().hidden_size,
         "intermediate_size": 32,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 64,
-        "num_target_layers": target.config.num_hidden_layers,
+        "num_target_layers": target.config.get_text_config().num_hidden_layers,
         "target_layer_ids": [0, 1],
         "block_size": 5,
         "mask_token_id": 2,

@@ -15,6 +15,37 @@ for node, parent in enumerate(PARENTS):
 SIZE = len(PARENTS)
 
 
+def in_fp8(values, scale=1.0, dtype=torch.float8_e4m3fn):
+    return (values.float() / scale).to(dtype).to(values.dtype) * scale
+
+
+def fp8_attention(module, q, k, v, mask, *, scaling, **unused):
+    """As FlashAttention-3 computes: all four factors are in fp8, each with a scale."""
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = (in_fp8(q, 0.3) @ in_fp8(k, 0.7).mT).float() * scaling + mask
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    output = in_fp8(weights, 1 / 256) @ in_fp8(v, 1.3).float() / weights.sum(-1, keepdim=True)
+    return output.to(q.dtype).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("fp8", fp8_attention)
+transformers.AttentionMaskInterface.register("fp8", transformers.AttentionMaskInterface()["eager"])
+
+
+def quantize(model, key):
+    """Makes the model compute in fp8 what this key of a trace stands for."""
+
+    def by_rows(values):
+        return in_fp8(values, values.abs().amax(-1, keepdim=True) / 400)
+
+    if key == "kv_cache_dtype":
+        model.config._attn_implementation = "fp8"
+    for module in model.base_model.modules():
+        if key == "linear_dtype" and isinstance(module, torch.nn.Linear):
+            module.weight.data = by_rows(module.weight.data)
+            module.register_forward_pre_hook(lambda _, inputs: by_rows(inputs[0]))
+
+
 def replayed(folder, records, **flags):
     (path := folder / "trace.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
     return replay(histories(Trace([path])), **{name: str(each) for name, each in flags.items()})
@@ -74,7 +105,7 @@ def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=
 
     `by_paths` runs each node as a plain sequence. `used` are settings other than the logged ones.
     """
-    rng, vocabulary = np.random.default_rng(seed), model.config.vocab_size
+    rng, vocabulary = np.random.default_rng(seed), model.config.get_text_config().vocab_size
     prompt, used = rng.integers(vocabulary, size=20).tolist(), settings if used is None else used
     cache = transformers.DynamicCache()
     first = (

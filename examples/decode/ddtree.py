@@ -11,11 +11,10 @@ examples/smollm2-drafter, which are small enough for a CPU. Needs kdtr's extra `
 from pathlib import Path
 
 import click
-import dflash
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from kdtr import InputError, decode
 
@@ -28,13 +27,9 @@ def load(target, draft):
     device, dtype = (
         ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     )
-    second = "DFlash2DraftModel" in (AutoConfig.from_pretrained(draft).architectures or ())
-    draft_class = dflash.DFlash2DraftModel if second else dflash.DFlashDraftModel
-    return (
-        AutoTokenizer.from_pretrained(target),
-        AutoModelForCausalLM.from_pretrained(target, dtype=dtype).to(device),
-        draft_class.from_pretrained(draft, dtype=dtype).to(device),
-    )
+    model = decode.load_model(target, dtype).to(device)
+    draft_model = decode.load_draft_model(draft, dtype).to(device)
+    return AutoTokenizer.from_pretrained(target, config=model.config), model, draft_model
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -54,7 +49,7 @@ def main(words, **options):
     prompt = words[-1] if len(words) % 2 else PROMPT
     try:
         tokenizer, model, draft_model = load(target, draft)
-    except (OSError, ValueError, AttributeError) as error:
+    except (InputError, OSError, ValueError) as error:
         raise click.ClickException(
             f"cannot load {target} and its DFlash model {draft}: {error}"
         ) from None

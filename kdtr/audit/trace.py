@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kdtr.audit.rounding import Precision
 from kdtr.errors import FormatError
 from kdtr.files import StrPath
 
@@ -17,7 +18,15 @@ RequestId = int | float | str | None
 Table = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
-_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_DTYPES_BY_KEY = {
+    "dtype": DTYPES,
+    **dict.fromkeys(("kv_cache_dtype", "linear_dtype"), (*DTYPES, "float8_e4m3fn", "float8_e5m2")),
+}
+_SHORT_DTYPES = {
+    **{"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16"},
+    **{"bf16": "bfloat16", "fp8_e5m2": "float8_e5m2"},
+    **dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fnuz"), "float8_e4m3fn"),
+}
 _RANGES = {
     "temperature": (0, math.inf),
     "top_k": (-1, math.inf),
@@ -27,7 +36,7 @@ _RANGES = {
     "frequency_penalty": (-1e9, 1e9),
     "presence_penalty": (-1e9, 1e9),
 }
-_REQUEST_KEYS = {"prompt", "dtype", "penalize_prompt", *_RANGES}
+_REQUEST_KEYS = {"prompt", "penalize_prompt", *_DTYPES_BY_KEY, *_RANGES}
 _STEP_KEYS = {
     *("committed", "tokens", "parents", "prefix_len", "positions", "target_predict"),
     *("target_token_ids", "target_log_probs", "top_token_ids", "top_log_probs"),
@@ -42,6 +51,8 @@ class Request:
     run: int  # how many earlier files began a request with this id and rank
     prompt: list[int]  # only ranks other than 0 may leave it out
     dtype: str = "bfloat16"  # one of DTYPES
+    kv_cache_dtype: str | None = None
+    linear_dtype: str | None = None
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
@@ -50,6 +61,11 @@ class Request:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     penalize_prompt: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        dtype = self.dtype
+        return Precision(dtype, self.kv_cache_dtype or dtype, self.linear_dtype or dtype)
 
     @property
     def greedy(self) -> bool:
@@ -207,14 +223,21 @@ def histories(records: Iterable[Request | Step]) -> list[History]:
     return list(whole.values())
 
 
+def dtype_name(name: object) -> str:
+    """torch's name for a type, from an engine's."""
+    short = str(name).lower().removeprefix("torch.")
+    return _SHORT_DTYPES.get(short, short)
+
+
 def _request(record: dict[str, Any], name: RequestId, rank: int, run: int) -> Request:
     request = Request(name, rank, run, _token_ids(record, "prompt"))
     if not request.prompt:
         raise FormatError("`prompt` is empty")
-    dtype = str(record.get("dtype", request.dtype)).lower().removeprefix("torch.")
-    request.dtype = _SHORT_DTYPES.get(dtype, dtype)
-    if request.dtype not in DTYPES:
-        raise FormatError(f"`dtype` is {record['dtype']!r}, and not one of {', '.join(DTYPES)}")
+    for key, known in _DTYPES_BY_KEY.items():
+        if key in record:
+            if (dtype := dtype_name(record[key])) not in known:
+                raise FormatError(f"`{key}` is {record[key]!r}, and not one of {', '.join(known)}")
+            setattr(request, key, dtype)
     for key, (least, most) in _RANGES.items():
         value = record.get(key, getattr(request, key))
         if type(value) not in (int, float) or not least <= value <= most or math.isinf(value):

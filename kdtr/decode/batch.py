@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdtr.decode.support import check_length
+from kdtr.decode.support import check_length, text_config
 from kdtr.errors import InputError
 from kdtr.spec.values import integer, real
 
@@ -48,7 +48,7 @@ class Batch:
         temperature: Any,
         filters: dict[str, Any],
     ) -> None:
-        vocabulary = model.config.vocab_size
+        vocabulary = text_config(model).vocab_size
         self.prompts = [
             _tokens(f"prompts[{b}]", prompt, vocabulary)
             for b, prompt in enumerate(_listed("prompts", prompts))

@@ -18,6 +18,7 @@ from transformers.models.qwen3.modeling_qwen3 import rotate_half
 from kdtr.decode.backends import run
 from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
+from kdtr.decode.support import text_config
 from kdtr.errors import InputError
 from kdtr.results import Attention
 from kdtr.spec.limits import MAX_DEPTH
@@ -44,7 +45,7 @@ class DFlashDrafter:
 
 
 def check_pair(draft: Any, target: Any) -> None:
-    ours, theirs = draft.config, target.config
+    ours, theirs = draft.config, text_config(target)
     for name, expected, found in (
         ("hidden size", ours.hidden_size, theirs.hidden_size),
         ("layer count", ours.num_target_layers, theirs.num_hidden_layers),

@@ -21,7 +21,7 @@ from kdtr.decode.graph import Readback, StepGraph, not_captured, upload
 from kdtr.decode.recording import Recording, StepRecorder
 from kdtr.decode.recurrent import RecurrentStates
 from kdtr.decode.settings import RepetitionPenalty, check_settings
-from kdtr.decode.support import REAL_TYPES, check_memory, check_model, recurrent_layers
+from kdtr.decode.support import REAL_TYPES, check_memory, check_model, recurrent_layers, text_config
 from kdtr.decode.target import TargetModel
 from kdtr.decode.tracing import write_requests, write_step
 from kdtr.errors import InputError
@@ -95,7 +95,7 @@ def generate(
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be callable, not {type(progress).__name__}")
     if isinstance(record, Recording):
-        record.check(model.config.num_hidden_layers)
+        record.check(text_config(model).num_hidden_layers)
     elif record is not None:
         raise InputError(f"record must be a Recording, not {type(record).__name__}")
 
@@ -135,7 +135,7 @@ class _Loop:
     ) -> None:
         self._batch, self._budget, self._rng, self._device = batch, budget, rng, model.device
         self._step_type, self._record, self._writer = step_type(self._device), record, writer
-        self._sizes = {"B": len(batch.prompts), "V": model.config.vocab_size}
+        self._sizes = {"B": len(batch.prompts), "V": text_config(model).vocab_size}
         self._function, self._dflash = None, None
         if isinstance(drafter, DFlashDrafter):
             self._sizes["D"] = drafter.model.block_size - 1

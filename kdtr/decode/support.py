@@ -23,7 +23,8 @@ REAL_TYPES = torch.bfloat16, torch.float16, torch.float32
 
 def check_model(model: Any) -> None:
     name = type(model).__name__
-    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+    generates = isinstance(model, PreTrainedModel) and model.can_generate()
+    if not generates or model.config.is_encoder_decoder:
         raise InputError(f"model must be a transformers causal language model, not {name}")
     if _family(model) not in (families := GQA_FAMILIES + MLA_FAMILIES + HYBRID_FAMILIES):
         raise InputError(
@@ -36,12 +37,17 @@ def check_model(model: Any) -> None:
         raise InputError(f"{name} must be on one device, but is on {', '.join(sorted(devices))}")
     if model.dtype not in REAL_TYPES:
         raise InputError(f"{name} must hold bfloat16, float16 or float32, not {model.dtype}")
-    _check_config(name, model.config)
+    _check_config(name, text_config(model))
+
+
+def text_config(model: Any) -> Any:
+    """A multimodal model that is given only tokens runs its text model alone."""
+    return model.config.get_text_config()
 
 
 def _family(model: Any) -> str:
     # The class's, since a checkpoint such as Kimi K2's gives its own name to the instance.
-    return str(type(model.config).model_type)
+    return str(type(text_config(model)).model_type)
 
 
 def _check_config(name: str, config: Any) -> None:
@@ -60,13 +66,13 @@ def _check_config(name: str, config: Any) -> None:
 
 def check_length(model: Any, length: int) -> None:
     """Learned position embeddings have a maximum length. The last token is never embedded."""
-    if _family(model) == "gpt2" and length > (most := model.config.n_positions + 1):
+    if _family(model) == "gpt2" and length > (most := text_config(model).n_positions + 1):
         raise InputError(f"a request may reach {length} tokens, but the model ends at {most}")
 
 
 def check_memory(model: Any, slots: int) -> None:
     """Refuse a cache of `slots` tokens that could not fit even on an empty device."""
-    config, device = model.config, model.device
+    config, device = text_config(model), model.device
     if _family(model) in MLA_FAMILIES:
         values = config.kv_lora_rank + config.qk_rope_head_dim
     else:
@@ -90,17 +96,18 @@ def latent_layers(model: Any) -> list[Any]:
     """The model's MLA modules, if it is of such a family."""
     if _family(model) not in MLA_FAMILIES:
         return []
-    layers = [module for module in model.modules() if hasattr(module, "kv_b_proj")]
+    layers = [module for module in model.get_decoder().modules() if hasattr(module, "kv_b_proj")]
     for layer in layers:
         if not hasattr(layer, "expand_kv"):
             raise InputError(
                 f"{type(layer).__name__} has no expand_kv: "
-                "load the model with transformers' own code, not with trust_remote_code"
+                "load the model with decode.load_model, not with trust_remote_code"
             )
         if type(layer.kv_b_proj) is not torch.nn.Linear:
             raise InputError(
                 "absorbed MLA needs kv_b_proj's plain weight, but it is a "
-                f"{type(layer.kv_b_proj).__name__}: dequantize it, or merge its adapter"
+                f"{type(layer.kv_b_proj).__name__}: load it with decode.load_model, which "
+                "dequantizes, or merge its adapter"
             )
     return layers
 
@@ -109,7 +116,7 @@ def recurrent_layers(model: Any) -> list[Any]:
     """The model's gated delta net modules, if it is of such a family."""
     if _family(model) not in HYBRID_FAMILIES:
         return []
-    layers = [module for module in model.modules() if hasattr(module, "conv1d")]
+    layers = [module for module in model.get_decoder().modules() if hasattr(module, "conv1d")]
     for layer in layers:
         if layer.activation not in ("silu", "swish"):
             raise InputError(

@@ -17,7 +17,7 @@ from kdtr.decode.backends import run
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.dflash import BlockDrafter
 from kdtr.decode.recurrent import RecurrentStates
-from kdtr.decode.support import latent_layers
+from kdtr.decode.support import latent_layers, text_config
 from kdtr.errors import InputError
 from kdtr.spec.limits import MAX_GPU_BUDGET
 from kdtr.spec.masks import pack_mask
@@ -50,16 +50,14 @@ class _Pass:
     capped: bool  # whether the model's own attention applies the soft cap that it is passed
     layers_done: int = field(default=0, init=False)
     windows: dict[int, int | None] = field(default_factory=dict, init=False)  # by layer
-    latent: Tensor | None = field(default=None, init=False)  # of the MLA layer that is running
 
-    def mla(self, module: Any, q: Tensor, key: Tensor, latent: Tensor, scale: float) -> Tensor:
+    def mla(self, module: Any, q: Tensor, latent: Tensor, rotary: Tensor, scale: float) -> Tensor:
         """Absorbed MLA: the key up-projection is applied to `q`, and the value's to the output."""
         plain, rank = module.qk_nope_head_dim, latent.shape[-1]
         weight = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
         absorbed = torch.einsum("bhnc,hcr->bhnr", q[..., :plain], weight[:, :plain])
         q = torch.cat([absorbed, q[..., plain:]], dim=-1)
-        rotary = key[:, 0, :, plain:]  # the same for all heads
-        rows = {"kv_cache": torch.cat([latent.reshape(*rotary.shape[:2], rank), rotary], dim=-1)}
+        rows = {"kv_cache": torch.cat([latent, rotary], dim=-1)[:, 0]}
         output = self.attend("verify_attn_mla", q, rows, {"scale": scale, "v_dim": rank})
         return torch.einsum("bnhr,hvr->bnhv", output, weight[:, plain:])
 
@@ -95,9 +93,9 @@ def _check_thread(module: Any, inputs: tuple[Tensor, ...]) -> None:
     _this_pass()
 
 
-def _keep_latent(module: Any, inputs: tuple[Tensor, ...]) -> None:
-    """An MLA layer's latent is the input of its `kv_b_proj`."""
-    _this_pass().latent = inputs[0]
+def _unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """In place of an MLA layer's `expand_kv`, so that attention gets these as key and value."""
+    return latent, rotary
 
 
 def _recurrent(states: RecurrentStates, module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
@@ -115,14 +113,15 @@ def _attention(
     given = {name: each for name, each in more.items() if each is not None}
     if given.get("is_causal"):  # as the loop's attention always is
         del given["is_causal"]
-    applied = GQA_OPTIONS.keys() if current.latent is None else set()
+    is_latent = vars(module).get("expand_kv") is _unexpanded
+    applied = set() if is_latent else GQA_OPTIONS.keys()
     if unknown := given.keys() - NO_EFFECT - applied:
         raise InputError(
             f"{type(module).__name__} passes {', '.join(sorted(unknown))} to attention, "
             "which the loop cannot apply"
         )
-    if current.latent is not None:
-        return current.mla(module, q, key, current.latent, scaling), None
+    if is_latent:
+        return current.mla(module, q, key, value, scaling), None
     if not current.capped:
         given.pop("softcap", None)
     options = {ours: given[theirs] for theirs, ours in GQA_OPTIONS.items() if theirs in given}
@@ -196,7 +195,7 @@ class TargetModel:
         tokens, positions = trees["tokens"], trees["positions"]
         slots = self._cache.slots(trees["prefix_len"], trees["num_nodes"], tokens.shape[1])
         # Releases that run Gemma 2 with sdpa drop its soft cap there.
-        capped = self._model.config._attn_implementation != "sdpa"
+        capped = text_config(self._model)._attn_implementation != "sdpa"
         current = _Pass(self._cache, slots, trees, observer, capped)
         with self._plugged_in(current):
             output = self._model(
@@ -214,7 +213,7 @@ class TargetModel:
 
     def _check(self, done: _Pass) -> None:
         name = type(self._model).__name__
-        if done.layers_done != (layers := self._model.config.num_hidden_layers):
+        if done.layers_done != (layers := text_config(self._model).num_hidden_layers):
             raise InputError(
                 f"{name} has {layers} layers, but called transformers' "
                 f"attention interface {done.layers_done} times"
@@ -229,14 +228,15 @@ class TargetModel:
     @contextmanager
     def _plugged_in(self, current: _Pass) -> Iterator[None]:
         """Switch the model to kdtr's ops for one pass only: a drafter may use it too."""
-        model, config = self._model, self._model.config
+        model, config = self._model, text_config(self._model)
         with ExitStack() as undo:
             undo.callback(_current.reset, _current.set(current))
             undo.enter_context(model.base_model.register_forward_pre_hook(_check_thread))
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = IMPLEMENTATION
             for layer in self._latent_layers:
-                undo.enter_context(layer.kv_b_proj.register_forward_pre_hook(_keep_latent))
+                layer.expand_kv = _unexpanded
+                undo.callback(delattr, layer, "expand_kv")
             for name, stand_in in self._stand_ins.items():
                 undo.callback(model.set_submodule, name, model.get_submodule(name))
                 model.set_submodule(name, stand_in)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kdtr.audit.trace import dtype_name
 from kdtr.audit.writer import TraceWriter
 from kdtr.sglang.step import Committed, Drafted, Requests
 
@@ -30,9 +31,22 @@ def _can_be_traced(request: Any) -> bool:
     return not any(edits) and not settings.min_new_tokens and request.input_embeds is None
 
 
+def _dtypes(runner: Any) -> dict[str, str | None]:
+    """What an audit must allow for. `--quantization fp8` leaves no sign in the checkpoint."""
+    return {
+        "dtype": dtype_name(runner.dtype),
+        "kv_cache_dtype": dtype_name(runner.kv_cache_dtype),
+        "linear_dtype": "float8_e4m3fn" if "fp8" in str(runner.model_config.quantization) else None,
+    }
+
+
 class Tracer:
-    def __init__(self, path: str, rank: int, dtype: str) -> None:
-        self._writer, self._rank, self._dtype = TraceWriter(path, append=True), rank, dtype
+    def __init__(self, path: str, rank: int, runner: Any) -> None:
+        self._writer, self._rank, self._dtypes = (
+            TraceWriter(path, append=True),
+            rank,
+            _dtypes(runner),
+        )
         self._traced: dict[str, _Traced] = {}
 
     def prefilled(self, batch: Any, tokens: Tensor) -> None:
@@ -52,7 +66,7 @@ class Tracer:
             request=request.rid,
             rank=self._rank,
             prompt=list(request.origin_input_ids),
-            dtype=self._dtype,
+            **self._dtypes,
             temperature=settings.temperature * (settings.top_k > 1),
             top_k=settings.top_k,
             **{name: getattr(settings, name) for name in SETTINGS},

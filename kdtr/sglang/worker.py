@@ -53,8 +53,8 @@ class DDTreeWorker(DFlashWorkerV2):
             raise InputError(f"{ALGORITHM} does not serve SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
         private.skip_sampling_warning(self)
         private.refuse_sampling_masks(f"{ALGORITHM} does not serve return_sampling_mask.")
-        path, dtype = os.environ.get(tracing.VARIABLE), str(self.model_runner.dtype).split(".")[1]
-        self._tracer = tracing.Tracer(path, get_parallel().tp_rank, dtype) if path else None
+        path, runner = os.environ.get(tracing.VARIABLE), self.target_worker.model_runner
+        self._tracer = tracing.Tracer(path, get_parallel().tp_rank, runner) if path else None
         # SGLang's decode graphs have one width, and would go unused.
         target = self.target_worker
         target.init_cuda_graphs = partial(target.init_cuda_graphs, capture_decode_cuda_graph=False)

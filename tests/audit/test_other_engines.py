@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 from build_cache import ROOT
 from click.testing import CliRunner
-from decoding import random_model, seed_weights, torch
+from decoding import decode, random_model, seed_weights, torch
 from drafting import random_drafter, small_target
 from sglang_server import serving
 from toy_engine import replayed, run
@@ -92,6 +92,21 @@ def test_the_dflash_packages_loop(tmp_path, dtype, temperature, fault, words):
     assert [finding.stage.value for finding in result.findings] == ["draft"] * bool(fault)
     assert not fault or words in result.findings[0].detail
     assert {"draft", "verify", "commit", "output"} <= {stage.value for stage in result.checked}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("layers", "stages"), [([0, 1], []), ([1, 2], ["draft"])])
+def test_dflash_2s_nodes_must_be_its_candidates(tmp_path, dtype, layers, stages):
+    target = small_target(dtype=dtype, vocab_size=40, num_hidden_layers=3)
+    target.save_pretrained(tmp_path)
+    (draft := random_drafter(target, lattice=True)).save_pretrained(tmp_path / "drafter")
+    draft.target_layer_ids, trace = layers, tmp_path / "own.jsonl"
+    decode.generate(target, [PROMPT], decode.DFlashDrafter(draft), max_new_tokens=20, trace=trace)
+    records = map(json.loads, trace.read_text().splitlines())
+    report = command(tmp_path, records, "--model", tmp_path, "--drafter", tmp_path / "drafter")
+    assert [finding["stage"] for finding in report["findings"]] == stages
+    assert "draft" not in report["unchecked"]
+    assert not stages or "layers after" in report["findings"][0]["detail"]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 5}])

@@ -4,7 +4,8 @@ from functools import cache
 
 import pytest
 from decoding import random_model, transformers
-from toy_engine import replayed, run
+from shipped import SHIPPED, ship
+from toy_engine import quantize, replayed, run
 
 from kdtr import InputError
 
@@ -22,10 +23,11 @@ def audit(tmp_path_factory):
         model.save_pretrained(folder := tmp_path_factory.mktemp(family))
         return folder
 
-    def audited(*arguments, family="llama", dtype="float32", edit=list, **keywords):
+    def audited(*arguments, family="llama", dtype="float32", edit=list, fp8=None, **keywords):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             saved(family), dtype=dtype, attn_implementation="eager"
         )
+        quantize(model, fp8)
         records = edit(run(model, *arguments, **keywords))
         return replayed(saved(family), records, model=saved(family))
 
@@ -54,10 +56,10 @@ def test_sound_engines_pass(audit, family, dtype, settings):
     assert {stage.value for stage in result.checked} == {"verify", "commit", "pick", "output"}
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mistral", "qwen3_5_text", "bloom"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "mistral", "qwen3_5_text", "bloom"])
 def test_windows_hybrids_and_models_without_position_ids(audit, family):
     assert not audit(family=family, by_paths=True, steps=2).findings
-    [finding] = audit("sequence", family=family, by_paths=True, steps=1).findings
+    [finding] = audit("sequence", family=family, by_paths=True, steps=2).findings
     assert (finding.stage.value, finding.step, finding.node) == ("verify", 1, 2)
     assert "runs as a causal sequence" in finding.detail
 
@@ -120,6 +122,27 @@ def test_the_logged_type_sets_the_tolerance(audit):
         return [records[0] | {"dtype": "float32"}, *records[1:]]
 
     assert stages(audit(dtype="bfloat16", edit=as_float32)) == ["verify"]
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("llama", "kv_cache_dtype"), ("deepseek_v3", "kv_cache_dtype"), ("llama", "linear_dtype")],
+)
+def test_an_fp8_engine_is_held_to_the_types_that_it_logs(audit, family, key):
+    def logged(records):
+        return [records[0] | {key: "fp8_e4m3"}, *records[1:]]
+
+    assert stages(audit(family=family, fp8=key, edit=logged)) == []
+    assert stages(audit("uncompacted", family=family, fp8=key, edit=logged)) == ["commit"]
+    assert f"`{key}`" in audit(family=family, fp8=key).findings[0].detail
+
+
+@pytest.mark.parametrize("model_type", SHIPPED)
+def test_checkpoints_replay_as_they_ship(model_type, tmp_path):
+    model = ship(tmp_path, model_type, vocab_size=40)
+    for fault, stored, found in (None, None, []), (None, "fp8", []), ("sequence", None, ["verify"]):
+        records = run(model, fault, by_paths=True, steps=2, kv_cache_dtype=stored)
+        assert stages(replayed(tmp_path, records, model=tmp_path)) == found
 
 
 def test_a_near_tie_is_placed(audit):

@@ -15,6 +15,7 @@ from decoding import (
     transformers,
 )
 from drafting import random_drafter, small_target
+from shipped import ship
 
 from kdtr import InputError, reference
 from kdtr.decode.dflash import BlockDrafter
@@ -164,18 +165,20 @@ def test_a_bare_draft_model_is_refused():
         decode.generate(target, PROMPTS, random_drafter(target), max_new_tokens=1)
 
 
-@pytest.mark.parametrize("lattice", [False, True])
-def test_the_example_takes_two_saved_models(tmp_path, pytestconfig, monkeypatch, lattice):
+@pytest.mark.parametrize(("lattice", "model_type"), [(False, "kimi_k2"), (True, "kimi_k25")])
+def test_the_example_takes_two_saved_models(
+    tmp_path, pytestconfig, monkeypatch, lattice, model_type
+):
     import tokenizers
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    target, folders = small_target(), [str(tmp_path / name) for name in ("target", "draft")]
+    folders = [str(tmp_path / name) for name in ("target", "draft")]
+    target = ship(tmp_path / "target", model_type, vocab_size=8)
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel(dict(zip("abcdefgh", range(8), strict=True)))
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folders[0])
-    target.save_pretrained(folders[0])
     draft = random_drafter(target, lattice=lattice)
     draft.save_pretrained(folders[1])
     result = decode.generate(

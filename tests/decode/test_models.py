@@ -1,9 +1,21 @@
 """Which models run, which are refused, and that none is changed."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from decoding import DEVICES, decode, own_generate, random_model, random_prompts, speculate, torch
+from decoding import (
+    DEVICES,
+    FAULTS,
+    assert_lossless,
+    decode,
+    own_generate,
+    random_model,
+    random_prompts,
+    speculate,
+    torch,
+)
+from shipped import SHIPPED, ship
 from transformers import LlamaConfig
 
 from kdtr import InputError, reference
@@ -43,6 +55,29 @@ def test_every_family_is_lossless(family, settings):
     expected = own_generate(model, PROMPTS, LIMITS)
     assert len(set(expected[0])) > 4, "the model is stuck"
     assert run(model, expected) == expected
+
+
+@pytest.mark.parametrize("model_type", SHIPPED)
+def test_checkpoints_load_as_they_ship(model_type, tmp_path):
+    saved = ship(tmp_path, model_type)
+    result = assert_lossless(decode.load_model(tmp_path), PROMPTS, LIMITS, faults=FAULTS[:1])
+    assert result.tokens == own_generate(saved, PROMPTS, LIMITS) == run(saved, result.tokens)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"architectures": ["OtherForCausalLM"]}, "custom code"),
+        ({"num_hidden_layers": 3}, "lacks weights, such as model.layers.2"),
+        ({"quantization_config": {"quant_method": "other"}}, "Unknown quantization type"),
+    ],
+)
+def test_a_checkpoint_that_would_load_wrongly_is_refused(fields, message, tmp_path):
+    ship(tmp_path, "kimi_k2")
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    with pytest.raises(InputError, match=f"cannot be loaded: .*{message}"):
+        decode.load_model(tmp_path)
 
 
 @pytest.mark.parametrize(

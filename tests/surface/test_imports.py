@@ -11,7 +11,7 @@ from released_surface import MODULES, ROOT
 BUILDS_ON = {
     "__main__": ["cli"],
     "cli": ["check", "show", "bench", "audit"],
-    "audit": ["fixtures"],
+    "audit": ["fixtures", "checkpoints"],
     "porting": ["check"],
     "check": ["fixtures", "gpu"],
     "bench": ["fixtures", "gpu"],
@@ -28,6 +28,7 @@ BUILDS_ON = {
     "formats": ["container", "spec"],
     "__init__": ["container"],
     "container": ["errors", "files"],
+    "checkpoints": ["errors", "files"],
     "files": [],
     "errors": [],
     "results": [],

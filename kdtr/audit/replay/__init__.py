@@ -37,6 +37,8 @@ def replay(
         from kdtr.audit.replay import local
 
         target = loaded = local.LocalModel(model, longest)
+        for each in requests:
+            each.request.linear_dtype = each.request.linear_dtype or loaded.linear_dtype
         if drafter is not None:
             from kdtr.audit.replay.drafter import Drafter
 
@@ -52,7 +54,7 @@ def replay(
                 progress(done + batch[-1].step.index + 1, total)
         done += len(history.steps)
     result = judge_rows(rows, target)
-    if drafting and any(s.top_token_ids is not None for each in requests for s in each.steps):
+    if drafting and any(map(drafting.steps, requests)):
         result.checked.add(Stage.DRAFT)
         # The drafter reads the target's hidden states, so an earlier fault there spoils its table.
         spoilt = [f.step for f in result.findings if f.stage in (Stage.VERIFY, Stage.COMMIT)]

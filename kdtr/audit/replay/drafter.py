@@ -1,20 +1,24 @@
-"""Replays a DFlash model of the `dflash` package against the logged tables."""
+"""Replays a DFlash model of the `dflash` package against the logged tables.
+
+DFlash 2 has no table. Its nodes must be among the candidates, the `top_k` best of their rows.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import dflash
 import numpy as np
 import torch
-import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kdtr.audit.findings import Finding, Stage
-from kdtr.audit.replay.local import Flipping, LocalModel, load, rounding
-from kdtr.audit.replay.rows import FLIP_MARGIN, MARGIN, distance, printing_error
+from kdtr.audit.replay.local import LocalModel, load
+from kdtr.audit.replay.noise import Flipping
+from kdtr.audit.replay.rows import FLIP_MARGIN, MARGIN, distance, table_error
 from kdtr.audit.replay.target import Floats
 from kdtr.audit.trace import History, Step
+from kdtr.checkpoints import load_draft_model
 from kdtr.errors import InputError
 
 TRIED = 4  # steps on which a cause must give the engine's numbers
@@ -47,30 +51,40 @@ CAUSES: dict[str, dict[str, Any]] = {
 
 class Drafter:
     def __init__(self, name: str, target: LocalModel) -> None:
-        self._model, self._target = load(dflash.DFlashDraftModel, name, "--drafter"), target
+        self._model, self._target = load(load_draft_model, name, "--drafter"), target
         config, theirs = self._model.config, target.model.config.get_text_config()
         ours = config.hidden_size, config.num_target_layers
         if ours != (theirs.hidden_size, theirs.num_hidden_layers):
             raise InputError(f"--drafter {name} needs a model of hidden size and layers {ours}")
         self._settings = config.to_dict() | getattr(config, "dflash_config", {})
-        if self._settings.get("selector_rank"):
-            raise InputError(f"--drafter {name} is a DFlash 2 model, which has no table to replay")
+        self._selector = getattr(self._model, "candidate_selector", None)
+
+    def steps(self, history: History) -> list[Step]:
+        """Those that show something of the drafter's work."""
+        return [step for step in history.steps if step.start > 1 and (self._ids(step) >= 0).any()]
+
+    def _ids(self, step: Step) -> NDArray[np.int64]:
+        """[D, K]: the table's tokens, or else DFlash 2's nodes, in a row for each depth."""
+        if step.top_token_ids is not None:
+            return step.top_token_ids
+        depths = np.array((self._selector and step.depths) or [0])
+        return np.where(depths == np.arange(depths.max())[:, None] + 1, step.tokens or 0, -1)
 
     def judge(self, requests: Sequence[History]) -> Finding | None:
         """The first step whose table is further from the replay than rounding explains."""
         errors: dict[Step, float] = {}
         noises: dict[Step, float] = {}
         for history in requests:
-            if not (steps := _drafted(history)):
+            if not (steps := self.steps(history)):
                 continue
             states, dtype = self._hidden_states(history), history.request.dtype
             setup = min(SOUND, key=lambda s: max(self._errors(history, states, s, steps[:1])))
             exact = list(self._tables(history, states, setup, steps))
-            with rounding(dtype, self._model, self._target.model):
+            with self._target.rounding(history.request.precision, self._model):
                 rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
             flipped = exact
             if self._target.has_experts:
-                with Flipping(dtype):
+                with Flipping(history.request.precision):
                     flipped = list(
                         self._tables(history, self._hidden_states(history), setup, steps)
                     )
@@ -80,7 +94,7 @@ class Drafter:
                     _error(step, ours),
                     max(distance(near, ours, dtype), flips),
                 )
-            if any(len(np.asarray(s.top_token_ids)) + 1 < self._model.block_size for s in steps):
+            if any(len(self._ids(s)) + 1 < self._model.block_size for s in steps):
                 other = replace(setup, short_block=not setup.short_block)  # as in a last step
                 for step, error in zip(
                     steps, self._errors(history, states, other, steps), strict=True
@@ -94,11 +108,14 @@ class Drafter:
             return None
         step = min(wrong, key=lambda each: each.index)
         detail = (
-            f"a log-prob of the table is {errors[step]:.3g} from the drafter's, where rounding "
-            f"explains {limits[step]:.2g}. {len(wrong)} of {len(errors)} tables are wrong"
+            f"a node's logit is {errors[step]:.3g} below the drafter's last candidate"
+            if step.top_token_ids is None
+            else f"a log-prob of the table is {errors[step]:.3g} from the drafter's"
         )
+        detail += f", where rounding explains {limits[step]:.2g}. "
+        detail += f"{len(wrong)} of {len(errors)} drafts are wrong"
         history = next(each for each in requests if each.request is step.request)
-        steps = [each for each in _drafted(history) if each.index >= step.index][:TRIED]
+        steps = [each for each in self.steps(history) if each.index >= step.index][:TRIED]
         states = self._hidden_states(history)
         fits = [
             (sum(left), cause)
@@ -112,7 +129,7 @@ class Drafter:
         return Finding(Stage.DRAFT, step.request.id, step.index, None, detail)
 
     def _hidden_states(self, history: History) -> Sequence[Tensor]:
-        keywords = {"output_hidden_states": True, "use_cache": False, "logits_to_keep": 1}
+        keywords = {"output_hidden_states": True, "logits_to_keep": 1}
         return list(self._target.run([history.text], **keywords).hidden_states)
 
     def _errors(
@@ -123,13 +140,13 @@ class Drafter:
     def _tables(
         self, history: History, states: Sequence[Tensor], setup: Setup, steps: list[Step]
     ) -> Iterator[Floats]:
-        """The log-probs of each step's logged tokens, as far as the block has rows."""
+        """Log-probs of the steps' `_ids`, or with no table their lead on the last candidate."""
         model, target, device = self._model, self._target.model, self._model.device
         layers = setup.layers(list(model.target_layer_ids))
         features = torch.cat([states[min(layer + 1, len(states) - 1)] for layer in layers], -1)
-        cache, held, drafted = transformers.DynamicCache(), 0, _drafted(history)
+        cache, held, drafted = self._target.new_cache(), 0, self.steps(history)
         for step in steps:
-            ids, root = np.asarray(step.top_token_ids), step.start - 1
+            ids, root = self._ids(step), step.start - 1
             if ids.max() >= self._target.vocabulary:
                 raise InputError(f"a table has token {ids.max()}, which the model lacks")
             size = len(ids) + 1 if setup.short_block else max(model.block_size, len(ids) + 1)
@@ -149,18 +166,20 @@ class Drafter:
             logits = model.compute_logits(hidden, target.get_output_embeddings())
             if setup.tempered:
                 logits = logits / (history.request.temperature or 1)
-            log_probs = logits.log_softmax(-1).cpu().numpy()
+            if self._selector and step.top_token_ids is None:
+                logits = logits - logits.topk(self._selector.top_k).values[:, -1:]
+            else:
+                logits = logits.log_softmax(-1)
+            log_probs = logits.cpu().numpy()
             yield np.take_along_axis(log_probs, ids[: len(log_probs)], 1)[
                 ids[: len(log_probs)] >= 0
             ]
 
 
-def _drafted(history: History) -> list[Step]:
-    steps = (step for step in history.steps if step.start > 1)
-    return [s for s in steps if s.top_token_ids is not None and (s.top_token_ids >= 0).any()]
-
-
 def _error(step: Step, ours: Floats) -> float:
-    values = np.asarray(step.top_log_probs)[np.asarray(step.top_token_ids) >= 0][: len(ours)]
-    dtype = step.request.dtype
-    return distance(values, ours, dtype, printing_error(values, dtype)) if len(ours) else np.inf
+    if not len(ours):
+        return np.inf
+    if step.top_token_ids is None or step.top_log_probs is None:
+        return max(-float(ours.min()), 0)
+    values = step.top_log_probs[step.top_token_ids >= 0]
+    return table_error(values[: len(ours)], ours, step.request.dtype)

@@ -8,7 +8,6 @@ import numpy as np
 
 from kdtr.audit.replay.rows import FLIP_MARGIN, MARGIN, Row
 from kdtr.audit.replay.sampling import RISK
-from kdtr.audit.replay.target import BITS
 
 STAKES = 0.9 * 0.5 ** np.arange(8)
 
@@ -42,7 +41,7 @@ def judge(sizes: dict[Row, float], rounded: dict[Row, float], usual: float, proo
     shares = np.array([np.mean([sizes[r] > r.tolerance for r in each]) for each in units.values()])
     expected = {row: size > max(usual, FLIP_MARGIN * row.flips) for row, size in rounded.items()}
     rate = np.mean([np.mean([expected[row] for row in each]) for each in units.values()])
-    unseen = min(1 / len(units), 2 ** (-1 - BITS[outliers[0].history.request.dtype] / 2))
+    unseen = min(1 / len(units), 2 ** (-1 - outliers[0].history.request.precision.bits / 2))
     wealth = np.log1p(STAKES[:, None] * (shares / (2 * rate + unseen) - 1)).cumsum(axis=1)
     too_many = np.logaddexp.reduce(wealth).max() >= np.log(len(STAKES) / RISK)
     enough = np.median(shares[shares > 0]) / 3 if too_many else np.inf

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kdtr.audit.replay import sampling
-from kdtr.audit.replay.target import BITS, LIKELY, Floats, Path, Target
+from kdtr.audit.replay.target import LIKELY, Floats, Path, Target
+from kdtr.audit.rounding import ROUNDOFF, print_error
 from kdtr.audit.trace import History, Request, Step
 from kdtr.errors import InputError
 
@@ -110,8 +111,8 @@ def measure(rows: list[Row], target: Target) -> None:
     shared = min(map(len, contexts)) - 1
     prefix, paths = contexts[0][:shared], [tuple(each[shared:]) for each in contexts]
     exact = target.exact(prefix, paths, wanted)
-    rounded = target.rounded(prefix, paths, exact, request.dtype)
-    flipped = target.flipped(prefix, paths, request.dtype)
+    rounded = target.rounded(prefix, paths, exact, request.precision)
+    flipped = target.flipped(prefix, paths, request.precision)
     for index, (row, ours) in enumerate(zip(rows, exact.log_probs, strict=True)):
         tokens = [*np.argpartition(-ours, min(LIKELY, len(ours) - 1))[:LIKELY], *row.logged[0]]
         row.noise = distance(rounded[index, tokens], ours[tokens], request.dtype)
@@ -144,18 +145,15 @@ def distance(theirs: Floats, ours: Floats, dtype: str, slack: Floats | float = 0
     return float(np.nan_to_num(errors, nan=-FLOAT32_UNDERFLOW).clip(0, -FLOAT32_UNDERFLOW).max())
 
 
-def printing_error(table: Floats, dtype: str) -> Floats:
-    """What was lost when these log-probs were stored in `dtype`, and printed with few decimals."""
-    values = np.nan_to_num(table, posinf=0, neginf=0)
-    stored = np.abs(values) * 2.0 ** -BITS[dtype]
-    fits = (n for n in range(1, 8) if (np.abs(values - values.round(n)) <= 2e-7 * -values).all())
-    decimals = next(fits, 8) if values.any() else 8
-    return np.asarray(stored + 0.5 * 10.0**-decimals)
+def table_error(logged: Floats, ours: Floats, dtype: str) -> float:
+    """Less what the logged values lost when they were stored in `dtype`, and printed."""
+    stored = np.abs(np.nan_to_num(logged, posinf=0, neginf=0)) * ROUNDOFF[dtype]
+    return distance(logged, ours, dtype, stored + print_error(logged))
 
 
 def logged_error(row: Row, log_probs: Floats) -> float | None:
-    (ids, values), dtype = row.logged, row.history.request.dtype
-    return distance(values, log_probs[ids], dtype, printing_error(values, dtype)) if ids else None
+    ids, values = row.logged
+    return table_error(values, log_probs[ids], row.history.request.dtype) if ids else None
 
 
 def penalized(logits: Floats, request: Request, context: list[int]) -> tuple[Floats, float]:

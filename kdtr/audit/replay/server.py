@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.audit.replay.target import BITS, LIKELY, Floats, Path, Scores, leaves
+from kdtr.audit.replay.target import LIKELY, Floats, Path, Scores, leaves
+from kdtr.audit.rounding import BITS, Precision
+from kdtr.audit.trace import dtype_name
 from kdtr.errors import InputError
 
 SHOWN = 64  # of a row's best tokens
 PROBED = 64  # tokens on which the server's own rounding is measured
 TIMEOUT = 600
+
+
+def _known(setting: object, default: str) -> str:
+    return name if (name := dtype_name(setting)) in BITS else default
 
 
 class Server:
@@ -29,8 +35,10 @@ class Server:
         self._shown = min(SHOWN, max(longest) + 1)  # which cannot exceed the vocabulary
         self._random = np.random.default_rng(0)
         with self._talking():
-            dtype = self._ask("/server_info")["dtype"]
-            self._bits = BITS.get({"half": "float16", "float": "float32"}.get(dtype, dtype), 8)
+            facts = self._ask("/server_info")
+            dtype = _known(facts["dtype"], "bfloat16")  # the coarsest that "auto" may mean
+            others = (_known(facts.get(key), dtype) for key in ("kv_cache_dtype", "quantization"))
+            self._bits = Precision(dtype, *others).bits
             self._spread, self._noises = self._probe(longest)
 
     def exact(self, prefix: list[int], paths: Sequence[Path], wanted: set[int]) -> Scores:
@@ -49,10 +57,10 @@ class Server:
         return Scores(log_probs, None, np.array(floors, np.float32))
 
     def rounded(
-        self, prefix: list[int], paths: Sequence[Path], exact: Scores, dtype: str
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, precision: Precision
     ) -> Floats:
         """The server's own noise at the coarser of the two types, and at least a logit's."""
-        bits = min(self._bits, BITS[dtype])
+        bits = min(self._bits, precision.bits)
         noises = np.maximum(self._noises * 2.0 ** (self._bits - bits), self._spread * 2.0**-bits)
         rows, tokens = np.nonzero(exact.log_probs > -np.inf)
         log_probs = exact.log_probs.copy()
@@ -60,7 +68,7 @@ class Server:
         log_probs[rows, tokens] += by_row[rows] * self._random.uniform(-1, 1, len(rows))
         return log_probs
 
-    def flipped(self, prefix: list[int], paths: Sequence[Path], dtype: str) -> None:
+    def flipped(self, prefix: list[int], paths: Sequence[Path], precision: Precision) -> None:
         return None
 
     def masked(

@@ -6,12 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kdtr.audit.rounding import Precision
+
 Path = tuple[int, ...]
 Floats = NDArray[np.floating]
 
-# Significant bits. Long sums and RoPE's large angles lose up to nine of float32's 24. The replay
-# itself is in float32, so it can tell no more of a float64 engine.
-BITS = {"bfloat16": 8, "float16": 11, "float32": 15, "float64": 15}
 LIKELY = 8  # a row's noise is measured on this many of its best tokens, and on the logged ones
 
 
@@ -30,11 +29,13 @@ class Target(Protocol):
         """The distribution after `prefix` and each path, which is not empty."""
 
     def rounded(
-        self, prefix: list[int], paths: Sequence[Path], exact: Scores, dtype: str
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, precision: Precision
     ) -> Floats:
-        """The log-probs that a sound engine might give instead, if it computes in `dtype`."""
+        """The log-probs that a sound engine might give instead, if it has that `precision`."""
 
-    def flipped(self, prefix: list[int], paths: Sequence[Path], dtype: str) -> Floats | None:
+    def flipped(
+        self, prefix: list[int], paths: Sequence[Path], precision: Precision
+    ) -> Floats | None:
         """The log-probs if rounding flipped every expert that it can, where that is known."""
 
     def masked(

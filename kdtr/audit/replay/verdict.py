@@ -11,9 +11,11 @@ from kdtr.audit.replay.causes import find_cause, likely_stage
 from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
 from kdtr.audit.replay.rows import MARGIN, Row
 from kdtr.audit.replay.target import Target
+from kdtr.audit.rounding import BITS
 from kdtr.audit.trace import Step
 
 LISTED = 3  # near-ties that the report places
+SAME_MODEL = "Are the model, `dtype`, `kv_cache_dtype` and `linear_dtype` the engine's?"
 
 
 @dataclass
@@ -27,8 +29,8 @@ class Replayed:
 
 def judge_rows(rows: list[Row], target: Target) -> Replayed:
     result = Replayed()
-    for dtype in sorted({row.history.request.dtype for row in rows}):
-        _judge_type([row for row in rows if row.history.request.dtype == dtype], target, result)
+    for each in sorted({row.history.request.precision for row in rows}):
+        _judge_type([row for row in rows if row.history.request.precision == each], target, result)
     if not result.findings:
         _judge_draws(rows, target, result)
     if any(row.token is not None and row.gap is None for row in rows):
@@ -51,10 +53,10 @@ def judge_rows(rows: list[Row], target: Target) -> Replayed:
 def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     usual, proof = set_tolerances(rows)
     proof = np.inf if target.has_experts else proof
-    dtype = rows[0].history.request.dtype
-    finer = " A smaller fault shows in a float32 run." * (dtype in ("bfloat16", "float16"))
+    precision = rows[0].history.request.precision
+    finer = " A smaller fault shows in a float32 run." * (precision.bits < BITS["float32"])
     result.notes.append(
-        f"Rounding in {dtype} may move a typical log-prob by up to {usual:.2g}.{finer}"
+        f"Rounding in {precision} may move a typical log-prob by up to {usual:.2g}.{finer}"
     )
     by_logs = {row: row.error for row in rows if row.error is not None}
     by_tokens = {row: row.gap for row in rows if row.gap is not None}
@@ -130,7 +132,7 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     if not logs and (first.pick is None or first.history.request.penalized):
         return Stage.OUTPUT, "Log `target_log_probs` at each node to learn the stage"
     if first.step.index == 0 and not first.step.tokens:
-        return Stage.VERIFY, "Even the prefill differs: are the model and `dtype` the engine's?"
+        return Stage.VERIFY, f"Even the prefill differs. {SAME_MODEL}"
     # The cache is the prefill's until a step has been committed.
     is_fresh = not any(
         step.tokens or step.index for step in first.history.steps[: first.step.index]
@@ -146,9 +148,7 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
     stage = Stage.COMMIT if at_root and not is_fresh else Stage.VERIFY
     if is_fresh:
         why = "No step had been committed yet"
-        why += ". Even the root is wrong: is this the model that the engine ran?" * (
-            first.node == 0
-        )
+        why += f". Even the root is wrong. {SAME_MODEL}" * (first.node == 0)
     elif not logs:
         why = "Later roots' picks are wrong too" if at_root else "The roots' picks are mostly right"
     elif at_root:
