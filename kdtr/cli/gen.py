@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from kdtr import formats
 from kdtr.check.examiner import in_profile
 from kdtr.check.formatting import printable
 from kdtr.check.selection import up_to_suite
@@ -13,6 +14,7 @@ from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option, profile_option, suite_option
 from kdtr.cli.text import counted, progress, say
 from kdtr.errors import InputError
+from kdtr.fixtures.bare_trees import read_tree
 from kdtr.fixtures.bundles import (
     COMPANION,
     SUFFIX,
@@ -26,6 +28,7 @@ from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
 from kdtr.fixtures.prefetch import prefetched
+from kdtr.fixtures.tree_cases import MAKERS, goldens_on
 from kdtr.fixtures.user_files import golden_from
 
 
@@ -41,7 +44,8 @@ from kdtr.fixtures.user_files import golden_from
     multiple=True,
     type=click.Path(path_type=Path),
     help="Make a case of one --op from your own inputs: a KDTR, HDF5, npz, safetensors, JSON or "
-    "torch.save file, a folder of .npy files, or another op's golden. Repeat it for more cases.",
+    "torch.save file, a folder of .npy files, or another op's golden. Or make each op's cases on a "
+    "bare tree: a list of parents, or of Medusa or EAGLE choices. Repeat it for more cases.",
 )
 @click.option(
     "--with",
@@ -54,7 +58,7 @@ from kdtr.fixtures.user_files import golden_from
 @click.option(
     "--prefix",
     metavar="P",
-    help="With --from: the group or prefix under which the entries lie, if there are several.",
+    help="With --from: the entries' group or prefix, or the tree's name, if there are several.",
 )
 @click.option(
     "--set",
@@ -85,10 +89,18 @@ def gen(
         if value is not None:
             raise InputError(f"{flag} is for a case of your own, so it needs --from")
     if files:
-        if len(set(op_names)) != 1:
-            raise InputError("--from needs exactly one --op, to say what the inputs are for")
         for case, file in _case_names(files, name).items():
-            _write_own(folder, *golden_from(ops[0], case, [file, *more], prefix, settings))
+            # With further entries, a file of `parents` is one argument among others.
+            is_argument = (more or settings) and file.suffix.lower() in formats.READABLE
+            if not is_argument and (parents := read_tree(file, prefix)):
+                if more or settings:
+                    raise InputError(f"{'--with' if more else '--set'} cannot go with a bare tree")
+                _write_on_tree(folder, parents, name or prefix or case, op_names)
+            elif len(set(op_names)) != 1:
+                raise InputError("--from needs exactly one --op, to say what the inputs are for")
+            else:
+                golden, notes = golden_from(ops[0], case, [file, *more], prefix, settings)
+                _write_own(folder, golden, notes)
         return
     sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
     with (
@@ -123,6 +135,14 @@ def _case_names(files: Sequence[Path], name: str | None) -> dict[str, Path]:
             )
         named[case] = file
     return named
+
+
+def _write_on_tree(folder: Path, parents: list[int], name: str, op_names: Sequence[str]) -> None:
+    if others := [op for op in op_names if op not in MAKERS]:
+        raise InputError(f"--op {others[0]} takes no tree; these do: {', '.join(MAKERS)}")
+    for op in chosen_ops(tuple(op_names or MAKERS)):
+        for golden in goldens_on(op, parents, name.rpartition("/")[2]):
+            _write_own(folder, golden, [])
 
 
 def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:

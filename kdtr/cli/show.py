@@ -16,6 +16,7 @@ from kdtr.check.targets.base import TargetError
 from kdtr.check.targets.saved import read_outputs
 from kdtr.cli.text import counted, say
 from kdtr.errors import FormatError, InputError
+from kdtr.fixtures.bare_trees import read_tree
 from kdtr.fixtures.bundles import from_bundle
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.verdict import Grade, Verdict
@@ -51,6 +52,7 @@ _PICTURES = (".png", ".svg")
     help="Print this many nodes, besides those that are accepted or differ; 0 prints all.  "
     f"[default: {Look.nodes}]",
 )
+@click.option("--prefix", metavar="NAME", help="Which bare tree to draw, if FILE has several.")
 @click.option("--ascii", "is_ascii", is_flag=True, help="Use no box-drawing characters.")
 def show(
     file: Path,
@@ -58,14 +60,27 @@ def show(
     request: int | None,
     plot: Path | None,
     nodes: int,
+    prefix: str | None,
     is_ascii: bool,
 ) -> None:
-    """List FILE's entries and, if it is a golden, draw its tree.
+    """List FILE's entries and, if it is a golden or a bare tree, draw its tree.
 
     In the tree, * marks an accepted node and ! one that differs.
     """
     if plot:
         plotting(plot)
+    look = _look(nodes, is_ascii)
+    if parents := read_tree(file, prefix):
+        if actual or request:
+            raise InputError(f"{file} is a bare tree, with no outputs and no further request")
+        tree = Forest({}, parents, {}, [])
+        title = f"{printable(prefix or file.stem)}: {counted(len(tree), 'node')}"
+        print(title, "", *_drawn(title, tree, [], 0, look, plot), sep="\n")
+        if plot:
+            say(f"wrote {plot}")
+        return
+    if prefix is not None:
+        raise InputError(f"--prefix chooses a bare tree, but {file} has none")
     bundle = formats.read(file)
     entries = describe_entries(bundle) or ["no entries"]
     try:
@@ -84,7 +99,6 @@ def show(
     if request is not None and request >= golden.batch_size:
         raise InputError(f"--request {request}: {file} has {counted(golden.batch_size, 'request')}")
 
-    look = _look(nodes, is_ascii)
     if actual:
         notes, lines = _compared(golden, actual, request, look, plot)
     else:
