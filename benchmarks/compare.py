@@ -18,8 +18,8 @@ import click
 
 from benchmarks.device import require_gpu
 from benchmarks.peers import attention, gates, pick_and_accept, torch_attention, torch_step, tree
-from benchmarks.torch_timing import ceilings, floor_microseconds
 from kdtr.bench.registry import WORKLOADS
+from kdtr.bench.roofline import peak_bytes, peak_operations, roofline_microseconds
 from kdtr.bench.workload import Benchmark
 from kdtr.cli.destinations import JSON_REPORT, write_report
 from kdtr.cli.judging import op_option
@@ -67,7 +67,7 @@ def measured(benchmark: Benchmark, peers: Sequence[str]) -> dict[str, float | No
     """None stands for a contender that failed, which costs the others nothing."""
     times: dict[str, float | None] = {}
     if benchmark.workload.bytes_moved:
-        times["floor"] = floor_microseconds(benchmark.workload)
+        times["floor"] = roofline_microseconds(benchmark.workload) or 0
     for name, measure in contenders(benchmark.workload.op).items():
         if matches(name, peers):
             try:
@@ -91,7 +91,8 @@ def main(
     peers: tuple[str, ...],
     json_path: Path | None,
 ) -> None:
-    device, rates = require_gpu(), ceilings()
+    device = require_gpu()
+    rates = {"bytes": peak_bytes(), "operations": peak_operations() or 0}
     rows = []
     report = {"device": device, "per_microsecond": rates, "timings": rows}
     print(f"{device}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s")

@@ -13,9 +13,10 @@ import click
 
 from benchmarks.device import require_gpu
 from benchmarks.peers.attention import check
-from benchmarks.torch_timing import floor_microseconds, tensors
+from benchmarks.torch_timing import tensors
 from kdtr import gpu
 from kdtr.bench.attention import gqa, mla
+from kdtr.bench.roofline import roofline_microseconds
 from kdtr.bench.timing import graph_microseconds
 from kdtr.bench.workload import Workload
 from kdtr.cli.destinations import JSON_REPORT, write_report
@@ -42,7 +43,7 @@ def measured(workload: Workload) -> dict[str, float]:
         portable: function(**argument_sets[0], portable=portable) for portable in (False, True)
     }
     check(*(tensors(vars(each))["output"].float() for each in results.values()))
-    times = {"floor": floor_microseconds(workload)}
+    times = {"floor": roofline_microseconds(workload) or 0}
     for name, portable in (("kdtr", False), ("kdtr, portable", True)):
         calls = [
             partial(function, **each, out=results[portable], portable=portable)

@@ -60,28 +60,32 @@ class Benchmark:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.argument_sets = workload.make()
+        self.kernel_outputs: Arrays = {}  # for `inputs`, once the kernel has run
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        """The first set of arguments, on the host."""
+        return OPS[self.workload.op].typed(download(self.argument_sets[0]))
 
     @cached_property
     def golden(self) -> Golden:
-        """The reference's answer to the sample of the first set of arguments."""
-        inputs = self.workload.sample(download(self.argument_sets[0]))
-        return OPS[self.workload.op].golden("bench", "", inputs)
+        """The reference's answer to the sample of `inputs`."""
+        return OPS[self.workload.op].golden("bench", "", self.workload.sample(self.inputs))
 
     def kernel_microseconds(self, **options: bool) -> float:
         """Time the built-in kernel, once it has given the right answer."""
-        function = partial(getattr(gpu, self.workload.op), **options)
         golden = self.golden  # before an op that works in place has changed its inputs
-        results = [function(**arguments) for arguments in self.argument_sets]
-        outputs = self.workload.sample(download(vars(results[0])))
-        verdict = golden.op.judge(golden, outputs, True)
+        calls = self.kernel_calls(**options)
+        self.kernel_outputs = download(vars(calls[0].keywords["out"]))
+        verdict = golden.op.judge(golden, self.workload.sample(self.kernel_outputs), True)
         if verdict.grade.rank > golden.op.pass_line.rank:
             raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
-        return graph_microseconds(
-            [
-                partial(function, **arguments, out=result)
-                for arguments, result in zip(self.argument_sets, results, strict=True)
-            ]
-        )
+        return graph_microseconds(calls)
+
+    def kernel_calls(self, **options: bool) -> list[partial[object]]:
+        """Runs the kernel on each set, and gives the calls that do so again into its outputs."""
+        function = partial(getattr(gpu, self.workload.op), **options)
+        return [partial(function, **each, out=function(**each)) for each in self.argument_sets]
 
 
 def device_name() -> str:

@@ -1,11 +1,11 @@
-"""Imports a Python port and calls its functions. Runs only in the child process."""
+"""Imports a Python port and calls its functions. `check` does so only in its child process."""
 
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,9 +30,9 @@ class PortFunction:
     """A port's function for one op."""
 
     def __init__(self, op: Op, function: Function, memory: Memory) -> None:
-        self._op = op
+        self.op = op
         self._function = function
-        self._memory = memory
+        self.memory = memory
         self.on_device = memory.on_device
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -44,6 +44,7 @@ class PortFunction:
         self._takes = {*arguments, *op.spec.options, "out"} & set(names)
         self._takes |= arguments if takes_all else set()
         self.optional_arguments = [n for n in op.spec.options if takes_all or n in self._takes]
+        self.takes_out = "out" in self._takes
         self.unknown_parameters = [name for name in names if name not in self._takes]
         # A port may name an optional argument and give it no default.
         required = [each.name for each in named if each.default is each.empty]
@@ -52,15 +53,15 @@ class PortFunction:
 
     def hint(self, error: Exception) -> str:
         """What the signature, or else the error, suggests when the function raises."""
-        required = [field.name for field in self._op.inputs if not field.optional]
+        required = [field.name for field in self.op.inputs if not field.optional]
         if self._unknown:
             mismatch = f"kdtr has no {', '.join(self._unknown)}"
         elif unused := [name for name in required if name not in self._takes]:
             mismatch = f"it has no parameter named {', '.join(unused)}"
         else:
             return self._arrays_hint(error)
-        if (own := getattr(self._function, "__name__", "")) in known_ops().keys() - {self._op.name}:
-            return f"; note that this function is the op {own}: name it {own}, not {self._op.name}"
+        if (own := getattr(self._function, "__name__", "")) in known_ops().keys() - {self.op.name}:
+            return f"; note that this function is the op {own}: name it {own}, not {self.op.name}"
         return (
             f"; note that {mismatch}: whole batches are passed by keyword, as "
             f"{', '.join(required)} (kdtr.porting wraps functions of one request)"
@@ -70,19 +71,27 @@ class PortFunction:
         """For a tensor's method that is called on a numpy array, or torch refusing one."""
         text = str(error)
         wants_tensor = isinstance(error, AttributeError) or "Tensor" in text
-        if self._memory is NUMPY and wants_tensor and "numpy.ndarray" in text:
+        if self.memory is NUMPY and wants_tensor and "numpy.ndarray" in text:
             return "; note that arrays are numpy's: for torch's, set KDTR_ARRAYS = \"torch-cpu\""
         return ""
 
     def __call__(self, inputs: Arrays, layout: str = "") -> Arrays:
-        """An output that the op lacks comes back empty, so that its name can be reported."""
-        op, out = self._op, "out" in self._takes
-        for name in op.requirable:
+        call, out = self.bound(inputs), self.takes_out
+        result = call_guarded(self.op, call, inputs, self.memory, out=out, layout=layout)
+        return self.reply(inputs, result)
+
+    def bound(self, inputs: Arrays) -> Function:
+        """What to call with these inputs, once they are the port's kind of arrays."""
+        spec = self.op.spec
+        for name in self.op.requirable:
             if name in self._defaults and name not in inputs:
                 raise Unsupported(f"the port requires {name}")
-        flags = {name: name in op.spec.options_in(inputs) for name in op.spec.type_options}
-        call = partial(self._call, **flags)
-        result = call_guarded(op, call, inputs, self._memory, out=out, layout=layout)
+        flags = {name: name in spec.options_in(inputs) for name in spec.type_options}
+        return partial(self._call, **flags)
+
+    def reply(self, inputs: Arrays, result: Mapping[str, object]) -> Arrays:
+        """On the host. An output that the op lacks is empty, so that its name can be reported."""
+        op = self.op
         given = {name: value for name, value in result.items() if value is not None}
         shapes = op.output_layout(inputs)
         return {ascii(str(name))[1:-1][:_LONGEST_NAME]: np.empty(0) for name in given} | {

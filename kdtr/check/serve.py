@@ -32,7 +32,7 @@ def main(impl: str, plugin_folders: list[str]) -> None:
     try:
         functions = load_port(impl)
     except (Exception, SystemExit) as error:
-        send(encode_parts(failure_reply("error", _describe(error))))
+        send(encode_parts(failure_reply("error", describe_exception(error))))
         return
     ops = {
         # The kernels have parameters of their own, such as `stream`.
@@ -64,7 +64,7 @@ def _answer(functions: dict[str, PortFunction], request: Bundle) -> list[Bytes]:
     except Fault as fault:
         return encode_parts(failure_reply("fault", str(fault)))
     except Exception as error:
-        reply = failure_reply("error", _describe(error) + function.hint(error))
+        reply = failure_reply("error", describe_exception(error) + function.hint(error))
         at_risk = function.on_device or _has_gpu_driver()
         return encode_parts(reply if at_risk else reply | {"intact": ""})
 
@@ -78,7 +78,7 @@ def _has_gpu_driver() -> bool:
     return any(name in libraries for name in _GPU_DRIVERS)
 
 
-def _describe(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """One line that says what went wrong, and where in the port."""
     text = str(error)
     if not isinstance(error, TargetError):

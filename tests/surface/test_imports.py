@@ -14,7 +14,7 @@ BUILDS_ON = {
     "audit": ["fixtures", "checkpoints"],
     "porting": ["check"],
     "check": ["fixtures", "gpu"],
-    "bench": ["fixtures", "gpu"],
+    "bench": ["check"],
     "show": ["fixtures"],
     "plugin": ["fixtures"],
     "torch": ["reference", "gpu"],

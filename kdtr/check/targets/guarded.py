@@ -130,7 +130,7 @@ def call_guarded(
         name: arena.view(after, name)
         if name in views and value is views[name]
         else placed.gathered(name, value)
-        for name, value in _by_name(op, result).items()
+        for name, value in by_name(op, result).items()
     }
 
 
@@ -157,7 +157,7 @@ def _no_copies(size: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def _by_name(op: Op, result: Any) -> Mapping[str, object]:
+def by_name(op: Op, result: Any) -> Mapping[str, object]:
     if isinstance(result, Mapping):
         return result
     if dataclasses.is_dataclass(result):

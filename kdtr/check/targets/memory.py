@@ -40,6 +40,7 @@ class Memory:
     on_device: bool = False
     movable: Callable[[np.dtype[Any]], Any] | None = None  # `dtype`, where only the bytes count
     zeros: Callable[[int], Any] = _host_zeros
+    adopt: Callable[[Any], Any] = lambda array: array  # from a CuPy array, in the same memory
 
 
 NUMPY = Memory(np.asarray, np.asarray)
@@ -84,6 +85,7 @@ def _torch(device: str) -> Memory:
         zeros=_reusing(partial(torch.zeros, dtype=torch.uint8, device=device))
         if device == "cuda"
         else lambda size: torch.from_numpy(_host_zeros(size)),
+        adopt=torch.from_dlpack,
     )
 
 
