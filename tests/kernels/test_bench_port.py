@@ -114,7 +114,9 @@ side = torch.cuda.Stream()
 
 @triton.jit
 def argmax(logits, picks, V, BLOCK: tl.constexpr):
-    row, best, at = tl.program_id(0), float("-inf"), 0
+    row = tl.program_id(0)
+    best = float("-inf")
+    at = 0
     for start in range(0, V, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         block = tl.load(logits + row.to(tl.int64) * V + ids, ids < V, float("-inf")).to(tl.float32)
@@ -180,9 +182,16 @@ def test_ports_on_a_gpu(tmp_path, torch, name):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-@pytest.mark.parametrize("op", ["verify_attn_mla", "kv_compact", "tree_sample", "commit_conv"])
-def test_the_kernels_are_timed_as_a_torch_port(tmp_path, torch, op):
-    (port := tmp_path / "port.py").write_text(f"from kdtr.gpu import {op}\nKDTR_ARRAYS = 'torch'")
+@pytest.mark.parametrize(
+    ("op", "arrays"),
+    [
+        *((op, "torch") for op in ("verify_attn_mla", "kv_compact", "tree_sample")),
+        *((op, "cupy") for op in ("verify_conv", "commit_conv")),
+    ],
+)
+def test_the_kernels_are_timed_as_a_port(tmp_path, torch, op, arrays):
+    port = tmp_path / "port.py"
+    port.write_text(f"from kdtr.gpu import {op}\nKDTR_ARRAYS = {arrays!r}")
     for row in bench(tmp_path, 0, "--impl", port):
         assert row["port"]["microseconds"] > 0
         assert row["port"]["detail"] == ""
