@@ -49,6 +49,9 @@ RECURRENT = [
     delta.MmaVariant(3, 8).kernel("float16"),
     delta.MmaVariant(9, 6, 96).kernel("bfloat16"),
     delta.MmaVariant(17, 4).kernel("bfloat16"),
+    delta.MmaVariant(17, 8, shares=2).kernel("float16", "bfloat16"),
+    delta.MmaVariant(9, 8, channel_g=True).kernel("bfloat16", "bfloat16"),
+    delta.MmaVariant(7, 8, channel_g=True, shares=2).kernel("float16"),
     delta.Recurrence("float32", 512).verify_kernel(),
     delta.Recurrence("bfloat16", 128, "bfloat16").commit_kernel(),
 ]

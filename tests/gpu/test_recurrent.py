@@ -1,5 +1,7 @@
 """What no golden of the recurrent ops can hold: each kernel variant, views, illegal indices."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -97,6 +99,7 @@ CALLS = {
     "mma": ("verify_delta_rule", delta_inputs),
     "mma-96": ("verify_delta_rule", lambda: delta_inputs(sizes=(96, 192))),
     "general": ("verify_delta_rule", small_delta_inputs),
+    "mma-channel-g": ("verify_delta_rule", partial(delta_inputs, kda=True)),
     "mma-narrow": ("verify_delta_rule", lambda: with_narrow_state(delta_inputs())),
     "commit-narrow": (
         "commit_delta_rule",
@@ -147,7 +150,7 @@ def test_agrees_and_repeats_its_bits(op, make):
         (17, np.float16),
         *(
             pytest.param(nodes, dtype, marks=HARDWARE)
-            for nodes in (1, 8, 24, 25, 40, 41, 72, 73, 136, 137)
+            for nodes in (1, 8, 24, 25, 40, 41, 56, 57, 72, 73, 136, 137)
             for dtype in (BFLOAT16, np.float16)
         ),
     ],
@@ -156,8 +159,31 @@ def test_each_tensor_core_variant(nodes, dtype):
     assert_agrees("verify_delta_rule", delta_inputs((nodes, 0), nodes, dtype=dtype, reach=20))
 
 
+@pytest.mark.parametrize(
+    ("counts", "reach", "kda", "dtype"),
+    [
+        ((70, 3), 20, True, BFLOAT16),
+        ((137, 60), 137, False, np.float16),
+        ((290,), 4, False, np.float16),
+        ((100, 0), 3, True, np.float16),
+        *(
+            pytest.param((nodes, nodes - 9), reach, kda, BFLOAT16, marks=HARDWARE)
+            for nodes in (17, 41, 72, 73, 137, 240, 257, 1025)
+            for reach in (1, 6, nodes)
+            for kda in (False, True)
+        ),
+    ],
+)
+def test_channel_decays_and_shared_trees_of_any_depth(counts, reach, kda, dtype):
+    inputs = delta_inputs(counts, counts[0], (1, 1), (64, 64), dtype, reach, kda)
+    inputs["g"] /= 16  # so that the top of a deep tree still counts at its leaves
+    if kda:
+        inputs["channel_g"][..., ::2] /= 16
+    assert_agrees("verify_delta_rule", inputs)
+
+
 @HARDWARE
-@pytest.mark.parametrize("nodes", [17, 33, 65, 129])
+@pytest.mark.parametrize("nodes", [17, 33, 65, 129, 257])
 def test_a_ragged_batch_with_shared_key_heads(nodes):
     counts = nodes, 0, 1, nodes - 9, 8
     assert_agrees("verify_delta_rule", delta_inputs(counts, nodes, (2, 6), (128, 256)))
@@ -165,7 +191,7 @@ def test_a_ragged_batch_with_shared_key_heads(nodes):
 
 @HARDWARE
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
-@pytest.mark.parametrize("nodes", [17, 33, 65, 129])
+@pytest.mark.parametrize("nodes", [17, 33, 65, 129, 161])
 @pytest.mark.parametrize("sizes", [(128, 128), (96, 192), (64, 64)])
 def test_a_large_batch_gives_the_bits_of_a_small_one(nodes, dtype, sizes):
     """Although only the small one's heads are split between CTAs."""
@@ -245,7 +271,7 @@ def test_a_request_with_an_illegal_slot_is_padding(op, make):
     assert_agrees(op, padding, upload(inputs | {"state_slots": slots}))
 
 
-@pytest.mark.parametrize("call", ["conv", "mma", "general"])
+@pytest.mark.parametrize("call", ["conv", "mma", "mma-channel-g", "general"])
 def test_a_node_with_an_illegal_parent_is_a_root(call):
     op, make = CALLS[call]
     inputs = make(counts=(5,), nodes=5)
@@ -257,6 +283,14 @@ def test_a_node_with_an_illegal_parent_is_a_root(call):
     roots |= {"state_slots": inputs["state_slots"].repeat(5), "num_nodes": np.ones(5, np.int32)}
     actual = only_output(getattr(gpu, op)(**upload(inputs | spoiled)))
     assert_close(actual[0], expected_of(op, roots)[:, 0])
+
+
+def test_a_shared_tree_with_illegal_parents_is_a_forest():
+    inputs = delta_inputs((137,), 137, sizes=(64, 64), dtype=np.float16)
+    inputs["beta"][:, 0] = inputs["g"][:, 0] = 0  # so the root's children start from its state
+    inputs["parents"][:, 30::31] = 0
+    spoiled = np.where(inputs["parents"] == 0, 2**30, inputs["parents"])
+    assert_agrees("verify_delta_rule", inputs, upload(inputs | {"parents": spoiled}))
 
 
 @pytest.mark.parametrize("make", [conv_inputs, small_delta_inputs])

@@ -34,23 +34,30 @@ DELTA_SHAPE = c_struct(
     },
 )
 
-MMA_KEY_SIZES, MMA_THREADS, MMA_TILES = (64, 96, 128), 256, (3, 5, 9, 17)
-MAX_PANEL_BLOCKS = 46  # as many as fit in 99 KB beside the largest variant's keys and queries
+MMA_KEY_SIZES, MMA_THREADS, MMA_TILES = (64, 96, 128), 256, (3, 5, 7, 9, 17)
+MMA_SHARED_BYTES, TABLE_BYTES = 99 << 10, 5 << 10  # sm_120's limit, and a shared tree's part of it
+# By whether the tree is shared. A node's decays double its bytes, and all blocks must fit at once.
+MAX_CHANNEL_G_TILES = {False: 9, True: 7}
+SPINE_SLOTS = 16  # a piece has at least so many for its spine: a usual draft's depth
 RECURRENCE_THREADS = 128
 GENERAL_CTAS_PER_SM = 16  # beyond that many, a CTA takes several leaves
 
 
 class MmaVariant(NamedTuple):
-    """`verify_delta_mma.cu` for trees of up to `tiles` times 8 nodes."""
+    """`verify_delta_mma.cu` for pieces of up to `tiles` times 8 nodes."""
 
     tiles: int
     channel_warps: int  # each takes 16 value channels
     key_size: int = 128
+    channel_g: bool = False
+    shares: int = 1  # the CTAs that share a tree
 
     def kernel(self, dtype: str, state_type: str = "float32") -> Kernel:
-        blocks = min(self.tiles * (self.tiles + 1) // 2, MAX_PANEL_BLOCKS)
-        node_bytes = 4 * self.key_size + 36 + 4 * -(-self.tiles // 4)
+        node_bytes = (8 if self.channel_g else 4) * self.key_size + 36 + 4 * -(-self.tiles // 4)
+        room = MMA_SHARED_BYTES - 8 * self.tiles * node_bytes - TABLE_BYTES * (self.shares > 1)
+        blocks = min(self.tiles * (self.tiles + 1) // 2, room // 512)
         shared_bytes = 8 * self.tiles * node_bytes + 512 * blocks
+        is_lean = self.tiles < MMA_TILES[-1] and not self.channel_g and self.shares == 1
         defines: dict[str, int | str] = {
             "TYPE": dtype,
             "STATE_TYPE": state_type,
@@ -58,7 +65,10 @@ class MmaVariant(NamedTuple):
             "TILES": self.tiles,
             "PANEL_BLOCKS": blocks,
             "CHANNEL_WARPS": self.channel_warps,
-            "CTAS_PER_SM": 2 if self.channel_warps > 4 and self.tiles < MMA_TILES[-1] else 1,
+            "CTAS_PER_SM": 2 if self.channel_warps > 4 and is_lean else 1,
+            "CHANNEL_G": int(self.channel_g),
+            "SHARED_TREE": int(self.shares > 1),
+            "MAX_NODES": MAX_GPU_BUDGET + 1,
             "SHARED_BYTES": shared_bytes,
         }
         return Kernel("recurrent/verify_delta_mma", tuple(defines.items()), shared_bytes, pdl=True)
@@ -116,27 +126,34 @@ def _shape(plan: Plan, layer: Layer) -> Struct:
     )
 
 
+def _tiles_and_shares(nodes: int, channel_g: bool) -> tuple[int, int]:
+    """They do not depend on the batch, so neither do the results."""
+    whole, shared = (MAX_CHANNEL_G_TILES[x] if channel_g else MMA_TILES[-1] for x in (False, True))
+    shares = 1 if nodes <= 8 * whole else -(-nodes // (8 * shared - SPINE_SLOTS))
+    slots = -(-nodes // shares) + SPINE_SLOTS * (shares > 1)
+    return min(n for n in MMA_TILES if slots <= 8 * n), shares
+
+
 def _mma_variant(plan: Plan, layer: Layer) -> MmaVariant | None:
-    if layer["v"].itemsize != 2 or plan.sizes["CK"] not in MMA_KEY_SIZES or "channel_g" in layer:
+    sizes, channel_g = plan.sizes, "channel_g" in layer
+    if layer["v"].itemsize != 2 or sizes["CK"] not in MMA_KEY_SIZES or sizes["CV"] % 64:
         return None
-    if not all(has_vector_rows(layer[name]) for name in ("q", "k", "v", "state", "output")):
+    vectors = layer.keys() & {"q", "k", "v", "state", "channel_g", "output"}
+    if not sizes["N"] or not all(has_vector_rows(layer[name]) for name in vectors):
         return None
-    sizes = plan.sizes
-    if sizes["CV"] % 64 or not 0 < sizes["N"] <= 8 * MMA_TILES[-1]:
-        return None
+    tiles, shares = _tiles_and_shares(sizes["N"], channel_g)
     warps = next(n for n in (8, 6, 4) if sizes["CV"] % (16 * n) == 0)
     # Twice as many CTAs share the channels if each can then have an SM to itself.
-    ctas = sizes["B"] * sizes["HV"] * sizes["CV"] // (16 * warps)
+    ctas = sizes["B"] * sizes["HV"] * shares * sizes["CV"] // (16 * warps)
     is_split = 2 * ctas <= device_properties(plan.device).sm_count
-    tiles = min(n for n in MMA_TILES if sizes["N"] <= 8 * n)
-    return MmaVariant(tiles, warps // 2 if is_split else warps, sizes["CK"])
+    return MmaVariant(tiles, warps // 2 if is_split else warps, sizes["CK"], channel_g, shares)
 
 
 def verify_delta_launches(plan: Plan) -> list[Launch]:
     layer, sizes = only_layer(plan), plan.sizes
     given = {"layer": addresses(DELTA_LAYER, [layer]), "shape": _shape(plan, layer)}
     if variant := _mma_variant(plan, layer):
-        grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.channel_warps)
+        grid = sizes["B"] * sizes["HV"], sizes["CV"] // (16 * variant.channel_warps), variant.shares
         kernel = variant.kernel(layer["v"].dtype, layer["state"].dtype)
         return [plan.launch(kernel, grid, MMA_THREADS, **given)]
     recurrence = Recurrence(layer["v"].dtype, sizes["CK"], layer["state"].dtype)
