@@ -16,6 +16,7 @@ from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import (
 from sglang.kernels.ops.mamba.causal_conv1d_triton import causal_conv1d_update
 from torch import Tensor
 
+from benchmarks.peers.attention import NotApplicableError
 from benchmarks.peers.gates import check_output, gate_inputs
 from benchmarks.torch_timing import tensors, torch_microseconds
 from kdtr.bench.tree import real_batch
@@ -36,6 +37,8 @@ def _measure(benchmark: Benchmark, function: Callable[[dict[str, Any]], Tensor])
 
 def delta_rule(benchmark: Benchmark) -> float:
     first = tensors(benchmark.argument_sets[0])
+    if "channel_g" in first:  # its gates are made for one decay a head
+        raise NotApplicableError
     gates = tensors(gate_inputs(benchmark))
     states = first["state"].new_empty(*first["parents"].shape, *first["state"].shape[1:])
 

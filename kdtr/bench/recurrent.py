@@ -1,7 +1,8 @@
-"""Workloads of the recurrent ops: Qwen3.5-27B's layers in bfloat16, on real trees."""
+"""Workloads of the recurrent ops: Qwen3.5-27B's layers in bfloat16 and others, on real trees."""
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,13 @@ from kdtr.gpu.runtime.device import load_cupy
 
 KEY_HEADS, HEADS, HEAD_SIZE, TAPS, LAYERS = 16, 48, 128, 4, 48
 CHANNELS = (2 * KEY_HEADS + HEADS) * HEAD_SIZE
-STATE_BYTES = 4 * HEADS * HEAD_SIZE**2
-HISTORY_BYTES = 2 * CHANNELS * (TAPS - 1)
-DELTA_NODE_BYTES = 2 * (CHANNELS + HEADS * HEAD_SIZE)
+# How other layers differ.
+OTHER_LAYERS: dict[str, dict[str, Any]] = {
+    "32 heads": {"group": 2},
+    "Kimi Linear": {"H": 32, "group": 1, "channel_g": True},
+    "OLMo Hybrid": {"H": 30, "group": 1, "CK": 96, "CV": 192},
+    "bfloat16 state": {"state_bfloat16": True},
+}
 
 # Batches and nodes.
 CONV_SHAPES = (1, 17), (1, 33), (1, 65), (8, 17), (8, 33), (32, 17), (32, 33)
@@ -55,27 +60,40 @@ def _last_layer(arrays: Arrays) -> Arrays:
     return {name: a[-1:] if name in LAYERED else a for name, a in arrays.items()}
 
 
-def _workload(op: str, batch: int, nodes: int, bytes_moved: int) -> Workload:
+def _bytes_moved(p: RecurrentParams) -> int:
+    heads = p.H * p.group
+    if p.op.endswith("conv"):
+        state, node, shared = 2 * p.C * (p.T - 1), 4 * p.C, 2 * p.C * p.T
+    else:
+        state, shared = (2 if p.state_bfloat16 else 4) * heads * p.CK * p.CV, 0
+        node = 4 * (p.H * p.CK + heads * p.CV + heads * p.CK * bool(p.channel_g))
+    return 2 * p.layers * p.B * state if p.is_commit else p.B * (state + p.N * node) + shared
+
+
+def _workload(op: str, batch: int, nodes: int, layer: str = "") -> Workload:
     p = RecurrentParams(op, N=nodes, spare=0, C=CHANNELS, T=TAPS, H=KEY_HEADS, layers=LAYERS)
     p = replace(p, group=HEADS // KEY_HEADS, CK=HEAD_SIZE, CV=HEAD_SIZE)
-    make = partial(_argument_sets, p.listing(*[KEPT if p.is_commit else nodes] * batch))
-    shape = {"layers": LAYERS, "nodes": nodes, "kept": KEPT} if p.is_commit else {"nodes": nodes}
+    p = replace(p, **OTHER_LAYERS.get(layer, {})).listing(*[KEPT if p.is_commit else nodes] * batch)
+    sizes = {"layers": LAYERS, "nodes": nodes, "kept": KEPT} if p.is_commit else {"nodes": nodes}
+    shape: dict[str, int | str] = {"batch": batch, **sizes, **({"layer": layer} if layer else {})}
     sample = _last_layer if p.is_commit else _first_request
-    return Workload(op, {"batch": batch, **shape}, make, bytes_moved=bytes_moved, sample=sample)
+    return Workload(
+        op, shape, partial(_argument_sets, p), bytes_moved=_bytes_moved(p), sample=sample
+    )
 
 
 WORKLOADS = [
+    *(_workload("verify_conv", *shape) for shape in CONV_SHAPES),
+    *(_workload("verify_delta_rule", *shape) for shape in DELTA_SHAPES),
+    _workload("verify_delta_rule", 1, 161, "32 heads"),
+    _workload("verify_delta_rule", 1, 257, "32 heads"),
+    _workload("verify_delta_rule", 4, 41, "Kimi Linear"),
+    _workload("verify_delta_rule", 4, 41, "OLMo Hybrid"),
+    _workload("verify_delta_rule", 8, 33, "bfloat16 state"),
     *(
-        _workload("verify_conv", b, n, b * (HISTORY_BYTES + 4 * n * CHANNELS) + 2 * CHANNELS * TAPS)
-        for b, n in CONV_SHAPES
-    ),
-    *(
-        _workload("verify_delta_rule", b, n, b * (STATE_BYTES + n * DELTA_NODE_BYTES))
-        for b, n in DELTA_SHAPES
-    ),
-    *(
-        _workload(op, batch, COMMIT_NODES, 2 * LAYERS * batch * size)
-        for op, size in (("commit_conv", HISTORY_BYTES), ("commit_delta_rule", STATE_BYTES))
+        _workload(op, batch, COMMIT_NODES)
+        for op in ("commit_conv", "commit_delta_rule")
         for batch in COMMIT_BATCHES
     ),
+    _workload("commit_delta_rule", 8, COMMIT_NODES, "bfloat16 state"),
 ]
