@@ -67,6 +67,7 @@ class MmaVariant(NamedTuple):
             "CHANNEL_WARPS": self.channel_warps,
             "CTAS_PER_SM": 2 if self.channel_warps > 4 and is_lean else 1,
             "CHANNEL_G": int(self.channel_g),
+            "TABLE_BYTES": TABLE_BYTES,
             "SHARED_TREE": int(self.shares > 1),
             "MAX_NODES": MAX_GPU_BUDGET + 1,
             "SHARED_BYTES": shared_bytes,
@@ -159,7 +160,7 @@ def verify_delta_launches(plan: Plan) -> list[Launch]:
     recurrence = Recurrence(layer["v"].dtype, sizes["CK"], layer["state"].dtype)
     blocks = recurrence.blocks(plan)
     room = GENERAL_CTAS_PER_SM * device_properties(plan.device).sm_count // max(blocks, 1)
-    grid = blocks, max(1, min(sizes["N"], room))
+    grid = blocks, max(1, min(sizes["N"], room)), 1
     return [plan.launch(recurrence.verify_kernel(), grid, RECURRENCE_THREADS, **given)]
 
 

@@ -19,7 +19,8 @@
 // goes. That gives its coefficients, and at the root the operands for S.
 // Defined by the launcher: TILES, the most tiles of nodes; PANEL_BLOCKS, the blocks of coefficients
 // that shared memory holds at once; CHANNEL_WARPS, those that take channels, while the rest only
-// help with the coefficients; CTAS_PER_SM; MAX_NODES; SHARED_BYTES; and those of fragments.cuh.
+// help with the coefficients; CTAS_PER_SM; MAX_NODES; SHARED_BYTES; TABLE_BYTES, the room for
+// static shared memory; and those of fragments.cuh.
 
 #include "recurrent/fragments.cuh"
 #include "recurrent/pieces.cuh"
@@ -250,7 +251,7 @@ __device__ inline void find_panel(Shared& shared, int first_tile, int tiles) {
 
 #if SHARED_TREE
 using Piece = TreeShare<kNodes, MAX_NODES, kThreads>;
-static_assert(sizeof(Piece::Scratch) <= sizeof(Shared));
+static_assert(sizeof(Piece::Scratch) <= sizeof(Shared) && sizeof(Piece::Tables) <= TABLE_BYTES);
 
 // The plain recurrence, for the nodes of a deep tree's spine that lie in no piece of the CTA.
 __device__ inline void absorb_spine(StateRows& state, const Piece& piece, int first,
