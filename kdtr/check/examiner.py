@@ -1,12 +1,13 @@
 """Takes a case through all the calls that its profile asks for, and looks into a failure."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
 from kdtr.check import kernel_profile, unusual
 from kdtr.check.diagnosis import Evidence
-from kdtr.check.history import History, shapes, with_other_contents
+from kdtr.check.history import History, shapes, with_other_contents, with_other_scalar
 from kdtr.check.matching import Answer
 from kdtr.check.runner import (
     EARLIER_CALL,
@@ -33,6 +34,8 @@ from kdtr.spec import Call
 
 # Suite 2's cases up to this size are all called twice. Of the rest, one for each set of options is.
 MOST_REPEATED_BYTES = 1 << 17
+# For each set of options, so many cases are searched for one whose answer a scalar changes.
+SCALAR_TRIES = 3
 _UNSANITIZED = (
     "the answer fails, but perhaps only because this golden has input that no engine sends; "
     "answer the goldens of `kdtr gen --profile realistic`"
@@ -68,6 +71,7 @@ class Examiner:
         self.target, self.settings, self._fails = target, settings, settings.fails
         self._history = History(target, self._fails) if isinstance(target, ProcessTarget) else None
         self._repeated: set[object] = set()
+        self._scalar_tries = Counter[object]()
         self._cases = cache(lambda op: {c.name: c for c in known_ops()[op].standard_cases()})
         self._given_up: set[tuple[str, str]] = set()
         self._evidence = "", Evidence()  # of the latest op only, since ops run one after another
@@ -112,6 +116,8 @@ class Examiner:
         earlier, is_repeatable = None, True
         if self.settings.passes(first.result):
             made = self._second_call(first)
+            if history and not self._fails(made.result):
+                made = self._stale_scalar(golden, history) or made
             if is_repeatable := not self._fails(made.result):
                 made = _worse(made, self._as_a_kernel(first))
         # If a failure is borderline, a pass on another try could be luck and would explain nothing.
@@ -162,6 +168,39 @@ class Examiner:
             return second
         blamed = self._history.blame_first_call(second)
         return blamed or unusual.explained(second, self.target, self.settings)
+
+    def _stale_scalar(self, golden: Golden, history: History) -> Attempt | None:
+        """A call with another value of one scalar that fails, but passes in a fresh process.
+
+        One changes at a time, since a port may key its plans by all but one. A value that fails in
+        a fresh process too is no part of the selected cases, and the port may not be built for it.
+        """
+        for name in (name for name, array in golden.inputs.items() if array.ndim == 0):
+            key = golden.op.name, name
+            kind = key, frozenset(golden.inputs)
+            if key in self._given_up or self._scalar_tries[kind] >= SCALAR_TRIES:
+                continue
+            self._scalar_tries[kind] += 1
+            if (other := self._changed_by(name, golden)) is None:
+                continue
+            made = attempt(self.target, other)
+            if made.result.grade is not Grade.SKIPPED:
+                self._scalar_tries[kind] = SCALAR_TRIES
+            if self._fails(made.result):
+                if blamed := history.blame_first_call(made):
+                    return _after(f"on a further call, with {name} {other.inputs[name]}", blamed)
+                self._given_up.add(key)
+        return None
+
+    def _changed_by(self, scalar: str, golden: Golden) -> Golden | None:
+        """The case with another value that the run allows, for which the old answer fails."""
+        for other in with_other_scalar(golden, scalar):
+            is_allowed = not self.settings.excess(other.op, other.inputs)
+            if is_allowed and in_profile(other, self.settings.profile) is other:
+                stale = attempt(self.target, other, lambda: golden.outputs)
+                if self._fails(stale.result):
+                    return other
+        return None
 
     def _as_a_kernel(self, passed: Attempt) -> Attempt:
         if self.settings.profile != "kernel":

@@ -1,13 +1,14 @@
 """Catches state that outlives a call, and finds the earlier call that a failure needs."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kdtr.check.runner import Attempt, Need, Result, attempt
 from kdtr.check.targets.process import ProcessTarget
+from kdtr.errors import InputError
 from kdtr.fixtures.bundles import same_arrays
 from kdtr.fixtures.compare import deduplicated
 from kdtr.fixtures.op import Arrays, Case, Golden
@@ -20,15 +21,33 @@ def shapes(inputs: Arrays) -> frozenset[object]:
 
 
 def with_other_contents(golden: Golden, case: Case | None) -> Golden | None:
-    """The same shapes: the case drawn again if it can be, or else with its requests rotated."""
+    """The same shapes and scalars: the case drawn again if it can be, with its requests rotated.
+
+    Another draw alone often leaves each request its settings, such as its temperature.
+    """
     op, inputs = golden.op, golden.inputs
-    other = op.golden(golden.name, golden.about, case.make(Rng(0, "again"))) if case else golden
-    if shapes(other.inputs) == shapes(inputs) and not same_arrays(other.inputs, inputs):
-        return other
-    rotated = some_requests(op.spec, inputs, np.roll(np.arange(golden.batch_size), 1))
-    if same_arrays(rotated, inputs):
-        return None
-    other = op.golden(golden.name, golden.about, rotated)
+    drawn = op.typed(case.make(Rng(0, "again"))) if case else inputs
+    drawn = drawn if shapes(drawn) == shapes(inputs) else inputs
+    rotated = some_requests(op.spec, drawn, np.roll(np.arange(golden.batch_size), 1))
+    return None if same_arrays(rotated, inputs) else _on(golden, rotated)
+
+
+def with_other_scalar(golden: Golden, name: str) -> Iterator[Golden]:
+    """The same arguments but for that scalar, with each of a few other values that is legal."""
+    value = golden.inputs[name]
+    old = value.item()
+    others = {"b": [not old], "f": [old / 2, old * 2]}.get(value.dtype.kind, [old // 2, old + 1])
+    for new in (each for each in others if each != old):
+        try:
+            with np.errstate(over="ignore"):
+                changed = np.array(new).astype(value.dtype)
+            yield _on(golden, golden.inputs | {name: changed})
+        except InputError:  # out of range, or a size that does not go with the arrays
+            continue
+
+
+def _on(golden: Golden, inputs: Arrays) -> Golden:
+    other = golden.op.golden(golden.name, golden.about, inputs)
     return replace(other, outputs=deduplicated(golden, other.outputs))
 
 

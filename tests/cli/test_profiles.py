@@ -108,8 +108,44 @@ def test_state_that_outlives_a_call_fails_and_so_does_its_replay(check, port, co
     assert "an earlier call" in result.run("replay", 1)
 
 
+# Its plans are keyed by the shapes and by all scalars but one.
+KEEPS_A_SCALAR = """
+key = str([(n, np.shape(x) or x) for n, x in a.items() if n != {0!r}])
+a[{0!r}] = seen.setdefault(key, a[{0!r}])
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "scalar"),
+    [
+        ("tree_build/default", "budget"),
+        ("tree_sample/top-k-top-p-joint", "joint_filters"),
+        ("verify_attn_gqa/default", "scale"),
+        pytest.param("verify_attn_gqa/tiny-window-4", "window", marks=pytest.mark.slow),
+        pytest.param("greedy_step/min-score", "min_score", marks=pytest.mark.slow),
+        pytest.param("verify_delta_rule/default", "scale", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stale_scalar_fails(check, port, case, scalar):
+    arguments = port(case.split("/")[0], KEEPS_A_SCALAR.format(scalar), top="seen = {}")
+    found = check(*arguments, *cases(case), status=1).case
+    assert found["detail"].startswith(f"on a further call, with {scalar} ")
+    assert found["needs"].startswith("an earlier call")
+
+
+def test_a_stale_setting_of_each_request_fails(check, port):
+    body = "a['top_k'] = seen.setdefault(0, a['top_k'].copy())"
+    found = check(*port("target_pick", body, "seen = {}"), *cases("top-k"), status=1).case
+    assert found["needs"].startswith("an earlier call")
+
+
+def test_a_port_that_is_built_for_the_scalars_of_its_cases_passes(check, port):
+    check(*port("tree_build", "assert a['budget'] == 16"), *cases("default"))
+
+
 def test_a_failure_after_another_case_replays_with_that_case(check, port, suite):
-    arguments = port("tree_build", "a['budget'] = seen.setdefault(0, a['budget'])", "seen = {}")
+    body = "if seen.setdefault(0, a['budget']) < a['budget'] - 1: a['budget'] = seen[0]"
+    arguments = port("tree_build", body, "seen = {}")
     result = check("golden", *arguments, status=1)
     assert "--case tree_build/one --case tree_build/three" in result.printed("replay")[0]
     result.run("replay", 1)
