@@ -93,10 +93,10 @@ class TwoTokens:
         for counts, rows in (first[None], self.true[:1]), (second, self.true[1:][onward > 0]):
             size = counts.sum(axis=1, keepdims=True)
             seen, due = (np.take_along_axis(a, np.argsort(-rows), 1) for a in (counts, size * rows))
-            if not self.is_drawn:  # one more set: the drafted tokens, of which a leaf has none
+            if not self.is_drawn:  # one more group: the drafted tokens, of which a leaf has none
                 drafted = self.draft * (not levels)
                 seen, due = np.c_[seen, counts @ drafted], np.c_[due, size * rows @ drafted]
-            tally = evidence.Tally(size, seen, due)
+            tally = evidence.Tally(size, seen, due, 0 * size)
             levels.append(SimpleNamespace(counted=np.True_, tally=tally))
         return judge.bias_evidence(levels, batch)[0]
 
