@@ -9,7 +9,8 @@ pytestmark = pytest.mark.gpu
 
 # Strategies and cases that are too large for the host shim.
 ONLY_ON_A_GPU = dict.fromkeys(
-    ("large", "large-trees", "crossed", "repeated", "fine", "drawn-fine"), pytest.mark.hardware
+    ("large", "large-trees", "large-filters", "crossed", "repeated", "fine", "drawn-fine"),
+    pytest.mark.hardware,
 )
 CASES = [
     pytest.param(op, case, id=f"{op.name}/{case.name}", marks=ONLY_ON_A_GPU.get(case.name, ()))
