@@ -12,6 +12,9 @@ ONLY_ON_A_GPU = dict.fromkeys(
     ("large", "large-trees", "large-filters", "crossed", "repeated", "fine", "drawn-fine"),
     pytest.mark.hardware,
 )
+ONLY_ON_A_GPU |= dict.fromkeys(
+    ("every-key", "fp8-q-every-key", "fp8-q-long-sum", "fp8-q-tiny-long-sum"), pytest.mark.hardware
+)
 CASES = [
     pytest.param(op, case, id=f"{op.name}/{case.name}", marks=ONLY_ON_A_GPU.get(case.name, ()))
     for op in OPS.values()
