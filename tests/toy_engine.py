@@ -61,6 +61,7 @@ def verify(model, cache, root, tokens, fault):
     for node, path in enumerate(PATHS):
         seen = {"causal": range(node + 1), "no-root": path[1:] or path}.get(fault, path)
         visible[node, held:] = torch.tensor([each in seen for each in range(SIZE)])
+    visible[:, :8] = fault != "far-keys"
     offsets = range(SIZE) if fault == "slot" else [len(path) - 1 for path in PATHS]
     mask = torch.where(visible, 0, torch.finfo(model.dtype).min).to(model.dtype)[None, None]
     positions = torch.tensor([[root + offset for offset in offsets]])
@@ -100,10 +101,21 @@ def chosen(logits, prompt, output, settings, rng):
 
 
 @torch.no_grad()
-def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=None, **settings):
+def run(
+    model,
+    planted=None,
+    shows="logs",
+    steps=12,
+    seed=0,
+    by_paths=False,
+    used=None,
+    sound=0,
+    **settings,
+):
     """One request's records. From most to least, they show `logs`, `picks`, `trees` or `output`.
 
     `by_paths` runs each node as a plain sequence. `used` are settings other than the logged ones.
+    The fault spares the first `sound` trees.
     """
     rng, vocabulary = np.random.default_rng(seed), model.config.get_text_config().vocab_size
     prompt, used = rng.integers(vocabulary, size=20).tolist(), settings if used is None else used
@@ -116,7 +128,7 @@ def run(model, fault=None, shows="logs", steps=12, seed=0, by_paths=False, used=
     output = [chosen(first, prompt, [], used, rng)]
     dtype = str(model.dtype).removeprefix("torch.")
     records = [{"prompt": prompt, "dtype": dtype} | settings, {"committed": [*output]}]
-    for _ in range(steps):
+    for fault in ([None] * sound + [planted] * steps)[:steps]:
         tokens = [output[-1], *rng.permutation(vocabulary)[: SIZE - 1].tolist()]
         lucky = PATHS[rng.integers(SIZE)]
         for depth, node in enumerate(lucky[1:], 1):  # a drafter that is right along one path

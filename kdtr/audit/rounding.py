@@ -45,7 +45,7 @@ def print_error(values: NDArray[np.floating]) -> float:
     return min(10.0**last_place / 2, COARSEST_PRINT)
 
 
-def sum_error(score: float, ranks: list[int], dtype: str) -> float:
+def sum_error(score: float, ranks: tuple[int, ...], dtype: str) -> float:
     """A builder rounds once for each depth, and twice for each step from sibling to sibling."""
     if not math.isfinite(score):
         return 0.0

@@ -31,7 +31,11 @@ def positions_fault(step: Step, depths: list[int] | None, last_token: int) -> Fa
 
 
 def walk(step: Step) -> tuple[list[int], Fault | None]:
-    """The node after which each committed token came, as far as the walk is right."""
+    """The node after which each committed token came, as far as the walk is right.
+
+    The reference makes one walk. This follows any sound one: through either of two siblings with
+    one token, past nodes with no pick, and to a last step's early end.
+    """
     tokens, parents, picks = step.tokens or [-1], step.parents or [-1], step.target_predict
     path: list[int] = []
     reached = [0]  # several, if siblings have the same token

@@ -1,7 +1,7 @@
 """Whether a step's table holds log-probs, and its tree is the best of its size for that table.
 
-No child scores above its parent. So a tree is the best of its size if nothing that could be added
-to it scores above its worst node. This takes one pass, where `check`'s judge takes milliseconds.
+No child scores above its parent. So a tree is the best of its size if the first candidate that it
+lacks, in the reference's order, does not score above its worst node.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from kdtr.audit.rounding import COARSEST_PRINT, print_error, sum_error
 from kdtr.audit.trace import Step, Table
-from kdtr.reference.tree.build import best_first
+from kdtr.reference.tree.build import Ranks, best_first
 
 _MOST_MASS = 2 * COARSEST_PRINT + 1
 
@@ -52,49 +52,36 @@ def table_fault(table: Table) -> Fault | None:
 def tree_fault(step: Step, depths: list[int], table: Table, chain_first: bool) -> Fault | None:
     tokens, parents = step.tokens or [], step.parents or []
     ids, log_probs = (each[: max(depths) + 1].tolist() for each in table)
-    scores, ranks, taken = [0.0], [0], [0] * len(depths)  # `taken` has a bit for each child's rank
+    scores, paths = [0.0], list[Ranks]([()])
+    node_of: dict[Ranks, int] = {(): 0}
     for node in range(1, len(depths)):
         token, parent, row = tokens[node], parents[node], depths[node] - 1
         if row >= len(ids):
             return Fault(node, f"it lies at depth {row + 1}, but the table has {len(ids)} rows")
-        try:
-            rank = ids[row].index(token)
-        except ValueError:
-            if parents.count(parent) > len(ids[row]) and taken[parent] + 1 >> len(ids[row]):
+        if token not in ids[row]:
+            if all((*paths[parent], rank) in node_of for rank in range(len(ids[row]))):
                 return None  # only the start of the row was logged
             return Fault(node, f"its token, {token}, is not in row {row} of the table")
-        if taken[parent] >> rank & 1:
+        paths.append(path := (*paths[parent], ids[row].index(token)))
+        if node_of.setdefault(path, node) != node:
             return Fault(node, f"a sibling has the same token, {token}")
-        taken[parent] |= 1 << rank
-        ranks.append(rank)
-        scores.append(scores[parent] + log_probs[row][rank])
-
-    def path(node: int) -> list[int]:
-        found = []
-        while node:
-            found.append(ranks[node])
-            node = parents[node]
-        return found
+        scores.append(scores[parent] + log_probs[row][path[-1]])
 
     def shortfall(rows: int, forced: bool) -> Fault | None:
         """Against the trees that use only the first `rows` rows."""
         free = range(1, len(depths))
-        nodes = [node for node in free if any(path(node))] if forced else free
+        nodes = [node for node in free if any(paths[node])] if forced else free
         held, due = len(free) - len(nodes), min(rows, len(free))
         if forced and held < due and log_probs[held][0] > -math.inf:
             return Fault(None, f"its rank-0 chain ends at depth {held}, but should reach {due}")
         if not nodes:
             return None
         worst = min(reversed(nodes), key=scores.__getitem__)
-        best, parent, rank = -math.inf, 0, 0
-        for node, (row, bits) in enumerate(zip(depths, taken, strict=True)):
-            unused = (~bits & (bits + 1)).bit_length() - 1
-            is_open = row < rows and unused < len(ids[row])
-            if is_open and (score := scores[node] + log_probs[row][unused]) > best:
-                best, parent, rank = score, node, unused
+        lacked = (each for each in best_first(log_probs[:rows]) if each[0] not in node_of)
+        theirs, best = next(lacked, ((), -math.inf))
         if best <= scores[worst]:
             return None
-        ours, theirs, dtype = path(worst), [rank, *path(parent)], step.request.dtype
+        ours, dtype = paths[worst], step.request.dtype
         tolerance = sum_error(scores[worst], ours, dtype) + sum_error(best, theirs, dtype)
         tolerance += print_error(table[1][:, :16]) * len(ours + theirs)
         if best - scores[worst] <= tolerance:
@@ -102,8 +89,9 @@ def tree_fault(step: Step, depths: list[int], table: Table, chain_first: bool) -
         *_, (_, cut) = islice(best_first(table[1][:rows].tolist()), len(free))
         return Fault(
             worst,
-            f"its path scores {scores[worst]:.4g}, but token {ids[depths[parent]][rank]} under "
-            f"node {parent} scores {best:.4g} and is left out; rounding explains {tolerance:.2g}",
+            f"its path scores {scores[worst]:.4g}, but token {ids[len(theirs) - 1][theirs[-1]]} "
+            f"under node {node_of[theirs[:-1]]} scores {best:.4g} and is left out; "
+            f"rounding explains {tolerance:.2g}",
             others=[node for node in nodes if cut - scores[node] > tolerance],
         )
 

@@ -1,13 +1,15 @@
 """Replays of tiny seeded models: sound engines pass, and planted faults get their stage."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
-from decoding import random_model, transformers
+from decoding import random_model, torch, transformers
 from shipped import SHIPPED, ship
 from toy_engine import quantize, replayed, run
 
 from kdtr import InputError
+from kdtr.audit.replay.server import Server
 
 pytestmark = pytest.mark.slow
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "presence_penalty": 0.2}
@@ -23,12 +25,14 @@ def audit(tmp_path_factory):
         model.save_pretrained(folder := tmp_path_factory.mktemp(family))
         return folder
 
-    def audited(*arguments, family="llama", dtype="float32", edit=list, fp8=None, **keywords):
+    def audited(
+        fault=None, *arguments, family="llama", dtype="float32", edit=list, fp8=None, **keywords
+    ):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             saved(family), dtype=dtype, attn_implementation="eager"
         )
         quantize(model, fp8)
-        records = edit(run(model, *arguments, **keywords))
+        records = edit(run(model, fault, *arguments, **keywords))
         return replayed(saved(family), records, model=saved(family))
 
     return audited
@@ -115,6 +119,41 @@ def test_tokens_are_judged_under_the_requests_settings(audit, keywords, stage, w
     result = audit(**keywords)
     assert stages(result) == [stage]
     assert words in result.findings[0].detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "cause"),
+    [
+        ("far-keys", "verify", "how attention reads a prefix of"),
+        ("causal", "verify", "the mask is causal"),
+        ("zeroed", "commit", "sees only the cache"),
+        ("rejected", "commit", "rejected nodes stay"),
+    ],
+)
+def test_a_fault_that_first_strikes_late_gets_its_stage(audit, fault, stage, cause):
+    [finding] = audit(fault, sound=4, steps=7).findings
+    assert (finding.stage.value, finding.step) == (stage, 5 + (stage == "commit"))
+    assert cause in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seed", "fault"),
+    [("float16", 5, None), ("bfloat16", 21, None), ("bfloat16", 0, "slot")],
+)
+def test_a_server_allows_for_flipped_experts(tmp_path, dtype, seed, fault):
+    engine, served = (
+        random_model("deepseek_v3", dtype=each, vocab_size=40, num_hidden_layers=3)
+        for each in (dtype, "float32")
+    )
+
+    def prefill(self, texts, start, wanted, **unused):
+        rows = (served(torch.tensor([text])).logits[0, start:].log_softmax(-1) for text in texts)
+        return [[dict(enumerate(row)) for row in each.tolist()] for each in rows]
+
+    facts = {"dtype": "float32", "model_type": "deepseek_v3"}
+    with patch.multiple(Server, _ask=lambda self, path: facts, _prefill=prefill):
+        result = replayed(tmp_path, run(engine, fault, seed=seed, steps=16), server="unused")
+    assert stages(result) == ["verify"] * bool(fault)
 
 
 def test_the_logged_type_sets_the_tolerance(audit):

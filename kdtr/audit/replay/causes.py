@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from kdtr.audit.findings import Stage
-from kdtr.audit.replay.rows import Row, logged_error, penalized
+from kdtr.audit.replay.rows import FLOAT32_UNDERFLOW, Row, logged_error, penalized
 from kdtr.audit.replay.sampling import RISK, cutoffs
-from kdtr.audit.replay.target import Floats, Scores, Target
+from kdtr.audit.replay.target import Floats, Scores, Target, as_tree
 from kdtr.audit.trace import History, Step
 
 NODES = 256  # replayed for each cause, up to the first faulty step and again after it
 UNEXPLAINED = 0.2  # the share of the outliers that a cause may leave, as experts flip
+HIDDEN_ALIKE, REPLACED_ALIKE = 0.5, 0.3  # correlations. Another token adds an effect of its own
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,15 @@ CAUSES = (
 def find_cause(sizes: dict[Row, float], first: Row, target: Target, logs: bool) -> Cause | None:
     """`sizes` are errors of log-probs if `logs`, and else gaps, which need more steps."""
     steps = _window(first.history, first.step, 0 if logs else NODES)
+    # A fault may also have begun with the last commit, or with this tree.
+    starts = sorted({0, max(len(steps) - 2, 0), len(steps) - 1}) if logs and steps else [0]
+    causes = (_best_fit(sizes, first, steps[start:], target, logs) for start in starts)
+    return next(filter(None, causes), None)
+
+
+def _best_fit(
+    sizes: dict[Row, float], first: Row, steps: list[Step], target: Target, logs: bool
+) -> Cause | None:
     rows = [row for row in sizes if row.step in steps and row.node is not None]
     outliers = sum(sizes[row] > row.tolerance for row in rows)
     if outliers < (1 if logs else 2):
@@ -83,6 +93,38 @@ def find_cause(sizes: dict[Row, float], first: Row, target: Target, logs: bool) 
             if left <= UNEXPLAINED * outliers:
                 fits.append((sum(errors), cause))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
+
+
+def follows_last_commit(rows: list[Row], target: Target) -> bool:
+    """Whether a tree's errors are like those from losing the end of what the last step cached.
+
+    Whatever stands in a spoilt row's place, what the right row would have added is missing.
+    """
+    history, step = rows[0].history, rows[0].step
+    start = history.steps[step.index - 1].start - 1
+    prefix, cached = history.text[:start], tuple(history.text[start : step.start - 1])
+
+    def logged(scores: Scores) -> Floats:
+        by_row = [own[row.logged[0]] for own, row in zip(scores.log_probs, rows, strict=True)]
+        return np.concatenate(by_row).clip(FLOAT32_UNDERFLOW)
+
+    def without(kept: int) -> Floats:
+        """A target that takes no mask cannot hide tokens, and gets others in their place."""
+        if not target.takes_masks:
+            others = (*cached[:kept], *(abs(token - 1) for token in cached[kept:]))
+            return logged(target.exact(prefix, [others + row.path for row in rows], wanted))
+        tokens, positions, seen, read = as_tree([row.path for row in rows], step.start - 1)
+        scores = target.masked([*prefix, *cached[:kept]], tokens, positions, seen)
+        return logged(Scores(scores.log_probs[read], None))
+
+    wanted = set().union(*(row.wanted for row in rows))
+    right = logged(target.exact(prefix, [cached + row.path for row in rows], wanted))
+    errors = np.concatenate([row.logged[1] for row in rows]).clip(FLOAT32_UNDERFLOW) - right
+    least = HIDDEN_ALIKE if target.takes_masks else REPLACED_ALIKE
+    with np.errstate(all="ignore"):  # an effect may be 0
+        return any(
+            np.corrcoef(errors, without(n) - right)[0, 1] > least for n in range(len(cached))
+        )
 
 
 def likely_stage(rows: list[Row], target: Target) -> Stage | None:

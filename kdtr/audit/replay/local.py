@@ -17,7 +17,7 @@ import transformers
 from torch import Tensor
 
 from kdtr.audit.replay.noise import Flipping, RoundedCache, rounding
-from kdtr.audit.replay.target import Floats, Path, Scores, leaves
+from kdtr.audit.replay.target import Floats, Path, Scores, as_tree, leaves, names_experts
 from kdtr.audit.rounding import Precision
 from kdtr.checkpoints import load_model
 from kdtr.errors import InputError
@@ -41,7 +41,7 @@ class LocalModel:
         model = load(load_model, name, "--model")
         self.model, self._config = model, model.config.get_text_config()
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
-        self.has_experts = any("experts" in name for name, _ in model.named_parameters())
+        self.has_experts = names_experts(name for name, _ in model.named_parameters())
         self.linear_dtype = _linear_dtype(name)
         self._run: Hashable = None
         self._caches: dict[Hashable, tuple[list[int], Any]] = {}  # for each kind of run
@@ -60,10 +60,10 @@ class LocalModel:
             return _scores(self._way(prefix, paths)).log_probs
 
     def flipped(
-        self, prefix: list[int], paths: Sequence[Path], precision: Precision
-    ) -> Floats | None:
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, precision: Precision
+    ) -> Floats:
         if not self.has_experts:
-            return None
+            return exact.log_probs
         with Flipping(precision), self._run_as(("flipped", precision)):
             return _scores(self._way(prefix, paths)).log_probs
 
@@ -154,14 +154,8 @@ class LocalModel:
         return torch.stack([rows[index] for index in range(len(paths))])
 
     def _by_mask(self, prefix: list[int], paths: Sequence[Path]) -> Tensor:
-        nodes = sorted({path[:end] for path in paths for end in range(1, len(path) + 1)})
-        slots = {path: slot for slot, path in enumerate(nodes)}
-        seen: list[list[int]] = []
-        for slot, path in enumerate(nodes):
-            seen.append([*(seen[slots[path[:-1]]] if path[:-1] else ()), slot])
-        positions = [len(prefix) + len(path) - 1 for path in nodes]
-        logits = self._masked(prefix, [path[-1] for path in nodes], positions, seen)
-        return logits[[slots[path] for path in paths]]
+        tokens, positions, seen, read = as_tree(paths, len(prefix))
+        return self._masked(prefix, tokens, positions, seen)[read]
 
     def _masked(
         self,

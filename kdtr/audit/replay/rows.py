@@ -112,12 +112,11 @@ def measure(rows: list[Row], target: Target) -> None:
     prefix, paths = contexts[0][:shared], [tuple(each[shared:]) for each in contexts]
     exact = target.exact(prefix, paths, wanted)
     rounded = target.rounded(prefix, paths, exact, request.precision)
-    flipped = target.flipped(prefix, paths, request.precision)
+    flipped = target.flipped(prefix, paths, exact, request.precision)
     for index, (row, ours) in enumerate(zip(rows, exact.log_probs, strict=True)):
         tokens = [*np.argpartition(-ours, min(LIKELY, len(ours) - 1))[:LIKELY], *row.logged[0]]
         row.noise = distance(rounded[index, tokens], ours[tokens], request.dtype)
-        if flipped is not None:
-            row.flips = distance(flipped[index, tokens], ours[tokens], request.dtype)
+        row.flips = distance(flipped[index, tokens], ours[tokens], request.dtype)
     typical = float(np.median([row.noise for row in rows]))
     for index, row in enumerate(rows):
         ours, noise = exact.log_probs[index], max(row.noise, typical)

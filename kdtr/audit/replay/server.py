@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from kdtr.audit.replay.target import LIKELY, Floats, Path, Scores, leaves
+from kdtr.audit.replay.target import LIKELY, Floats, Path, Scores, leaves, names_experts
 from kdtr.audit.rounding import BITS, Precision
 from kdtr.audit.trace import dtype_name
 from kdtr.errors import InputError
@@ -19,15 +20,29 @@ from kdtr.errors import InputError
 SHOWN = 64  # of a row's best tokens
 PROBED = 64  # tokens on which the server's own rounding is measured
 TIMEOUT = 600
+# A server hides its routers, so flipped experts get a fixed allowance. Sizes are shares of a row's
+# range. A flip moves its own row far, and through the cache every later row a little.
+FLIPPED_ROWS, OWN_FLIP, EARLIER_FLIP = 1 / 8, 1 / 4, 1 / 64
 
 
 def _known(setting: object, default: str) -> str:
     return name if (name := dtype_name(setting)) in BITS else default
 
 
+def _is_dense(model_type: str | None) -> bool:
+    """Whether transformers knows the type, and gives it no experts and no model inside it."""
+    if not find_spec("transformers"):
+        return False
+    from transformers import CONFIG_MAPPING
+
+    if model_type not in CONFIG_MAPPING or (kind := CONFIG_MAPPING[model_type]).sub_configs:
+        return False
+    return not names_experts(kind().to_dict())
+
+
 class Server:
     vocabulary = 2**31  # the server refuses a token that its model lacks
-    has_experts = True  # for all that it tells
+    has_experts = True  # or at least its noise is known too roughly for one row to be proof
     takes_masks = False
 
     def __init__(self, url: str, longest: list[int]) -> None:
@@ -39,6 +54,7 @@ class Server:
             dtype = _known(facts["dtype"], "bfloat16")  # the coarsest that "auto" may mean
             others = (_known(facts.get(key), dtype) for key in ("kv_cache_dtype", "quantization"))
             self._bits = Precision(dtype, *others).bits
+            self._is_dense = _is_dense(self._ask("/model_info").get("model_type"))
             self._spread, self._noises = self._probe(longest)
 
     def exact(self, prefix: list[int], paths: Sequence[Path], wanted: set[int]) -> Scores:
@@ -65,11 +81,18 @@ class Server:
         rows, tokens = np.nonzero(exact.log_probs > -np.inf)
         log_probs = exact.log_probs.copy()
         by_row = self._random.choice(noises, len(paths))
+        if self._may_flip(precision):
+            by_row[self._random.random(len(paths)) < FLIPPED_ROWS] += OWN_FLIP * self._spread
         log_probs[rows, tokens] += by_row[rows] * self._random.uniform(-1, 1, len(rows))
         return log_probs
 
-    def flipped(self, prefix: list[int], paths: Sequence[Path], precision: Precision) -> None:
-        return None
+    def flipped(
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, precision: Precision
+    ) -> Floats:
+        return exact.log_probs + EARLIER_FLIP * self._spread * self._may_flip(precision)
+
+    def _may_flip(self, precision: Precision) -> bool:
+        return not self._is_dense and min(self._bits, precision.bits) < BITS["float32"]
 
     def masked(
         self, prefix: list[int], tokens: list[int], positions: list[int], seen: list[list[int]]

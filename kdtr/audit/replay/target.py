@@ -1,6 +1,6 @@
 """What a replay asks of a target model, be it a local one or a server's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -34,14 +34,19 @@ class Target(Protocol):
         """The log-probs that a sound engine might give instead, if it has that `precision`."""
 
     def flipped(
-        self, prefix: list[int], paths: Sequence[Path], precision: Precision
-    ) -> Floats | None:
-        """The log-probs if rounding flipped every expert that it can, where that is known."""
+        self, prefix: list[int], paths: Sequence[Path], exact: Scores, precision: Precision
+    ) -> Floats:
+        """The log-probs if rounding flipped every expert that it can."""
 
     def masked(
         self, prefix: list[int], tokens: list[int], positions: list[int], seen: list[list[int]]
     ) -> Scores:
         """If `takes_masks`: each of `tokens` attends to the prefix and to the tokens in `seen`."""
+
+
+def names_experts(names: Iterable[str]) -> bool:
+    """Whether these names of weights or settings are those of a mixture of experts."""
+    return any("expert" in name or "moe" in name for name in names)
 
 
 def leaves(paths: Sequence[Path]) -> dict[Path, list[int]]:
@@ -53,3 +58,16 @@ def leaves(paths: Sequence[Path]) -> dict[Path, list[int]]:
             leaf = paths[index]
         found.setdefault(leaf, []).append(index)
     return found
+
+
+def as_tree(
+    paths: Sequence[Path], start: int
+) -> tuple[list[int], list[int], list[list[int]], list[int]]:
+    """The nodes of paths from position `start` on, as `masked` takes them, and each path's last."""
+    nodes = sorted({path[:end] for path in paths for end in range(1, len(path) + 1)})
+    slots = {path: slot for slot, path in enumerate(nodes)}
+    seen: list[list[int]] = []
+    for slot, path in enumerate(nodes):
+        seen.append([*(seen[slots[path[:-1]]] if path[:-1] else ()), slot])
+    positions = [start + len(path) - 1 for path in nodes]
+    return [path[-1] for path in nodes], positions, seen, [slots[path] for path in paths]

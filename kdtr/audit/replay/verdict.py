@@ -7,11 +7,12 @@ import numpy as np
 
 from kdtr.audit.findings import Finding, Stage
 from kdtr.audit.replay import sampling
-from kdtr.audit.replay.causes import find_cause, likely_stage
+from kdtr.audit.replay.causes import find_cause, follows_last_commit, likely_stage
 from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
 from kdtr.audit.replay.rows import MARGIN, Row
 from kdtr.audit.replay.target import Target
 from kdtr.audit.rounding import BITS
+from kdtr.audit.steps import walk
 from kdtr.audit.trace import Step
 
 LISTED = 3  # near-ties that the report places
@@ -119,12 +120,12 @@ def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
             f"Around this step, a replay gives the engine's numbers if {cause.detail}",
         )
     else:
-        stage, why = _by_shape(errors, logs)
+        stage, why = _by_shape(errors, target, logs)
     node = first.node if first.step.tokens else None
     return Finding(stage, first.history.request.id, first.step.index, node, detail + why)
 
 
-def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
+def _by_shape(errors: Errors, target: Target, logs: bool) -> tuple[Stage, str]:
     first, sizes = errors.wrong[0], errors.sizes
     if not logs and first.error is not None:
         return Stage.PICK, "The logged log-probs are right"
@@ -133,32 +134,42 @@ def _by_shape(errors: Errors, logs: bool) -> tuple[Stage, str]:
         return Stage.OUTPUT, "Log `target_log_probs` at each node to learn the stage"
     if first.step.index == 0 and not first.step.tokens:
         return Stage.VERIFY, f"Even the prefill differs. {SAME_MODEL}"
+    hint = "" if logs else ". Log `target_log_probs` to be sure of the stage"
     # The cache is the prefill's until a step has been committed.
-    is_fresh = not any(
-        step.tokens or step.index for step in first.history.steps[: first.step.index]
-    )
-    roots = [row for row in sizes if row.node == 0 and row.step.index]
-    if logs:
-        others = np.median([sizes[row] for row in errors.wrong if row.step is first.step])
-        own = (row for row in roots if row.step is first.step)
-        at_root = any(sizes[row] > min(row.tolerance, others) / 2 for row in own)
-    else:  # a wrong row often has the right best token, so one root tells little
-        rate = sum(sizes[row] > row.tolerance for row in roots) / max(len(roots), 1)
-        at_root = rate > len(errors.outliers) / len(sizes) / 3
-    stage = Stage.COMMIT if at_root and not is_fresh else Stage.VERIFY
-    if is_fresh:
-        why = "No step had been committed yet"
-        why += f". Even the root is wrong. {SAME_MODEL}" * (first.node == 0)
-    elif not logs:
-        why = "Later roots' picks are wrong too" if at_root else "The roots' picks are mostly right"
-    elif at_root:
-        why = (
-            "The first tree was right, and here even the root is not. It sees only the cache: "
-            "if that was written rightly, look at how attention reads the prefix"
+    if not any(step.tokens or step.index for step in first.history.steps[: first.step.index]):
+        why = f". Even the root is wrong. {SAME_MODEL}" if first.node == 0 else hint
+        return Stage.VERIFY, "No step had been committed yet" + why
+    if not logs:  # a wrong row often has the right best token, so one root tells little
+        roots = [sizes[row] > row.tolerance for row in sizes if row.node == 0 and row.step.index]
+        if sum(roots) / max(len(roots), 1) > len(errors.outliers) / len(sizes) / 3:
+            return Stage.COMMIT, "Later roots' picks are wrong too" + hint
+        return Stage.VERIFY, "The roots' picks are mostly right" + hint
+    rows = [row for row in sizes if row.step is first.step]
+    others = np.median([sizes[row] for row in errors.wrong if row.step is first.step])
+    if not any(row.node == 0 and sizes[row] > min(row.tolerance, others) / 2 for row in rows):
+        return Stage.VERIFY, "The root is right, so the cache was"
+    if _begins_late(first, sizes) and not follows_last_commit(rows, target):
+        return Stage.VERIFY, (
+            "Even the root is wrong, but earlier commits were right and the errors do not point to "
+            f"the last one. Look at how attention reads a prefix of {first.step.start - 1} tokens"
         )
-    else:
-        why = "The root is right, so the cache was"
-    return stage, why + ("" if logs else ". Log `target_log_probs` to be sure of the stage")
+    return Stage.COMMIT, (
+        "The first tree was right, and here even the root is not. It sees only the cache: "
+        "if that was written rightly, look at how attention reads the prefix"
+    )
+
+
+def _begins_late(first: Row, sizes: dict[Row, float]) -> bool:
+    """Whether the step before was clearly right, after a commit as hard as its own."""
+
+    def hardness(step: Step) -> tuple[bool, bool]:
+        path = walk(step)[0]
+        return path != [*range(len(path))], len(step.committed) > 1  # rows move, and drafts stay
+
+    *earlier, last = first.history.steps[: first.step.index]
+    clear = [sizes[row] < row.tolerance / 2 for row in sizes if row.step is last]
+    is_tried = any(step.tokens and hardness(step) >= hardness(last) for step in earlier)
+    return is_tried and sum(clear) > len(clear) / 2
 
 
 def _judge_draws(rows: list[Row], target: Target, result: Replayed) -> None:
