@@ -1,5 +1,6 @@
 """Replays of tiny seeded models: sound engines pass, and planted faults get their stage."""
 
+import json
 from functools import cache
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ from shipped import SHIPPED, ship
 from toy_engine import quantize, replayed, run
 
 from kdtr import InputError
+from kdtr.audit.replay.local import _linear_dtype
 from kdtr.audit.replay.server import Server
 
 pytestmark = pytest.mark.slow
@@ -174,6 +176,20 @@ def test_an_fp8_engine_is_held_to_the_types_that_it_logs(audit, family, key):
     assert stages(audit(family=family, fp8=key, edit=logged)) == []
     assert stages(audit("uncompacted", family=family, fp8=key, edit=logged)) == ["commit"]
     assert f"`{key}`" in audit(family=family, fp8=key).findings[0].detail
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        ({"activation_scheme": "dynamic"}, "float8_e4m3fn"),
+        ({"config_groups": {"all": {"input_activations": {"num_bits": 8}}}}, "float8_e4m3fn"),
+        ({"config_groups": {"all": {"input_activations": None}}}, None),
+    ],
+)
+def test_only_quantized_activations_widen_the_tolerance(scheme, dtype, tmp_path):
+    for fields in {"quantization_config": scheme}, {"text_config": {"quantization_config": scheme}}:
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        assert _linear_dtype(str(tmp_path)) == dtype
 
 
 @pytest.mark.parametrize("model_type", SHIPPED)
