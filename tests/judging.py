@@ -6,6 +6,7 @@ from standard_goldens import quick_strategies
 
 from kdtr.check.conform import judge_reply
 from kdtr.check.diagnosis import Evidence
+from kdtr.check.matching import Answer
 from kdtr.check.ports import PortFunction
 from kdtr.check.targets.memory import memory_for
 from kdtr.fixtures.registry import OPS
@@ -68,8 +69,15 @@ def on_torch(function):
 def weighed(run, cases):
     """The evidence of a port's answers to all `cases`, and the answers that can be diagnosed."""
     evidence, outputs = Evidence(), ((golden, run(golden)) for golden in cases)
-    answers = [evidence.add(golden, each, judge(golden, each).grade) for golden, each in outputs]
-    return evidence, list(filter(None, answers))
+    answers = []
+    for golden, each in outputs:
+        verdict = judge(golden, each)
+        answer = Answer(golden, each, verdict.grade)
+        answer.kin, answer.symptom = verdict.grade == "optimal", (verdict.grade, verdict.cause)
+        answer.borderline = verdict.borderline
+        if answer not in evidence.add(answer) and answer.is_flawed:
+            answers.append(answer)
+    return evidence, answers
 
 
 def diagnoses(run, *cases):

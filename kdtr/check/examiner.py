@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from kdtr.check import kernel_profile, unusual
-from kdtr.check.diagnosis import Evidence
 from kdtr.check.history import History, shapes, with_other_contents, with_other_scalar
+from kdtr.check.locate import Found, Locator
 from kdtr.check.matching import Answer
+from kdtr.check.rounding import as_structural, retried_in_float32
 from kdtr.check.runner import (
-    EARLIER_CALL,
     NO_VERDICT,
     Attempt,
     Need,
@@ -21,7 +21,7 @@ from kdtr.check.runner import (
     unknown_names,
     worse,
 )
-from kdtr.check.settings import Settings
+from kdtr.check.settings import RULES, Settings
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
@@ -29,7 +29,7 @@ from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.op import Golden
 from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
-from kdtr.fixtures.verdict import Grade
+from kdtr.fixtures.verdict import ROUNDING, Grade
 from kdtr.spec import Call
 
 # Suite 2's cases up to this size are all called twice. Of the rest, one for each set of options is.
@@ -74,7 +74,8 @@ class Examiner:
         self._scalar_tries = Counter[object]()
         self._cases = cache(lambda op: {c.name: c for c in known_ops()[op].standard_cases()})
         self._given_up: set[tuple[str, str]] = set()
-        self._evidence = "", Evidence()  # of the latest op only, since ops run one after another
+        self._perhaps_rounding: set[str] = set()  # `valid` cases not tried in float32
+        self._latest: tuple[str, Locator] | None = None  # ops run one after another
 
     def check(self, source: Source, is_stored: bool) -> Outcome | None:
         """None if the profile leaves the case out."""
@@ -101,8 +102,25 @@ class Examiner:
 
     def diagnosed(self, result: Result, answer: Answer | None) -> Result:
         """For a result of the latest op. It is best to ask once all its cases have run."""
-        found = self._evidence[1].diagnose(answer, passed=not self._fails(result))
+        evidence = self._locator(result.op).evidence
+        answer = answer or evidence.smallest(result.symptom)
+        found = evidence.diagnose(answer, passed=not self._fails(result))
         return replace(result, diagnoses=found)
+
+    def regraded(self, results: list[Result]) -> list[Result]:
+        """One op's results. Where most errors are too large for rounding, so are the small ones."""
+        doubtful = [
+            each for each in results if each.id in self._perhaps_rounding and each.cause == ROUNDING
+        ]
+        gross = [r for r in results if r.grade is Grade.WRONG and not (r.need or r.also)]
+        if len(gross) <= len(doubtful):
+            return results
+        why = f"{len(gross):,} other cases have errors that no rounding explains"
+        return [as_structural(each, why) if each in doubtful else each for each in results]
+
+    def located(self, failure: Result, shrunk: Attempt | None = None) -> Found:
+        """For a failure of the latest op, and all of its kin."""
+        return self._locator(failure.op).locate(failure, shrunk)
 
     def examine(self, golden: Golden, again: Callable[[], Golden | None] | None = None) -> Outcome:
         """With `again`, which makes the golden anew, state from earlier calls is looked for."""
@@ -126,22 +144,39 @@ class Examiner:
                 (made, earlier), is_repeatable = blamed, False
             else:
                 made = unusual.explained(first, self.target, self.settings)
+        made = self._unless_structural(made)
         if history and again and first.result.grade is not Grade.SKIPPED:
             history.add(golden, again)
         known = [*(field.name for field in op.inputs), *op.spec.type_options]
         unknown = unknown_names("parameter", self.target.ops[op.name], known) + first.result.unknown
         result = replace(made.result, unknown=unknown, trivial=is_trivial(golden))
+        result = replace(result, rules=self._rules_passed(made))
         is_repeatable = is_repeatable and not result.borderline
-        return Outcome(result, first, made, earlier, is_repeatable, self._witness(made))
+        answer = self._locator(op.name).add(made)
+        return Outcome(result, first, made, earlier, is_repeatable, answer)
 
-    def _witness(self, made: Attempt) -> Answer | None:
-        # No known bug explains an answer that a layout or stale state made.
-        if made.outputs is None or made.result.need in (Need.KERNEL_CHECK, *EARLIER_CALL):
-            return None
-        if self._evidence[0] != made.result.op:
-            self._evidence = made.result.op, Evidence()
-        made = made.without_nan or made
-        return self._evidence[1].add(made.golden, made.outputs or {}, made.result.grade)
+    def _locator(self, op: str) -> Locator:
+        if self._latest is None or self._latest[0] != op:
+            self._latest = op, Locator(self.target, self.settings)
+        return self._latest[1]
+
+    def _rules_passed(self, made: Attempt) -> tuple[str, ...]:
+        """Each `--rule` under which a failure would pass."""
+        op, result = known_ops().get(made.result.op), made.result
+        if not (op and made.outputs and result.grade is Grade.VALID and self._fails(result)):
+            return ()
+        rules = []
+        for rule in RULES if op.judges_by_rule else ():
+            golden = replace(made.golden, op=op.under(rule))
+            if not self._fails(attempt(self.target, golden, lambda: made.reply or {}).result):
+                rules.append(rule)
+        return tuple(rules)
+
+    def _unless_structural(self, made: Attempt) -> Attempt:
+        retried = self._history and retried_in_float32(made, self.target, self.target.call)
+        if not retried and made.result.cause == ROUNDING:
+            self._perhaps_rounding.add(made.result.id)
+        return retried or made
 
     def _second_call(self, passed: Attempt) -> Attempt:
         """The worse of `passed` and a call on other contents of the same shapes."""

@@ -1,8 +1,6 @@
 """Formats one result for a terminal, an XML file or a test's failure."""
 
-from collections.abc import Iterable
-
-from kdtr.check.runner import Need, Result
+from kdtr.check.runner import Location, Need, Result
 from kdtr.fixtures.verdict import Grade, percent
 
 _ALONE = "it passes in a fresh process"
@@ -31,8 +29,18 @@ def describe_need(result: Result) -> str:
     return _NEEDS[result.need].format("; ".join(result.needed)) if result.need else ""
 
 
-def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> str:
-    """`diagnoses` replace the result's own, where other cases have narrowed them down."""
+def describe_location(location: Location) -> list[str]:
+    conditions = " and ".join(location.only_when)
+    findings = {
+        "only when": conditions and f"{conditions} ({location.counts})",
+        "where": location.where,
+        "values": location.how,
+        "copied": location.copied,
+    }
+    return [f"{label}: {text}" for label, text in findings.items() if text]
+
+
+def describe_result(result: Result) -> str:
     lines = [f"{result.grade} {result.id}: {result.detail}".removesuffix(": ")]
     findings = {"needs": describe_need(result), "also": result.also}
     lines += [f"{label}: {text}" for label, text in findings.items() if text]
@@ -40,13 +48,14 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
         lines.append("borderline: the fault is real, but other random draws may pass this case")
     if result.mass_lost:
         lines.append(f"mass lost: {percent(result.mass_lost)}")
-    lines += [
-        f"diagnosis: {each}" for each in (result.diagnoses if diagnoses is None else diagnoses)
-    ]
+    lines += [f"diagnosis: {each}" for each in result.diagnoses]
+    lines += describe_location(result.location or Location())
     if result.replay:
         if result.grade in (Grade.OPTIMAL, Grade.VALID):
             remedy = f"Pass --require {result.grade} to accept it"
             remedy += ", and no --max-mass-lost below its loss" * bool(result.mass_lost)
+            for rule in result.rules:
+                remedy += f". If the difference is by design, it passes under --rule {rule}"
             lines.append(f"fails: this run requires a better grade. {remedy}")
         # A golden's text ends with the bug that it hunts, which need not be this port's.
         if holds := result.about.partition("Hunts ")[0].strip():
@@ -54,4 +63,7 @@ def describe_result(result: Result, diagnoses: Iterable[str] | None = None) -> s
         lines += [f"printed: {line}" for line in result.log.splitlines()]
         lines += [f"show: {result.show}"] * bool(result.show)
         lines.append(f"replay: {result.replay}")
+    if result.location and result.location.plain:
+        lines.append(f"plain case: {result.location.plain}")
+        lines += [f"saved: {result.location.saved}"] * bool(result.location.saved)
     return "\n".join(lines)

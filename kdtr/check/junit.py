@@ -2,7 +2,6 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from kdtr.check.causes import explanations
 from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import FAILED, Report
 from kdtr.check.runner import Result
@@ -39,7 +38,7 @@ def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> Elemen
 
 
 def _add_result(case: Element, report: Report, result: Result) -> None:
-    text = describe_result(result, explanations([result], report.results))
+    text = describe_result(result)
     if result.grade is Grade.SKIPPED:
         _add(case, "skipped", message=result.detail)
     elif not report.settings.fails(result):

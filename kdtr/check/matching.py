@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from kdtr.check.mutation import answer
+from kdtr.errors import InputError
 from kdtr.fixtures.compare import Array, Marks, differing_bytes, only_in, unpadded_slots
 from kdtr.fixtures.mutant import Mutant
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.profiles import some_requests
-from kdtr.fixtures.verdict import Grade, Verdict
+from kdtr.fixtures.verdict import Grade
 from kdtr.spec import Field, Role
 from kdtr.spec.values import is_real
 
@@ -23,44 +24,110 @@ NEAR_IN_ULPS = 4  # or by this many units in the last place of a 16-bit type
 class Answer:
     """A target's conformed outputs on one golden, and their grade."""
 
+    kin: object = None  # the same for answers that a single bug is likely to cause
+    symptom: object = None
+    borderline = False
+    is_probe = False  # its case was made from another, to locate a fault
+
     def __init__(self, golden: Golden, outputs: Arrays, grade: Grade) -> None:
+        if grade is Grade.EXACT:  # only the names count, so the target's arrays can go
+            outputs = {name: golden.outputs[name] for name in outputs}
         self.golden, self.outputs, self.grade = golden, outputs, grade
         self.size = sum(array.size for array in (golden.inputs | golden.outputs).values())
-        self._matches: dict[str, bool] = {}
+        self._known: dict[tuple[str, str], bool] = {}
+
+    @property
+    def is_flawed(self) -> bool:
+        return self.golden.op.pass_line.rank < self.grade.rank < Grade.ERROR.rank
+
+    @property
+    def shows_fault(self) -> bool:
+        """Whether single entries are off, so that few mutants can give this answer."""
+        if self.golden.op.chance:
+            return not self.borderline
+        return any(each.faulty.size for each in self._comparisons)
 
     def matches(self, mutant: Mutant) -> bool:
         """Whether the mutant gives this answer, apart from padding and left-out outputs."""
-        if mutant.name not in self._matches:
-            self._matches[mutant.name] = self._is_like(mutant)
-        return self._matches[mutant.name]
+        return self._ask(self._matches, mutant)
 
-    def _is_like(self, mutant: Mutant) -> bool:
-        if (chance := self.golden.op.chance) is None or self.grade is Grade.EXACT:
-            test = mutant.explains if self.grade.rank > Grade.OPTIMAL.rank else None
-            is_explained = bool(test and test(self.golden, self.outputs))
-            return is_explained or any(each.matches(mutant) for each in self._comparisons)
-        whole = answer(mutant, self.golden)
-        return chance.resembles(self.golden, self.outputs, {n: whole[n] for n in self.outputs})
+    def is_accounted_for(self, mutant: Mutant) -> bool:
+        """As `matches`, but a fault may be too faint to tell the mutant from the golden."""
+        return self.matches(mutant) or self._ask(self._is_close, mutant)
 
-    def verdict_on(self, mutant: Mutant) -> Verdict:
-        """The mutant's verdict if it left out what the target does."""
+    def is_failed_by(self, mutant: Mutant) -> bool:
+        """Whether the mutant has a fault here too, if not the very same."""
+        return self.is_accounted_for(mutant) or self._ask(self._differs, mutant)
+
+    def refutes(self, mutant: Mutant, kin: object) -> bool:
+        """Whether the mutant, a suspect for answers of that `kin`, has a fault that this lacks."""
+        test = self._differs if kin == self.kin and self.is_flawed else self._is_worse
+        return self._ask(test, mutant) and not self.is_accounted_for(mutant)
+
+    def _ask(self, test: Callable[[Mutant], bool], mutant: Mutant) -> bool:
+        """An edit of the inputs may be illegal here, and then it neither fits nor is refuted."""
+        try:
+            if (key := (test.__name__, mutant.name)) not in self._known:
+                self._known[key] = test(mutant)
+        except InputError:
+            return False
+        return self._known[key]
+
+    def _matches(self, mutant: Mutant) -> bool:
+        if not self.is_flawed:
+            return False
+        if chance := self.golden.op.chance:
+            return chance.resembles(self.golden, self.outputs, self._theirs(mutant))
+        test = mutant.explains if self.grade.rank > Grade.OPTIMAL.rank else None
+        is_explained = bool(test and test(self.golden, self.outputs))
+        return is_explained or any(each.matches(mutant) for each in self._comparisons)
+
+    def _is_close(self, mutant: Mutant) -> bool:
+        if self.golden.op.chance:
+            verdict = self.golden.op.judge(self.golden, self._theirs(mutant), False)
+            return self.borderline and verdict.grade is self.grade
+        return not differing(self.golden, self.outputs, self._theirs(mutant)).any()
+
+    def _differs(self, mutant: Mutant) -> bool:
+        return self._grade_of(mutant).rank > self._harmless(mutant).rank
+
+    def _is_worse(self, mutant: Mutant) -> bool:
+        return self._grade_of(mutant).rank > max(self.grade.rank, self._harmless(mutant).rank)
+
+    def _harmless(self, mutant: Mutant) -> Grade:
+        """The worst grade that does not show the mutant's own mistake."""
+        is_bug = mutant.grade.rank > Grade.OPTIMAL.rank
+        return Grade.OPTIMAL if is_bug else self.golden.op.pass_line
+
+    def _grade_of(self, mutant: Mutant) -> Grade:
+        """Luck may get a target past a borderline case."""
+        verdict = self.golden.op.judge(self.golden, self._theirs(mutant), False)
+        return Grade.EXACT if verdict.borderline else verdict.grade
+
+    def _theirs(self, mutant: Mutant) -> Arrays:
+        """The mutant's answer if it left out what the target does."""
         whole = answer(mutant, self.golden)
-        theirs = {name: whole[name] for name in self.outputs}
-        return self.golden.op.judge(self.golden, theirs, False)
+        return {name: whole[name] for name in self.outputs}
+
+    @cached_property
+    def own(self) -> Golden | None:
+        """The golden that follows from the target's own choices, if those are not at fault."""
+        if self.grade is not Grade.WRONG:
+            return None
+        own = self.golden.op.rebase(self.golden, self.outputs)
+        is_other = own is not self.golden and differing(own, own.outputs, self.golden.outputs).any()
+        return own if is_other and differing(own, self.outputs, own.outputs).any() else None
 
     @cached_property
     def _comparisons(self) -> list["_Comparison"]:
-        """A port may break ties its own way, so mutants are also tried on its own choices."""
-        if self.grade is Grade.EXACT:
-            return []
-        if self.grade is Grade.VALID and (untied := self.golden.op.untied):
-            return [_Comparison(self.golden, self.outputs, untied)]
-        goldens = [self.golden]
-        if self.grade is Grade.WRONG:
-            own = self.golden.op.rebase(self.golden, self.outputs)
-            if differing(self.golden, own.outputs, self.golden.outputs).any():
-                goldens.append(own)
-        return [_Comparison(golden, self.outputs) for golden in goldens]
+        """A port may round or break ties its own way, which must not hide its bug."""
+        golden = self.golden
+        found = [_Comparison(each, self.outputs) for each in (golden, self.own) if each]
+        if (untied := golden.op.untied) and self.grade.rank > Grade.OPTIMAL.rank and not self.own:
+            view = untied(golden, self.outputs)
+            if not any(np.isnan(each).any() for each in view.values()):
+                found.append(_Comparison(golden, self.outputs, untied))
+        return found
 
 
 class _Comparison:
@@ -73,13 +140,14 @@ class _Comparison:
         view: Callable[[Golden, Arrays], Arrays] = lambda golden, outputs: outputs,
     ) -> None:
         self.view, outputs = view, view(golden, outputs)
+        self.right = view(golden, golden.outputs)
         # Where the main output shows a bug, a by-product such as `lse` may show it in many ways.
         extras = {f.name for f in golden.op.outputs if f.optional and f.role is Role.APPROXIMATE}
         main = {name: array for name, array in outputs.items() if name not in extras}
-        if differing(golden, main, golden.outputs).any():
+        if differing(golden, main, self.right).any():
             outputs = main
         self.golden, self.outputs = golden, outputs
-        self.faulty = np.flatnonzero(differing(golden, outputs, golden.outputs))
+        self.faulty = np.flatnonzero(differing(golden, outputs, self.right))
         # One request rules most mutants out, for a fraction of the cost.
         self.probe = _one_request(golden, outputs, self.faulty[0]) if self.faulty.size else None
 
@@ -97,7 +165,7 @@ class _Comparison:
             return False
         # Being near a mutant says nothing where the mutant is as near to the golden.
         roughly = bool(differing(golden, self.outputs, theirs).any())
-        return bool(differing(golden, theirs, golden.outputs, near=roughly).any())
+        return bool(differing(golden, theirs, self.right, near=roughly).any())
 
 
 def _one_request(golden: Golden, outputs: Arrays, b: int) -> tuple[Golden, Arrays] | None:
@@ -117,14 +185,14 @@ def differing(golden: Golden, got: Arrays, other: Arrays, near: bool = False) ->
     requests = np.zeros(1, np.bool_)
     for field in golden.op.outputs:
         if field.name in got and field.name in other:
-            marks = _unlike(golden, field, got[field.name], other[field.name], near)
+            marks = unlike(golden, field, got[field.name], other[field.name], near)
             marks = golden.op.spec.by_request(field, marks)
             marks = only_in(unpadded_slots(golden, field, lengths), marks)
             requests = requests | marks.any(axis=tuple(range(1, marks.ndim)))
     return requests
 
 
-def _unlike(golden: Golden, field: Field, got: Array, other: Array, near: bool) -> Marks:
+def unlike(golden: Golden, field: Field, got: Array, other: Array, near: bool = False) -> Marks:
     if field.role is Role.BYTES:
         return differing_bytes(got, other)
     if not is_real(other):

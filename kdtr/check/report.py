@@ -1,7 +1,7 @@
 """What a whole run amounts to: its failures, its exit status and the JSON report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from kdtr import __version__
@@ -9,7 +9,7 @@ from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.formatting import describe_need
 from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result, unknown_names
 from kdtr.check.selection import matches
-from kdtr.check.settings import Settings
+from kdtr.check.settings import PASS_LINES, Settings
 from kdtr.check.targets.saved import UNREAD
 from kdtr.files import json_bytes
 from kdtr.fixtures.coerce import some_of
@@ -18,7 +18,7 @@ from kdtr.fixtures.verdict import Grade
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 SKIP = "skip"
-_NOT_REPORTED = "need", "needed", "lacks", "trivial"  # fields of a result
+_NOT_REPORTED = "need", "needed", "lacks", "trivial", "rules", "location"  # fields of a result
 _ALL_DECLINED = (
     "the target has it, but declined every case that is not trivial. "
     "Make one that it takes with `kdtr gen --from`, or choose other ops with --op"
@@ -76,6 +76,16 @@ class Report:
     @property
     def groups(self) -> list[Group]:
         return group_by_cause(self.failures)
+
+    @property
+    def passing_flags(self) -> list[str]:
+        """Each `--rule`, and the strictest `--require`, under which no case would fail."""
+        if not (failures := self.failures) or self.stopped_early:
+            return []
+        rules = (rule for rule in failures[0].rules if all(rule in r.rules for r in failures))
+        others = (replace(self.settings, require=grade) for grade in PASS_LINES)
+        grades = [each.require for each in others if not any(map(each.fails, failures))]
+        return [*(f"--rule {r}" for r in rules), *(f"--require {each}" for each in grades[:1])]
 
     @property
     def stale(self) -> dict[str, str]:
@@ -179,7 +189,13 @@ def to_json(report: Report) -> bytes:
         "not_run": report.not_run,
         "stale": report.stale,
         "groups": [
-            {"cases": [result.id for result in group.results], "diagnoses": group.diagnoses}
+            {
+                "cases": [result.id for result in group.results],
+                "diagnoses": group.diagnoses,
+                "only_when": group.location.only_when,
+                "where": "; ".join(filter(None, (group.location.where, group.location.copied)))
+                or None,
+            }
             for group in report.groups
         ],
         "cases": [

@@ -1,20 +1,26 @@
 """Takes the selected cases to a report, for `kdtr check` and for `pytest_cases`."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from kdtr.check.causes import group_by_cause
 from kdtr.check.examiner import Examiner
+from kdtr.check.locate.plain import describe_plain, digest
 from kdtr.check.matching import Answer
 from kdtr.check.report import Report
-from kdtr.check.runner import Result, missing_op
+from kdtr.check.runner import Attempt, Result, missing_op
 from kdtr.check.saving import Saver
 from kdtr.check.selection import Selection
 from kdtr.check.targets.saved import SavedOutputs
-from kdtr.fixtures.bundles import Source
+from kdtr.errors import KdtrError
+from kdtr.fixtures.bundles import SUFFIX, Source, find_bundles, same_arrays, write_goldens
 from kdtr.fixtures.prefetch import prefetched
+
+FAILURES = Path("kdtr-failures")  # where plain cases are saved, as `stress` saves its own
 
 
 class _CutShort(Exception):
@@ -55,19 +61,50 @@ class Run:
 
     def check(self, source: Source, save: bool = True) -> Result | None:
         """The case's result, with the commands to look at it again, if the profile has the case."""
-        selection, settings = self._selection, self._report.settings
         if saver := save and self._saver:
             saver.clear(source)
         if source.op.name not in self._report.target_ops:
             return missing_op(source.op.name, source.name)
-        if not (outcome := self._examiner.check(source, selection.folder is not None)):
+        if not (outcome := self._examiner.check(source, self._selection.folder is not None)):
             return None
         result, self._undiagnosed[source.id] = outcome.result, outcome.answer
-        replay = settings.replay(result, selection.folder, selection.seed) * settings.fails(result)
-        return replace(result, show=saver.save(source, outcome) if saver else "", replay=replay)
+        return self._with_replay(replace(result, show=saver.save(source, outcome) if saver else ""))
+
+    def _with_replay(self, result: Result) -> Result:
+        selection, settings = self._selection, self._report.settings
+        if not settings.fails(result):
+            return result
+        return replace(result, replay=settings.replay(result, selection.folder, selection.seed))
 
     def diagnosed(self, result: Result) -> Result:
         return self._examiner.diagnosed(result, self._undiagnosed.pop(result.id, None))
+
+    def _located(self, results: list[Result]) -> list[Result]:
+        """One op's results. The plain case goes with the failure that a report shows."""
+        failures = replace(self._report, results=results).failures
+        # A fault that an engine would meet may also be why the unusual cases fail.
+        failures = [each for each in failures if not each.need] or failures
+        located = {}
+        for group in group_by_cause(failures):
+            found = self._examiner.located(lead := group.results[0])
+            located |= {each.id: found.location for each in group.results}
+            plain = describe_plain(found.plain) if found.plain else ""
+            saved = self._save(found.plain) if found.plain and found.is_shrunk else ""
+            located[lead.id] = replace(found.location, plain=plain, saved=saved)
+        return [replace(each, location=located.get(each.id)) for each in results]
+
+    def _save(self, plain: Attempt) -> str:
+        """The command that checks the saved case, or why it was not saved."""
+        golden = replace(plain.golden, name=f"plain-{digest(plain.golden)}")
+        path = FAILURES / f"{golden.id}{SUFFIX}"
+        try:
+            if not os.path.lexists(path):
+                write_goldens(FAILURES, [golden])
+            elif not same_arrays(find_bundles(path)[0].golden().inputs, golden.inputs):
+                return f"no, since {path} holds another case"
+        except (OSError, KdtrError) as error:
+            return f"no: {error}"
+        return self._report.settings.replay(replace(plain.result, case=golden.name), FAILURES)
 
     def check_all(
         self, on_case: Callable[[], None], on_op: Callable[[Sequence[Result]], None]
@@ -109,6 +146,8 @@ class Run:
                     results.append(result)
                     report.stopped_early |= report.exit_first and report.is_failure(result)
                 on_case()
+            regraded = self._examiner.regraded(results[start:])
+            results[start:] = self._located(list(map(self._with_replay, regraded)))
         finally:  # so that Ctrl-C loses no result
-            for i in sorted(range(start, len(results)), key=lambda i: results[i].size):
+            for i in sorted(range(start, len(results)), key=lambda i: results[i].unusual):
                 results[i] = self.diagnosed(results[i])

@@ -39,6 +39,19 @@ EARLIER_CALL = Need.SAME_SHAPES_BEFORE, Need.CASE_BEFORE, Need.CALLS_BEFORE
 
 
 @dataclass(frozen=True)
+class Location:
+    """What the failures of one op show of their fault, whether or not a mutant has it."""
+
+    only_when: tuple[str, ...] = ()
+    counts: str = ""  # the evidence for those conditions
+    where: str = ""
+    how: str = ""  # what the wrong values have in common
+    copied: str = ""  # the row that was copied in place of the right one
+    plain: str = ""  # the shrunk case and its answer
+    saved: str = ""  # the command that checks that case
+
+
+@dataclass(frozen=True)
 class Result:
     op: str
     case: str
@@ -63,6 +76,8 @@ class Result:
     show: str = ""  # the command that draws a failed case beside its saved answer
     lacks: tuple[str, ...] = ()  # the case's options that the target does not take
     trivial: bool = False  # whether it shows next to nothing, as a budget of 0 does
+    rules: tuple[str, ...] = ()  # each other `--rule` under which a failure would pass
+    location: Location | None = None
 
     @property
     def id(self) -> str:

@@ -1,6 +1,5 @@
 """A seeded Hypothesis sweep over an op's strategies, which shrinks the failures that it finds."""
 
-import hashlib
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.strategies import SearchStrategy
 
 from kdtr.check.examiner import Examiner, Outcome, is_trivial
+from kdtr.check.locate.plain import digest
 from kdtr.check.runner import (
     NO_VERDICT,
     Result,
@@ -24,7 +24,6 @@ from kdtr.check.runner import (
     without_numbers,
     worse,
 )
-from kdtr.container import encode
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Golden, Op
 from kdtr.fixtures.profiles import sanitized_inputs
@@ -122,10 +121,11 @@ class Sweep:
     def _confirm(self, failure: Outcome) -> Finding:
         """Retry a failure, and name it by its inputs' hash so that saving it replaces no other."""
         golden, result, fails = failure.first.golden, failure.result, self.examiner.settings.fails
-        name = f"{golden.name}-{hashlib.sha256(encode(golden.inputs)).hexdigest()[:8]}"
+        name = f"{golden.name}-{digest(golden)}"
         if failure.is_repeatable:
             if fails(self.examiner.examine(golden).result):
-                result = self.examiner.diagnosed(result, failure.answer)
+                location = self.examiner.located(result, failure.deciding).location
+                result = self.examiner.diagnosed(replace(result, location=location), failure.answer)
             else:
                 flaky = f"{result.detail} (flaky: it passed on a second try)"
                 result = replace(result, detail=flaky)

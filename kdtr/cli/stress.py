@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from kdtr.check.causes import explanations
 from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result
 from kdtr.check.runner import Result
@@ -66,7 +65,7 @@ def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: 
                         try:
                             write_goldens(folder, found.goldens)
                         finally:
-                            say(describe_result(result, explanations([result])), "red")
+                            say(describe_result(result), "red")
                             say(describe_golden(found.goldens[-1], found.returned))
                 for text in describe_ops([r for r in report.results if r.op == op.name], "example"):
                     say(text)

@@ -4,10 +4,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import click
 
-from kdtr.check.causes import CONVINCING_SHARE, Group, explanations
+from kdtr.check.causes import Group, explanations
 from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import FAILED, PASSED, SKIP, Report
 from kdtr.check.runner import MISSING_OP, NO_VERDICT, Result, not_taken
@@ -30,23 +31,12 @@ def describe_error(error: BaseException) -> str:
 def describe_group(group: Group) -> str:
     """The smallest failure in full, and the names of some others."""
     smallest, *others = group.results
-    text = describe_result(smallest, _fits(group.diagnoses, group.results, "case"))
+    rules = tuple(rule for rule in smallest.rules if all(rule in each.rules for each in others))
+    text = describe_result(replace(smallest, location=group.location, rules=rules))
     if others:
-        is_one_bug = len(group.results) in group.diagnoses.values()
-        more = f"{'likewise' if is_one_bug else 'the same symptom in'} {len(others):,} more"
+        more = f"{'likewise' if group.diagnoses else 'the same symptom in'} {len(others):,} more"
         text += f"\n{more} case{'s' * (len(others) > 1)} (-v shows all): {_listed(others)}"
     return text
-
-
-def _fits(diagnoses: dict[str, int], results: list[Result], noun: str) -> list[str]:
-    total = _total(results)
-
-    def fit(count: int) -> str:
-        if count < total * CONVINCING_SHARE:
-            return f" (fits only {count:,} of {counted(total, noun)}, so perhaps by chance)"
-        return "" if total == 1 else f" (fits {count:,} of {counted(total, noun)})"
-
-    return [diagnosis + fit(count) for diagnosis, count in diagnoses.items()]
 
 
 def _listed(results: list[Result]) -> str:
@@ -62,9 +52,11 @@ def summary(report: Report, noun: str) -> Iterator[str]:
         yield f"unknown {name}"
     for grade in Grade.OPTIMAL, Grade.VALID:
         passes = [result for result in report.passes if result.grade is grade]
-        if found := explanations(passes, report.results):
-            lines = (f"diagnosis: {each}" for each in _fits(found, passes, noun))
+        if found := explanations(passes):
+            lines = (f"diagnosis: {each} ({counted(n, noun)})" for each, n in found.items())
             yield "\n".join([f"passed as {grade}, though not exact", *lines])
+    if flags := report.passing_flags:
+        yield f"the failing {noun}s would all pass with {' or with '.join(flags)}"
     if report.excused:
         yield f"failed as expected: {_listed(report.excused)}"
     yield from (problem.message for problem in report.problems)

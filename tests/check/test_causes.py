@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from kdtr.check.causes import explanations, group_by_cause
+from kdtr.check.causes import group_by_cause
 from kdtr.check.runner import Need, Result
 from kdtr.fixtures.verdict import Grade
 
@@ -9,26 +9,16 @@ def failure(name, cause, diagnoses="", size=0):
     return Result("op", name, Grade.WRONG, cause=cause, diagnoses=tuple(diagnoses), size=size)
 
 
-def test_a_diagnosis_that_fits_by_chance_gives_way():
-    run = [failure("a", "mask", "xy"), failure("b", "mask", "y"), failure("c", "mask")]
-    assert explanations(run) == {"y": 2}
-    assert explanations(run[:1]) == {"x": 1, "y": 1}
-    assert explanations(run[:1], run) == {"y": 1}
-
-
 def test_a_group_holds_one_diagnosis_or_else_one_symptom():
     run = [
         failure("large", "mask", "x", size=9),
-        failure("small", "links", "zx", size=1),
+        failure("small", "links", "x", size=1),
         failure("medium", "mask", "x", size=5),
-        failure("other", "token", "x"),
-        failure("unknown", "token"),
-        failure("second", "mask", "y"),
+        failure("unknown", "mask"),
         replace(failure("odd", "token"), need=Need.UNUSUAL_INPUT),
     ]
     assert [([r.case for r in g.results], g.diagnoses) for g in group_by_cause(run)] == [
-        (["other", "small", "medium", "large"], {"x": 4}),
-        (["second"], {"y": 1}),
+        (["small", "medium", "large"], {"x": 3}),
         (["unknown"], {}),
         (["odd"], {}),
     ]

@@ -73,6 +73,13 @@ PORTS = {
         "token 0 uncounted": ("nodes with token 0", UNCOUNTED),
         "8 columns": ("first 8 columns", ("[b].tolist()", "[b, :, :8].tolist()")),
         "strict min_score": ("< for <=", ("score <= min", "score < min")),
+        "strict in float32": ("< for <=", ("score <= min", "score < min"), *FLOAT32, *PUSH_ORDER),
+        "8 columns in float32": (
+            "first 8 columns",
+            *FLOAT32,
+            ("in top_log_probs[b]", "in top_log_probs[b, :, :8]"),
+            *PUSH_ORDER,
+        ),
         "own entry kept": ("without subtracting", ("score - row[best.rank]", "score")),
         "one mask word": ("one word a row", ONE_WORD, *PUSH_ORDER),
         "depth from 0": ("one too low", ("= candidate.row + 1", "= candidate.row")),
@@ -84,7 +91,10 @@ PORTS = {
         "5 columns": (None, ("[b].tolist()", "[b, :, :5].tolist()")),
         "6 rows": (None, ("[b].tolist()", "[b, :6].tolist()")),
         "even budget": (None, ("range(1, budget + 1)", "range(1, budget // 2 * 2 + 1)")),
-        "first row's tokens": (None, ("ids[b, candidate.row,", "ids[b, 0,")),
+        "first row's tokens": (
+            "top_token_ids at index 0 of D",
+            ("ids[b, candidate.row,", "ids[b, 0,"),
+        ),
         "sibling as parent": (None, ("Candidate(best.parent, node,", "Candidate(node, -1,")),
         "last root": (None, ("tokens[:, 0] = root_token", "tokens[:, 0] = root_token[::-1]")),
     },
@@ -93,9 +103,12 @@ PORTS = {
         "no stops": ("past a stop token", ("stopped = token in stops", "pass")),
         "no limit": ("past max_commit", ("else max_commit[b]", "else slots")),
         "by depth": ("at the depth", ("predict[b, node]", "predict[b, accept_len[b] - 1]")),
-        "root's prediction": (None, ("predict[b, node]", "predict[b, 0]")),
+        "root's prediction": ("at index 0 of N", ("predict[b, node]", "predict[b, 0]")),
         "12 bits": (None, ("tokens[child] == wanted", "tokens[child] % 4096 == wanted")),
-        "last limit": (None, ("else max_commit[b]", "else max_commit[-1]")),
+        "last limit": (
+            "max_commit at the last index of B",
+            ("else max_commit[b]", "else max_commit[-1]"),
+        ),
         "odd children": (None, ("== wanted:", "== wanted and child % 2:")),
     },
     "verify_attn_gqa": {
@@ -107,8 +120,8 @@ PORTS = {
         "base-2 halves": ("base 2", merged("[len(slots) // 2]", "sums ** 1.442695")),
         "exp2": ("without folding", (WEIGHTS, "weights = np.exp2(scores - top)")),
         "half scale": (None, ("0) * scale", "0) * scale / 2")),
-        "keys as values": (None, ("v_cache[where]", "k_cache[where]")),
-        "root's query": (None, ("q[b, node].astype", "q[b, 0].astype")),
+        "keys as values": ("k_cache in place of v_cache", ("v_cache[where]", "k_cache[where]")),
+        "root's query": ("q at index 0 of N", ("q[b, node].astype", "q[b, 0].astype")),
         "first key lost": (
             None,
             ("if not allowed.any()", "allowed[0] = False\n            if not allowed.any()"),
@@ -164,6 +177,7 @@ def smallest_failures(op, edits):
     cases = sorted((g for g in goldens(op).values() if size(g) <= MOST_ELEMENTS), key=size)
     evidence, answers = weighed(port(*edits), cases)
     asked = sorted(answers, key=lambda answer: -answer.grade.rank)[:MOST_ASKED]
+    asked = [each for each in asked if (each.grade == "optimal") == (asked[0].grade == "optimal")]
     return {answer.golden.name: evidence.diagnose(answer) for answer in asked}
 
 
@@ -265,9 +279,9 @@ def test_padding_is_ignored():
         ("target_pick/sampled-masked-float32", [('side="right"', 'side="left"')]),
     ],
 )
-def test_one_case_that_several_mutants_explain_gets_no_diagnosis(id, edits):
+def test_one_case_that_several_mutants_explain_blames_no_single_one(id, edits):
     golden = golden_of(id)
-    assert diagnose(golden, port(*edits)(golden)) == []
+    assert all("; or " in each for each in diagnose(golden, port(*edits)(golden)))
 
 
 def test_a_passing_tree_is_not_told_of_a_bug():
@@ -308,7 +322,7 @@ def test_no_mutant_answers_a_case_of_many_tiny_requests(monkeypatch):
 
 def test_a_search_that_runs_out_of_time_names_nothing(monkeypatch):
     golden, tried = golden_of("kv_compact/default"), []
-    monkeypatch.setattr(diagnosis, "process_time", count(0, diagnosis.SEARCH_SECONDS / 4).__next__)
+    monkeypatch.setattr(diagnosis, "process_time", count(0, diagnosis.SECONDS / 4).__next__)
     monkeypatch.setattr(matching, "answer", lambda each, _: tried.append(each) or each.run(golden))
     assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []
     assert 0 < len(tried) <= 5

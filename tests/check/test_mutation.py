@@ -151,7 +151,6 @@ def test_names_and_diagnoses_are_distinct(op):
     for mutant in mutants:
         assert mutant.diagnosis.endswith(": harmless") == (mutant.grade in ("exact", "optimal"))
         assert "{" not in mutant.name + mutant.diagnosis
-        assert mutant.bound is None or str(mutant.bound) in mutant.diagnosis.replace(",", "")
 
 
 @pytest.mark.slow

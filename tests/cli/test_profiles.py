@@ -76,7 +76,7 @@ def test_poison_is_graded_apart_from_arithmetic(check, port):
     assert "reads unused slots" in case["needs"]
     check(*arguments, "--profile", "realistic")
 
-    port("verify_attn_gqa", READS_WHOLE_PAGES.format(change={"window": 3}))
+    port("verify_attn_gqa", READS_WHOLE_PAGES.format(change="{'window': a['window'] + 1}"))
     case = check(*arguments, status=1).case
     assert "reads unused slots" in case["also"]
     assert "nan" not in case["detail"]

@@ -26,7 +26,7 @@ def right(budget):
 
 def wrong(budget):
     outputs = right(budget)
-    outputs["tokens"][0, 0] += 1
+    outputs["tokens"][0, 0] += 100
     return outputs
 
 
@@ -126,17 +126,3 @@ def test_listing_needs_no_target(cli, suite):
     output = cli("check", "golden", "--list", "--op", "tree_build").output
     assert output == "tree_build/one\ntree_build/three\n"
     assert cli("check", "--list", "--case", "tree_b*d/default").output == "tree_build/default\n"
-
-
-@pytest.mark.parametrize(
-    ("cases", "fit"),
-    [(4, "fits 1 of 4 cases"), (5, "fits only 1 of 5 cases, so perhaps by chance")],
-)
-def test_a_diagnosis_that_fits_few_cases_says_so(cli, tmp_path, monkeypatch, cases, fit):
-    monkeypatch.setattr(
-        DIAGNOSE, lambda _, answer, passed: ("a bug",) * bool(answer and answer.golden.name == "c1")
-    )
-    budgets = {f"c{budget}": budget for budget in range(1, cases + 1)}
-    write_goldens(tmp_path / "golden", [build_golden(*each) for each in budgets.items()])
-    answer(**{name: wrong(budget) for name, budget in budgets.items()})
-    assert f"diagnosis: a bug ({fit})" in cli(*CHECK, status=1).output

@@ -77,12 +77,13 @@ class ProcessTarget:
     def is_running(self) -> bool:
         return self._child is not None
 
-    def call(self, golden: Golden, layout: str = "") -> Reply:
+    def call(self, golden: Golden, layout: str = "", timeout: float = float("inf")) -> Reply:
         meta = {"meta/op": golden.op.name} | ({"meta/layout": layout} if layout else {})
         request = encode_parts({**meta, **{f"in/{n}": each for n, each in golden.inputs.items()}})
         if self._child is None:
             self._start()
-        return under("out/", self._exchange(request, self._timeout, _largest_reply(golden)))
+        timeout = min(timeout, self._timeout)
+        return under("out/", self._exchange(request, timeout, _largest_reply(golden)))
 
     def _start(self) -> None:
         try:

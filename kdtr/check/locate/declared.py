@@ -1,0 +1,43 @@
+"""What an op's declaration says about the arrays of one case."""
+
+import numpy as np
+
+from kdtr.fixtures.compare import Array, Marks
+from kdtr.fixtures.op import Arrays
+from kdtr.spec import Call, Field, OpSpec
+
+
+def sizes_of(spec: OpSpec, inputs: Arrays) -> dict[str, int]:
+    """The axes and integer scalars that a caller chooses, and the node count."""
+    sizes = Call(spec, inputs).sizes
+    pools = {each.indexes for each in spec.inputs}
+    found = {n: x for n, x in sizes.items() if n not in spec.derived or n in inputs}
+    scalars = {each.name for each in spec.inputs} - inputs.keys()  # which have their defaults
+    return {name: size for name, size in found.items() if name not in pools | scalars}
+
+
+def real_entries(spec: OpSpec, field: Field, shape: tuple[int, ...], arrays: Arrays) -> Marks:
+    """Marks what is not padding, going by the lengths among `arrays`."""
+    real = np.ones(shape, np.bool_)
+    if field.length in arrays:
+        slots = spec.by_request(field, real)
+        past = np.arange(slots.shape[1]) >= np.reshape(arrays[field.length], (-1, 1))
+        slots[np.broadcast_to(past, slots.shape[:2])] = False
+    return real
+
+
+def depths(arrays: Arrays) -> Array | None:
+    """[B, N]: each node's depth, and 0 in padding, if the arrays hold trees."""
+    tree = arrays.get("parents", arrays.get("visibility"))
+    if tree is None or tree.ndim != 3 - ("parents" in arrays) or "num_nodes" not in arrays:
+        return None
+    if arrays["num_nodes"].shape != tree.shape[:1] or tree.dtype.kind not in "iu":
+        return None
+    is_node = np.arange(tree.shape[1]) < np.reshape(arrays["num_nodes"], (-1, 1))
+    if "parents" not in arrays:
+        seen = np.unpackbits(np.ascontiguousarray(tree).view(np.uint8), axis=2).sum(axis=2)
+        return np.where(is_node, seen.astype(np.int64) - 1, 0).clip(0)
+    found, requests = np.zeros(tree.shape, np.int64), np.arange(len(tree))
+    for node in range(1, tree.shape[1]):
+        found[:, node] = (found[requests, tree[:, node].clip(0, node)] + 1) * is_node[:, node]
+    return found

@@ -1,0 +1,31 @@
+"""Tells a small structural error from the 16-bit rounding that makes an answer `valid`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from kdtr.check.runner import Attempt, Result, attempt
+from kdtr.check.targets.base import Reply, Target
+from kdtr.fixtures.op import Golden
+from kdtr.fixtures.verdict import ROUNDING, Grade
+from kdtr.spec.values import is_real
+
+
+def retried_in_float32(
+    made: Attempt, target: Target, call: Callable[[Golden], Reply]
+) -> Attempt | None:
+    """`made`, as `wrong` if float32 inputs keep its error. None if the target does not say."""
+    golden = made.golden
+    if made.result.cause != ROUNDING:
+        return made
+    wide = {n: a.astype(np.float32) if is_real(a) else a for n, a in golden.inputs.items()}
+    again = attempt(target, golden, lambda: call(replace(golden, inputs=wide))).result
+    if again.cause == ROUNDING:
+        return replace(made, result=as_structural(made.result, "it stays on float32 inputs"))
+    return made if again.grade is Grade.EXACT else None
+
+
+def as_structural(result: Result, why: str) -> Result:
+    detail = f"{result.detail}, but {why}"
+    return replace(result, grade=Grade.WRONG, detail=detail, cause="output is out of tolerance")

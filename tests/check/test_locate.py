@@ -1,0 +1,144 @@
+"""A fault is located without a mutant. Each port is the example with a line changed."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from edited_ports import SOURCE, port
+from standard_goldens import goldens
+
+from kdtr import container
+from kdtr.check.locate.conditions import Facts, only_when
+from kdtr.cli import main
+
+SINKS = (
+    "sinks.reshape(kv_heads, -1, 1)",
+    "sinks[: len(sinks) // kv_heads].reshape(1, -1, 1) + np.zeros((kv_heads, 1, 1))",
+)
+ROOT_BIAS = "total + bias\n", "total + bias * (node > 0)\n"
+LOST_CARRY = "page_table[b, old // page_size]", "page_table[b, new // page_size]"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments, edit=None, command="check", status=1):
+        if edit:
+            assert edit[0] in SOURCE
+            Path("port.py").write_text(SOURCE.replace(*edit))
+        target = [] if "--outputs" in arguments else ["--impl", "port.py"]
+        words = [command, *arguments, *target, "--json", "report.json"]
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output, json.loads(Path("report.json").read_text())
+
+    return invoke
+
+
+# The op, its cases, the edit, the conditions, and words of the place.
+BUGS = {
+    "bias": ("verify_conv", "*", ROOT_BIAS, ["bias is given"], "only at depth 0"),
+    "sinks": ("verify_attn_gqa", "*sinks*", SINKS, ["H_kv >= 2"], "heads from 1 on"),
+    "long rows": (
+        "draft_topk",
+        "vocabulary-*",
+        ("np.exp(shifted).sum", "np.exp(shifted[..., :512]).sum"),
+        ["V > 512"],
+        "only in top_log_probs",
+    ),
+    "slot 0": (
+        "commit_conv",
+        "*",
+        (
+            ":length]:\n            history",
+            ": length * (state_slots[b] > 0)]:\n            history",
+        ),
+        ["state_slots holds 0"],
+        "only at slot 0",
+    ),
+    "lost carry": ("kv_compact", "default", LOST_CARRY, [], "should get cache["),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "lost carry")) for name in BUGS]
+)
+def test_a_fault_is_located_and_its_plain_case_fails_only_that_port(run, name):
+    op, cases, edit, conditions, place = BUGS[name]
+    output, report = run("--op", op, "--case", cases, edit=edit)
+    assert report["groups"][0]["only_when"] == conditions
+    assert place in report["groups"][0]["where"]
+    assert "plain case: with " in output
+    (saved,) = Path("kdtr-failures").glob("*/*.kdtr")
+    assert max(np.size(each) for each in container.load(saved).values()) <= 513
+    run("kdtr-failures")
+    run("kdtr-failures", edit=("import math", "import math"), status=0)
+
+
+def test_a_plain_case_replaces_no_file(run):
+    run("--case", "kv_compact/default", edit=LOST_CARRY)
+    (saved,) = Path("kdtr-failures").glob("*/*.kdtr")
+    saved.write_text("mine")
+    assert "saved: no" in run("--case", "kv_compact/default")[0]
+    assert saved.read_text() == "mine"
+
+
+def test_a_passing_run_is_not_looked_into(run, monkeypatch):
+    monkeypatch.setattr("kdtr.check.locate.facts_of", lambda *_: pytest.fail("it was"))
+    run("--case", "kv_compact/default", edit=("import math", "import math"), status=0)
+    assert not Path("kdtr-failures").exists()
+
+
+def test_saved_outputs_are_located_without_a_call(run):
+    Path("o/verify_conv").mkdir(parents=True)
+    for golden in goldens("verify_conv").values():
+        container.save(f"o/{golden.id}.kdtr", port(ROOT_BIAS)(golden))
+    output, report = run(
+        "--outputs", "o", *(f"--case=verify_conv/{n}" for n in goldens("verify_conv"))
+    )
+    assert (report["groups"][0]["only_when"], report["groups"][0]["where"]) == (
+        ["bias is given"],
+        "only at depth 0",
+    )
+    assert "confirmed" not in output
+
+
+def test_stress_locates_its_failure(run):
+    _, report = run("--op", "verify_conv", "--examples", "60", edit=ROOT_BIAS, command="stress")
+    assert report["groups"][0]["only_when"] == ["bias is given"]
+
+
+@pytest.mark.parametrize(
+    ("failing", "probes", "conditions"),
+    [
+        (range(38, 40), [], ()),  # two failures may be the largest cases by chance
+        (range(17, 40), [], ("N > 16",)),
+        (range(38, 40), [(33, True), (32, False)], ("N > 32",)),
+        (range(17, 40), [(1, True)], ()),
+    ],
+)
+def test_a_condition_needs_evidence(failing, probes, conditions):
+    cases = [(Facts(ranges={"N": (n, n)}), n in failing) for n in range(1, 40)]
+    probed = [(Facts(ranges={"N": (n, n)}), fails, "N") for n, fails in probes]
+    assert only_when(cases, probed)[0] == conditions
+
+
+@pytest.mark.parametrize(
+    ("edit", "grade"),
+    [
+        (("0) * scale", "0) * scale * 1.004"), "wrong"),
+        (
+            (
+                "0) * scale",
+                "0) * scale\n            scores = scores.astype(q.dtype).astype(np.float32)",
+            ),
+            "valid",
+        ),
+    ],
+)
+def test_only_rounding_is_valid_in_attention(run, edit, grade):
+    _, report = run("--case", "verify_attn_mla/tiny-bfloat16", edit=edit)
+    assert [case["grade"] for case in report["cases"]] == [grade]
