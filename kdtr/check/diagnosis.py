@@ -5,6 +5,7 @@ it accounts for every failure of a group and for the target's other answers.
 Several that do so are named as alternatives.
 """
 
+import re
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -129,8 +130,9 @@ def _worded(found: list[str], answer: Answer) -> tuple[str, ...]:
     """Of many that fit, only those about an argument that the verdict names are worth reading."""
     shown, golden = found, answer.golden
     if len(found) > MOST_NAMED:
-        cause = golden.op.judge(golden, answer.outputs, False).cause.split()
-        shown = [each for each in found if golden.inputs.keys() & cause & {*each.split()}]
+        cause = golden.op.judge(golden, answer.outputs, False).cause
+        named = golden.inputs.keys() & cause.split()
+        shown = [each for each in found if named.intersection(re.findall(r"\w+", each))]
     if len(found) == 1 or not 0 < len(shown) <= MOST_NAMED:
         return tuple(found) * (len(found) == 1)
     rest = [f"one of {len(found) - len(shown)} others"] * (shown != found)

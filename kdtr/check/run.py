@@ -12,7 +12,7 @@ from kdtr.check.examiner import Examiner
 from kdtr.check.locate.plain import describe_plain, digest
 from kdtr.check.matching import Answer
 from kdtr.check.report import Report
-from kdtr.check.runner import Attempt, Result, missing_op
+from kdtr.check.runner import Attempt, Location, Result, missing_op
 from kdtr.check.saving import Saver
 from kdtr.check.selection import Selection
 from kdtr.check.targets.saved import SavedOutputs
@@ -84,7 +84,7 @@ class Run:
         failures = replace(self._report, results=results).failures
         # A fault that an engine would meet may also be why the unusual cases fail.
         failures = [each for each in failures if not each.need] or failures
-        located = {}
+        located: dict[str, Location] = {}
         for group in group_by_cause(failures):
             found = self._examiner.located(lead := group.results[0])
             located |= {each.id: found.location for each in group.results}

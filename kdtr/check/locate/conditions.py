@@ -18,6 +18,7 @@ MOST_CONDITIONS = 3
 # Hundreds of conditions are tried, so one counts only if chance would give it this seldom.
 CHANCE = 1e-4
 SHARP = 3 / 4  # of the cases that meet the conditions must fail, unless those are confirmed
+_MAGNITUDES = 4, 16, 64, 256, 2**12, 2**16
 _MOST_READ = 2**20  # elements of an array whose values are looked at
 
 
@@ -93,6 +94,10 @@ def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
                     facts.note(name, f"> {bound}", (values > bound).any())
                     facts.note(name, f"!= {bound}", (values != bound).any())
                     facts.note(name, f"{verb} {bound}", (values == bound).any())
+            low, high = (f(values, initial=0, where=np.isfinite(values)) for f in (np.min, np.max))
+            for bound in _MAGNITUDES:
+                facts.note(name, f"< {-bound}", low < -bound)
+                facts.note(name, f"> {bound}", high > bound)
         elif values.dtype == np.bool_:
             facts.note(name, f"{verb} true", values.any())
         elif values.size and each.axes:
@@ -100,8 +105,8 @@ def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
             if each.axes == spec.batch and "token" not in name:
                 facts.ranges[name] = int(values.min()), int(values.max())
             else:  # of ids and indices, only the width can matter
-                for bits in range(int(values.max()).bit_length() - 1, 6, -1):
-                    facts.note(name, f">= {2**bits}", values.max() > 0)
+                for bits in range(7, max(int(values.max()), 0).bit_length()):
+                    facts.note(name, f">= {2**bits}")
     if (found := depths(arrays)) is not None and found.size:
         facts.ranges["depth"] = (int(found.max()),) * 2
 

@@ -169,9 +169,8 @@ def copied_row(answers: Sequence[Answer]) -> str:
     if not found:
         return ""
     place, right, held = min(found, key=lambda row: row[0] == row[2])
-    return f"{place} should get {right}, but " + (
-        "is unchanged" if held == place else f"holds {held}"
-    )
+    expected = "should stay as it is" if right == place else f"should get {right}"
+    return f"{place} {expected}, but {'is unchanged' if held == place else f'holds {held}'}"
 
 
 def _wrong_rows(golden: Golden, outputs: Arrays) -> Iterator[tuple[str, str, str]]:
