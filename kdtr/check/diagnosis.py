@@ -55,6 +55,12 @@ class Evidence:
         """The explanation of the group that `answer` is in, or none."""
         if answer is None or not answer.is_flawed:
             return ()
+        if answer.is_unusual:  # an unknown bug that ordinary cases show may be behind this too
+            bugs = (each for each in self._answers if each.grade in (Grade.VALID, Grade.WRONG))
+            if (bug := next((b for b in bugs if not b.is_unusual), None)) and not self._explained(
+                bug.kin
+            ):
+                return ()
         mutants = self._explained(answer.kin).get(answer.symptom, [])
         mutants = [each for each in mutants if (answer, each.name) not in self._apart]
         # An answer that passes is never told of a bug that could fail it.

@@ -9,7 +9,7 @@ from kdtr.check import kernel_profile, unusual
 from kdtr.check.history import History, shapes, with_other_contents, with_other_scalar
 from kdtr.check.locate import Found, Locator
 from kdtr.check.matching import Answer
-from kdtr.check.rounding import as_structural, retried_in_float32
+from kdtr.check.rounding import retried_in_float32
 from kdtr.check.runner import (
     NO_VERDICT,
     Attempt,
@@ -29,7 +29,7 @@ from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.op import Golden
 from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
-from kdtr.fixtures.verdict import ROUNDING, Grade
+from kdtr.fixtures.verdict import Grade
 from kdtr.spec import Call
 
 # Suite 2's cases up to this size are all called twice. Of the rest, one for each set of options is.
@@ -74,7 +74,6 @@ class Examiner:
         self._scalar_tries = Counter[object]()
         self._cases = cache(lambda op: {c.name: c for c in known_ops()[op].standard_cases()})
         self._given_up: set[tuple[str, str]] = set()
-        self._perhaps_rounding: set[str] = set()  # `valid` cases not tried in float32
         self._latest: tuple[str, Locator] | None = None  # ops run one after another
 
     def check(self, source: Source, is_stored: bool) -> Outcome | None:
@@ -103,20 +102,10 @@ class Examiner:
     def diagnosed(self, result: Result, answer: Answer | None) -> Result:
         """For a result of the latest op. It is best to ask once all its cases have run."""
         evidence = self._locator(result.op).evidence
-        answer = answer or evidence.smallest(result.symptom)
+        if answer is None or answer.grade is not result.grade:
+            answer = evidence.smallest(result.symptom)
         found = evidence.diagnose(answer, passed=not self._fails(result))
         return replace(result, diagnoses=found)
-
-    def regraded(self, results: list[Result]) -> list[Result]:
-        """One op's results. Where most errors are too large for rounding, so are the small ones."""
-        doubtful = [
-            each for each in results if each.id in self._perhaps_rounding and each.cause == ROUNDING
-        ]
-        gross = [r for r in results if r.grade is Grade.WRONG and not (r.need or r.also)]
-        if len(gross) <= len(doubtful):
-            return results
-        why = f"{len(gross):,} other cases have errors that no rounding explains"
-        return [as_structural(each, why) if each in doubtful else each for each in results]
 
     def located(self, failure: Result, shrunk: Attempt | None = None) -> Found:
         """For a failure of the latest op, and all of its kin."""
@@ -144,7 +133,8 @@ class Examiner:
                 (made, earlier), is_repeatable = blamed, False
             else:
                 made = unusual.explained(first, self.target, self.settings)
-        made = self._unless_structural(made)
+        if history:
+            made = retried_in_float32(made, self.target, self.target.call)
         if history and again and first.result.grade is not Grade.SKIPPED:
             history.add(golden, again)
         known = [*(field.name for field in op.inputs), *op.spec.type_options]
@@ -171,12 +161,6 @@ class Examiner:
             if not self._fails(attempt(self.target, golden, lambda: made.reply or {}).result):
                 rules.append(rule)
         return tuple(rules)
-
-    def _unless_structural(self, made: Attempt) -> Attempt:
-        retried = self._history and retried_in_float32(made, self.target, self.target.call)
-        if not retried and made.result.cause == ROUNDING:
-            self._perhaps_rounding.add(made.result.id)
-        return retried or made
 
     def _second_call(self, passed: Attempt) -> Attempt:
         """The worse of `passed` and a call on other contents of the same shapes."""

@@ -27,6 +27,7 @@ class Answer:
     kin: object = None  # the same for answers that a single bug is likely to cause
     symptom: object = None
     borderline = False
+    is_unusual = False  # it fails only with input that no engine sends
     is_probe = False  # its case was made from another, to locate a fault
 
     def __init__(self, golden: Golden, outputs: Arrays, grade: Grade) -> None:

@@ -12,6 +12,7 @@ from kdtr.check.examiner import Examiner
 from kdtr.check.locate.plain import describe_plain, digest
 from kdtr.check.matching import Answer
 from kdtr.check.report import Report
+from kdtr.check.rounding import regraded
 from kdtr.check.runner import Attempt, Location, Result, missing_op
 from kdtr.check.saving import Saver
 from kdtr.check.selection import Selection
@@ -146,8 +147,8 @@ class Run:
                     results.append(result)
                     report.stopped_early |= report.exit_first and report.is_failure(result)
                 on_case()
-            regraded = self._examiner.regraded(results[start:])
-            results[start:] = self._located(list(map(self._with_replay, regraded)))
+            graded = regraded(results[start:])
+            results[start:] = self._located(list(map(self._with_replay, graded)))
         finally:  # so that Ctrl-C loses no result
             for i in sorted(range(start, len(results)), key=lambda i: results[i].unusual):
                 results[i] = self.diagnosed(results[i])

@@ -142,3 +142,15 @@ def test_a_condition_needs_evidence(failing, probes, conditions):
 def test_only_rounding_is_valid_in_attention(run, edit, grade):
     _, report = run("--case", "verify_attn_mla/tiny-bfloat16", edit=edit)
     assert [case["grade"] for case in report["cases"]] == [grade]
+
+
+def test_small_errors_among_gross_ones_are_not_valid_in_saved_outputs(run):
+    Path("o/verify_attn_mla").mkdir(parents=True)
+    for name in "bfloat16", "float32", "huge-scores":
+        golden = goldens("verify_attn_mla")[f"tiny-{name}"]
+        container.save(f"o/{golden.id}.kdtr", port(("0) * scale", "0) * scale * 1.004"))(golden))
+    cases = [f"--case=verify_attn_mla/{path.stem}" for path in Path("o").glob("*/*")]
+    assert (
+        run("--outputs", "o", "--case", "verify_attn_mla/tiny-bfloat16")[1]["counts"]["valid"] == 1
+    )
+    assert run("--outputs", "o", *cases)[1]["counts"]["wrong"] == 3

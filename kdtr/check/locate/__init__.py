@@ -37,6 +37,7 @@ class _Seen:
             self.golden = made.golden
             self.answer = Answer(made.golden, made.outputs or {}, made.result.grade)
             self.answer.kin, self.answer.symptom = kin(result), result.symptom
+            self.answer.is_unusual = result.unusual
             self.answer.borderline, self.answer.is_probe = result.borderline, edited is not None
 
     @cached_property
@@ -138,7 +139,7 @@ def _location(failures: list[_Seen], passes: list[_Seen]) -> Location:
     return Location(
         *only_when(cases, probes),
         where(list(filter(None, errors)), probed) if any(errors) else "",
-        how([*errors, *probed]),
+        how(errors, probed),
         copied_row(answers[:_MOST_TRACED]),
     )
 

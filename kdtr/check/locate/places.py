@@ -101,14 +101,14 @@ def _traits(golden: Golden, name: str, answered: Array, marks: Marks) -> Iterato
         yield f"is about {np.median(ratio):.2g} times the right value"
 
 
-def how(errors: Sequence[Errors | None]) -> str:
+def how(errors: Sequence[Errors | None], probed: Sequence[Errors]) -> str:
     """What the wrong entries of an output have in common, in every failure."""
-    known, found = list(filter(None, errors)), []
+    known, found = [*filter(None, errors), *probed], []
     for name in dict.fromkeys(name for each in known for name in each.traits):
         first, *rest = (each.traits[name] for each in known if name in each.traits)
         if shared := [trait for trait in first if all(trait in each for each in rest)]:
             found.append(f"each wrong entry of {name} {' and '.join(shared[:2])}")
-    is_enough = all(errors) and sum(each.count for each in known) >= _LEAST_VALUES
+    is_enough = all(errors) and sum(each.count for each in errors if each) >= _LEAST_VALUES
     return "; ".join(found[:2]) if is_enough else ""
 
 

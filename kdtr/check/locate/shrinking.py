@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
+from itertools import product
 from time import monotonic
 from typing import Any
 
@@ -17,8 +18,8 @@ from kdtr.check.rounding import retried_in_float32
 from kdtr.check.runner import Attempt, attempt
 from kdtr.check.settings import Settings
 from kdtr.check.targets.process import ProcessTarget
-from kdtr.fixtures.compare import Array
-from kdtr.fixtures.op import Arrays
+from kdtr.fixtures.compare import Array, differing_bytes
+from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.params import Params
 from kdtr.fixtures.profiles import sanitized_inputs
 from kdtr.fixtures.rng import Rng
@@ -145,15 +146,11 @@ class Shrinker:
         except Exception:  # the values do not go together, as a generator or the reference finds
             return False
         if golden:
-            if any(
-                np.isnan(a).any()
-                for n, a in golden.outputs.items()
-                if is_real(a) and n not in inputs
-            ):
+            if _has_nan(golden) or _has_race(golden) > _has_race(self._best.golden):
                 return False
             call = partial(self._target.call, timeout=max(self.deadline - monotonic(), 0.5))
             made = attempt(self._target, golden, partial(call, golden))
-            made = retried_in_float32(made, self._target, call) or made
+            made = retried_in_float32(made, self._target, call)
             if made.result.grade is Grade.ERROR and monotonic() >= self.deadline:
                 raise _OutOfTime
             self._tried[key] = made
@@ -180,6 +177,26 @@ def _lower(size: int, fails: Callable[[int], bool]) -> None:
             size = middle
         else:
             low = middle + 1
+
+
+def _has_nan(golden: Golden) -> bool:
+    """Whether the reference read a slot that the case had filled as unused."""
+    new = (array for name, array in golden.outputs.items() if name not in golden.inputs)
+    return any(is_real(array) and np.isnan(array).any() for array in new)
+
+
+def _has_race(golden: Golden) -> bool:
+    """Whether two indices name an entry of a pool that is written, which the reference allows."""
+    inputs, spec = golden.inputs, golden.op.spec
+    for index, pool in product(spec.inputs, spec.outputs):
+        axes = _axes(pool, inputs)
+        if index.indexes in axes and {index.name, pool.name} <= inputs.keys():
+            is_written = differing_bytes(golden.outputs[pool.name], inputs[pool.name])
+            written = np.nonzero(is_written)[axes.index(index.indexes)]
+            named, counts = np.unique(inputs[index.name], return_counts=True)
+            if np.isin(named[counts > 1], written).any():
+                return True
+    return False
 
 
 def _distinct(array: Array) -> int:
