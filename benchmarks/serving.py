@@ -162,6 +162,9 @@ def random_prompts(count, length):
     default=(16, 32, 64),
     help="A tree size to time. Repeatable.",
 )
+@click.option(
+    "--only", multiple=True, help='Time only this, such as "chain" or "tree of 64". Repeatable.'
+)
 @click.option("--new-tokens", type=click.IntRange(2), default=256, help="For each request.")
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Timings of each engine.")
 @click.option(
@@ -177,11 +180,26 @@ def random_prompts(count, length):
 )
 @click.option("--plot", type=click.Path(dir_okay=False), help="Draw them to this image.")
 def main(
-    model, drafter, path, prefix, batches, nodes, new_tokens, rounds, engine, together, report, plot
+    model,
+    drafter,
+    path,
+    prefix,
+    batches,
+    nodes,
+    only,
+    new_tokens,
+    rounds,
+    engine,
+    together,
+    report,
+    plot,
 ):
     prompts = random_prompts(max(batches), prefix) if prefix else chat_prompts(model, path)
     shared = {"model_path": model, "max_running_requests": max(batches)} | json.loads(engine)
-    flags = {name: shared | own for name, own in contenders(drafter, nodes).items()}
+    known = contenders(drafter, nodes)
+    if unknown := set(only) - set(known):
+        raise click.UsageError(f"--only takes {' or '.join(map(repr, known))}, not {unknown}")
+    flags = {name: shared | known[name] for name in only or known}
     rows = []
     for names in [flags] if together else ([name] for name in flags):
         starting = {name: Engine(flags[name]) for name in names}

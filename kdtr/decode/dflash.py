@@ -20,10 +20,10 @@ from kdtr.decode.batch import State
 from kdtr.decode.cache import PagedCache
 from kdtr.decode.support import text_config
 from kdtr.errors import InputError
-from kdtr.results import Attention
 from kdtr.spec.limits import MAX_DEPTH
 from kdtr.spec.masks import pack_mask
 from kdtr.spec.values import integer
+from kdtr.torch.blocks import with_later_keys
 
 Rotary = tuple[Tensor, Tensor]  # the cosines and sines of RoPE, each [B, N, C]
 
@@ -115,7 +115,7 @@ class BlockDrafter:
         """In place of an attention module."""
         q = _rotated(attention.q_norm(_heads(attention, attention.q_proj(hidden_states))), rotary)
         rows = _keys_and_values(attention, hidden_states, rotary)
-        window = attention.sliding_window
+        window, scale = attention.sliding_window, attention.scaling
         # The op measures a window from a node's depth, which only a chain's mask gives it.
         causal = attention.is_causal or window is not None
         arguments = {
@@ -124,14 +124,13 @@ class BlockDrafter:
             "page_table": self._cache.page_table,
             **requests,
             "visibility": self._chain if causal else self._whole_block,
-            "scale": attention.scaling,
+            "scale": scale,
             "window": window,
         }
         seen = run("verify_attn_gqa", arguments)
         output = seen.output
         if causal and not attention.is_causal:
-            ahead = self._offsets - self._offsets[:, None]
-            output = _merged(seen, q, rows, (ahead > 0) & (ahead < window), attention)
+            output = with_later_keys(seen, q, rows["k_cache"], rows["v_cache"], window, scale)
         return attention.o_proj(output.flatten(2)), None
 
 
@@ -152,21 +151,6 @@ def _rotated(heads: Tensor, rotary: Rotary) -> Tensor:
 def _keys_and_values(attention: Any, hidden: Tensor, rotary: Rotary) -> dict[str, Tensor]:
     keys = _rotated(attention.k_norm(_heads(attention, attention.k_proj(hidden))), rotary)
     return {"k_cache": keys, "v_cache": _heads(attention, attention.v_proj(hidden))}
-
-
-def _merged(
-    seen: Attention[Tensor], q: Tensor, rows: dict[str, Tensor], visible: Tensor, attention: Any
-) -> Tensor:
-    """The output of an attention that also takes in the block's keys that are `visible` [N, N]."""
-    group = attention.num_key_value_groups
-    k, v = (each.float().repeat_interleave(group, dim=2) for each in rows.values())
-    scores = torch.einsum("bihc,bjhc->bihj", q.float(), k) * attention.scaling
-    scores = scores.masked_fill(~visible[:, None], -torch.inf)
-    # A finished request's lse is -inf, and its last row has no later key either.
-    lse = seen.lse.clamp(min=torch.finfo(torch.float32).min)
-    weights = torch.cat([lse[..., None], scores], dim=-1).softmax(dim=-1)
-    later = torch.einsum("bihj,bjhc->bihc", weights[..., 1:], v)
-    return (weights[..., :1] * seen.output + later).to(q.dtype)
 
 
 def _lattice(selector: Any, hidden: Tensor, logits: Tensor, root: Tensor) -> dict[str, Tensor]:

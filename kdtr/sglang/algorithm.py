@@ -1,10 +1,14 @@
 """The names `DDTREE` and `kdtr` among SGLang's flags, and the other flags that they go with."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups import choices
-from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.layers.attention import attention_registry
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
@@ -36,9 +40,12 @@ SERVED_VALUES: dict[str, tuple[object, ...]] = {
             "enable_hisparse",
             "enable_kv_cache_sharding",
             "enable_layernorm_sp",
+            "enable_linear_replayssm",
+            "enable_linear_replayssm_spec",
             "enable_lora",
             "lora_paths",
             "enable_memory_saver",
+            "enable_multimodal",
             "enable_nvidia_megakernel",
             "enable_page_major_kv_layout",
             "enable_return_hidden_states",
@@ -47,6 +54,8 @@ SERVED_VALUES: dict[str, tuple[object, ...]] = {
             "enable_two_batch_overlap",
             "enable_unified_memory",
             "enable_watermark",
+            "encoder_only",
+            "language_only",
             "speculative_dflash_draft_kv_ring",
             "speculative_draft_window_size",
         ],
@@ -83,10 +92,10 @@ def _refuse_unserved_flags(args: Any) -> None:
         raise InputError(
             f"{ALGORITHM} runs on CUDA and on the CPU, not with --device {args.device}"
         )
-    if not 2 <= args.speculative_num_draft_tokens <= MOST_NODES:
+    if (nodes := args.speculative_num_draft_tokens) is not None and not 2 <= nodes <= MOST_NODES:
         raise InputError(
             f"--speculative-num-draft-tokens counts a tree's nodes, root included: it must be from "
-            f"2 to {MOST_NODES}, not {args.speculative_num_draft_tokens}"
+            f"2 to {MOST_NODES}, not {nodes}"
         )
 
 
@@ -101,21 +110,52 @@ class DDTree(CustomSpecAlgo):
     supports_prefill_shared_read_done = _yes
 
     def handle_server_args(self, args: Any) -> None:
-        if args.speculative_num_draft_tokens is None:  # the scheduler reserves this many slots
-            args.speculative_num_draft_tokens = MOST_CHOSEN_NODES
         _refuse_unserved_flags(args)
-        args.attention_backend = args.speculative_draft_attention_backend = BACKEND
+        args.speculative_draft_attention_backend = BACKEND
         args.speculative_num_steps = args.speculative_eagle_topk = 1
         args.max_running_requests = args.max_running_requests or DEFAULT_RUNNING_REQUESTS
         if args.speculative_dflash_block_size is None:
             args.speculative_dflash_block_size = draft_block_size(args)
+        # SGLang's accept rate divides by this, and no step keeps more than the block.
+        args.speculative_num_draft_tokens = (
+            args.speculative_num_draft_tokens or args.speculative_dflash_block_size
+        )
 
     def resolve_max_speculative_num_draft_tokens(self, server_args: Any) -> int:
-        """The drafter's block needs its slots too, even if the tree is smaller."""
-        from sglang.srt.arg_groups.model_override_base import resolving_view
+        """The slots that the scheduler reserves: for the largest tree, and for the block."""
+        from kdtr.sglang.private import given_value
 
-        args = resolving_view(server_args)
-        return int(max(args.speculative_num_draft_tokens, args.speculative_dflash_block_size))
+        nodes = given_value(server_args, "speculative_num_draft_tokens") or MOST_CHOSEN_NODES
+        return int(max(nodes, resolving_view(server_args).speculative_dflash_block_size))
+
+
+def _is_ddtree(args: Any) -> bool:
+    return (resolving_view(args).speculative_algorithm or "").upper() == ALGORITHM
+
+
+def _choose_backend_and_text(args: Any, step: Callable[[Any], None]) -> None:
+    """Before SGLang reads the model's config. It then refuses any request with an image."""
+    if _is_ddtree(args):
+        declare_resolution(args, BACKEND, attention_backend=BACKEND, language_model_only=True)
+    step(args)
+
+
+def _adjust_as_for_triton(args: Any, step: Callable[[Any], None]) -> None:
+    """Some models, such as gpt-oss, list the backends that they take. Ours prefills on Triton's."""
+    if resolving_view(args).attention_backend != BACKEND:
+        return step(args)
+    declare_resolution(args, BACKEND, attention_backend="triton")
+    step(args)
+    return declare_resolution(args, BACKEND, attention_backend=BACKEND)
+
+
+def _let_any_model_be_text_only(args: Any, step: Callable[[Any], None]) -> None:
+    """SGLang lists the models that then load no encoder. The others load one, and never run it."""
+    if not _is_ddtree(args):
+        return step(args)
+    declare_resolution(args, BACKEND, language_model_only=False)
+    step(args)
+    return declare_resolution(args, BACKEND, language_model_only=True)
 
 
 def _worker(_: Any) -> Any:
@@ -134,4 +174,8 @@ def register_names() -> None:
     SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=DDTree)(_worker)
     choices.add_attention_backend_choices([BACKEND])
     choices.add_draft_attention_backend_choices([BACKEND])
-    register_attention_backend(BACKEND)(_backend)
+    attention_registry.register_attention_backend(BACKEND)(_backend)
+    attention_registry.HYBRID_GDN_SM100_BACKENDS.add(BACKEND)
+    register_resolution_hook("handle_missing_default_values")(_choose_backend_and_text)
+    register_resolution_hook("handle_model_specific_adjustments")(_adjust_as_for_triton)
+    register_resolution_hook("handle_encoder_disaggregation")(_let_any_model_be_text_only)

@@ -1,61 +1,48 @@
-"""The backend `kdtr`: verify passes run kdtr's attention, and other passes one of SGLang's.
+"""The backend `kdtr`: verify passes run kdtr's attention, and other passes SGLang's Triton kernels.
 
-SGLang's pools serve as they are: `req_to_token` is a page table whose pages hold one token.
+Under the CPU engine all passes run the references, since SGLang's own attention there knows no
+sinks, soft caps, scales or window pool.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.layers.attention.base_attn_backend import SharedReadEnds
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from torch import Tensor
 
 import kdtr.torch as ops
 from kdtr.errors import InputError
-from kdtr.sglang.algorithm import ALGORITHM, BACKEND
+from kdtr.results import Attention, Tree
+from kdtr.sglang.algorithm import BACKEND
+from kdtr.sglang.caches import Caches, Pages
+from kdtr.sglang.support import refuse_unserved_attention
 from kdtr.spec.masks import pack_mask
+from kdtr.torch.blocks import with_later_keys
 
 
 @dataclass
 class TreeInput(DFlashVerifyInput):
     """The `spec_info` of a pass over trees. Any other verify pass is over a block."""
 
-    visibility: torch.Tensor = None
-    num_nodes: torch.Tensor = None
+    tree: Tree[Tensor] = field(kw_only=True)
+    state_slots: Tensor | None = None
+    activations: list[list[Tensor]] = field(default_factory=list)  # which recurrent layers add to
 
 
-def attention_layers(runner: Any) -> list[Any]:
-    return [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+def _block_mask(like: Tensor, batch: int, nodes: int, causal: bool) -> tuple[Tensor, Tensor]:
+    """`visibility` and `num_nodes`."""
+    visible = np.tri(nodes, k=0 if causal else nodes, dtype=np.bool_)
+    words = like.new_tensor(pack_mask(visible).view(np.int32))
+    return words.repeat(batch, 1, 1), words.new_full([batch], nodes)
 
 
-def layer_caches(runner: Any, layer_id: int) -> list[torch.Tensor]:
-    """The latent cache, or the keys and the values, as [pages, 1, ...]."""
-    pool = runner.token_to_kv_pool.layer_router.read(layer_id)
-    return [pool.key()] if runner.use_mla_backend else [pool.key()[:, None], pool.value()[:, None]]
-
-
-def _refuse_unserved_model(runner: Any) -> None:
-    config, pool, layers = runner.model_config, runner.token_to_kv_pool, attention_layers(runner)
-    algorithm = runner.spec_algorithm.name
-    unserved = {
-        f"--speculative-algorithm {algorithm}": algorithm not in ("NONE", "DFLASH", ALGORITHM),
-        "recurrent layers": mambaish_config(config) is not None,
-        "a multimodal model": config.is_multimodal,
-        "cross-attention": config.is_encoder_decoder,
-        "sliding windows": any(layer.sliding_window_size > 0 for layer in layers),
-        "chunked attention": any(layer.use_irope for layer in layers),
-        "attention sinks": any("sink" in name for name, _ in runner.model.named_parameters()),
-        "an attention temperature": any(layer.xai_temperature_len > 0 for layer in layers),
-        f"a KV cache of {pool.dtype}": pool.dtype != runner.dtype,
-        f"a {type(pool).__name__}": type(pool) not in (MHATokenToKVPool, MLATokenToKVPool),
-    }
-    if found := next((name for name, holds in unserved.items() if holds), None):
-        model = "drafter" if runner.is_draft_worker else "model"
-        raise InputError(f"kdtr's attention does not serve {found}, which this {model} runs with")
+def _refuse_options(options: dict[str, Any]) -> None:
+    if unserved := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"kdtr's attention does not serve this model's {unserved[0]}")
 
 
 class _VerifyAttention:
@@ -64,8 +51,10 @@ class _VerifyAttention:
 
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)  # type: ignore[call-arg]
-        self._runner, self._table = runner, runner.req_to_token_pool.req_to_token
-        self._block_masks: dict[tuple[int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._is_mla, self._caches = runner.use_mla_backend, Caches(runner)
+        self._block_masks: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        windows = (each.sliding_window_size for each in self._caches.window_layers)
+        self._behind = max(windows, default=0)
 
     def init_forward_metadata(self, batch: Any) -> None:
         if not batch.forward_mode.is_target_verify():
@@ -90,17 +79,43 @@ class _VerifyAttention:
             return SharedReadEnds.UNKNOWN
         return super().shared_read_ends(mode)  # type: ignore[misc]
 
-    def _block_mask(self, batch: int, nodes: int, causal: bool) -> tuple[torch.Tensor, ...]:
+    def _kept_block_mask(self, batch: int, nodes: int, causal: bool) -> tuple[Tensor, ...]:
         """Made once for the largest batch, because graphs keep its address."""
         if (nodes, causal) not in self._block_masks:
-            most = max(batch, len(self._table))
-            visible = np.tri(nodes, k=0 if causal else nodes, dtype=np.bool_)
-            words = self._table.new_tensor(pack_mask(visible).view(np.int32))
-            self._block_masks[nodes, causal] = (
-                words.repeat(most, 1, 1),
-                words.new_full([most], nodes),
-            )
+            table = self._caches.table
+            most = max(batch, len(table))
+            self._block_masks[nodes, causal] = _block_mask(table, most, nodes, causal)
         return tuple(each[:batch] for each in self._block_masks[nodes, causal])
+
+    def _locate(
+        self, layer: Any, rows: Tensor, prefix_len: Tensor, slots: Tensor, reuse: bool = False
+    ) -> tuple[Pages, Any]:
+        """The requests' pages and the new tokens' slots, in the layer's pool. With `reuse`, a
+        pass's first window layer works them out for the others."""
+        caches = self._caches
+        if layer not in caches.window_layers:
+            return caches.pages(rows, prefix_len), slots
+        if not reuse or layer is caches.window_layers[0]:
+            pages = caches.window_pages(rows, prefix_len, len(slots) // len(rows), self._behind)
+            self._in_window_pool = pages, caches.window_slots(slots)
+        return self._in_window_pool
+
+    def _attend(
+        self, q: Tensor, layer: Any, pages: Pages, mask: tuple[Tensor, ...], sinks: Tensor | None
+    ) -> Attention[Tensor]:
+        options: dict[str, Any] = self._caches.scales(layer)
+        if layer.sliding_window_size > 0:  # SGLang's count leaves out the token itself
+            options["window"] = layer.sliding_window_size + 1
+        attend = ops.verify_attn_mla if self._is_mla else ops.verify_attn_gqa
+        return attend(
+            *(q, *self._caches.tensors(layer), pages.page_table, pages.prefix_len, *mask),
+            scale=layer.scaling,
+            v_dim=layer.v_head_dim,
+            softcap=layer.logit_cap or None,
+            sinks=None if sinks is None else sinks.float(),
+            request_rows=pages.request_rows,
+            **options,
+        )
 
     def forward_extend(
         self,
@@ -114,39 +129,83 @@ class _VerifyAttention:
     ) -> Any:
         if not batch.forward_mode.is_target_verify():
             return super().forward_extend(q, k, v, layer, batch, save_kv_cache, **more)  # type: ignore[misc]
-        if unserved := [name for name, value in more.items() if value is not None]:
-            raise InputError(f"kdtr's attention does not serve this model's {unserved[0]}")
+        sinks, info = more.pop("sinks", None), batch.spec_info
+        _refuse_options(more)
+        requests = batch.req_pool_indices, batch.seq_lens, batch.out_cache_loc
+        pages, slots = self._locate(layer, *requests, reuse=True)
         if save_kv_cache:
-            pool = self._runner.token_to_kv_pool.layer_router.layer(layer.layer_id)
-            pool.store(layer, KVWriteLoc.for_batch(batch), k, v)
+            self._caches.store(layer, slots, k, v)
         q = q.reshape(batch.batch_size, -1, layer.tp_q_head_num, layer.qk_head_dim)
-        if isinstance(batch.spec_info, TreeInput):
-            mask: tuple[Any, ...] = batch.spec_info.visibility, batch.spec_info.num_nodes
-        else:
-            causal = layer.attn_type != AttentionType.ENCODER_ONLY
-            mask = self._block_mask(len(q), q.shape[1], causal)
-        attend = ops.verify_attn_mla if self._runner.use_mla_backend else ops.verify_attn_gqa
-        attended = attend(
-            *(q, *layer_caches(self._runner, layer.layer_id), self._table, batch.seq_lens, *mask),
-            scale=layer.scaling,
-            v_dim=layer.v_head_dim,
-            softcap=layer.logit_cap or None,
-            request_rows=batch.req_pool_indices,
+        sees_ahead, window = (
+            layer.attn_type == AttentionType.ENCODER_ONLY,
+            layer.sliding_window_size,
         )
-        return attended.output.flatten(0, 1).flatten(1)
+        if isinstance(info, TreeInput):
+            mask: tuple[Tensor, ...] = info.tree.visibility, info.tree.num_nodes
+        else:
+            mask = self._kept_block_mask(len(q), q.shape[1], window > 0 or not sees_ahead)
+        seen = self._attend(q, layer, pages, mask, sinks)
+        output = seen.output
+        if sees_ahead and window > 0:  # which that mask has left out
+            k, v = (each.unflatten(0, q.shape[:2]) for each in (k, v))
+            output = with_later_keys(seen, q, k, v, window + 1, layer.scaling)
+        return output.flatten(0, 1).flatten(1)
+
+
+class _HostPrefill(AttentionBackend):
+    """A request's new tokens are a chain."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
+        self.req_to_token_pool = runner.req_to_token_pool
+
+    def init_forward_metadata(self, batch: Any) -> None:
+        pass
+
+    def forward_extend(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        layer: Any,
+        batch: Any,
+        save_kv_cache: bool = True,
+        **more: Any,
+    ) -> Any:
+        sinks, outputs, start = more.pop("sinks", None), [], 0
+        _refuse_options(more)
+        q = q.reshape(1, -1, layer.tp_q_head_num, layer.qk_head_dim)
+        is_decode = batch.forward_mode.is_decode()
+        for b, count in enumerate([1] * q.shape[1] if is_decode else batch.extend_seq_lens_cpu):
+            own, start = slice(start, start + count), start + count
+            rows, prefix_len = batch.req_pool_indices[b, None], batch.seq_lens[b, None] - count
+            pages, slots = self._locate(layer, rows, prefix_len, batch.out_cache_loc[own])
+            if save_kv_cache:
+                self._caches.store(layer, slots, k[own], v[own])
+            mask = _block_mask(self._caches.table, 1, count, causal=True)
+            outputs.append(self._attend(q[:, own], layer, pages, mask, sinks).output[0])
+        return torch.cat(outputs).flatten(1)
+
+    forward_decode = forward_extend
 
 
 def attention_backend(runner: Any) -> Any:
-    _refuse_unserved_model(runner)
+    caches = Caches(runner)
+    refuse_unserved_attention(runner, caches.layers)
+    caches.settle_scales()
+    is_scaled = any(set(caches.scales(each).values()) - {1} for each in caches.layers)
+    if runner.use_mla_backend and (runner.device == "cpu" or is_scaled):
+        # Only the absorbed form has a reference, and SGLang's other form stores rows unscaled.
+        from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+        handlers.AttentionBackendRegistry.register(
+            BACKEND, lambda *_: handlers.AttnForwardMethod.MLA
+        )
     if runner.device == "cpu":
-        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Base
-
-        if runner.use_mla_backend:  # that backend has only the absorbed form
-            from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
-
-            handlers.AttentionBackendRegistry.register(
-                BACKEND, lambda *_: handlers.AttnForwardMethod.MLA
-            )
+        prefill: type = _HostPrefill
     else:
-        from sglang.srt.layers.attention.triton_backend import TritonAttnBackend as Base
-    return type("KdtrAttnBackend", (_VerifyAttention, Base), {})(runner)
+        from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+        prefill = TritonAttnBackend
+    return type("KdtrAttnBackend", (_VerifyAttention, prefill), {})(runner)

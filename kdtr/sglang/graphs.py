@@ -41,6 +41,10 @@ class Stages:
 
 def _unowned(value: Any) -> Any:
     """A stage's result, with tensors that keep no memory from the graphs' pool."""
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [*map(_unowned, value)]
     if isinstance(value, tuple):
         return type(value)(*map(_unowned, value))
     if not isinstance(value, Tensor):

@@ -17,6 +17,13 @@ def refuse_sampling_masks(message: str) -> None:
     scheduler.validate_spec_sampling_mask_request = lambda *_: message
 
 
+def skip_states_for_draft_tokens() -> None:
+    """SGLang then neither allocates them nor budgets for them, as on a prefill-only server."""
+    from sglang.srt.mem_cache import kv_cache_configurator
+
+    kv_cache_configurator._pd_prefill_skips_mamba_spec_state = lambda: True
+
+
 def skip_sampling_warning(worker: Any) -> None:
     """DFLASH warns that it decodes greedily if it lacks its own sampling kernel. We need none."""
     worker._warned_sampling_fallback = True

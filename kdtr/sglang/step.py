@@ -4,11 +4,11 @@ Ranks agree by construction. Each builds its tree from the same gathered candida
 with the same picks: those that come from the gathered maxima of the shards, or else rank 0's.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from sglang.srt.layers.dp_attention import set_is_extend_in_batch
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, compute_spec_mrope_positions
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import CaptureHiddenMode, ForwardMode
 from sglang.srt.runtime_context import get_forward, get_parallel
@@ -18,9 +18,13 @@ from torch import Tensor
 
 import kdtr.torch as ops
 from kdtr.results import Acceptance, TopK, Tree
-from kdtr.sglang.attention import TreeInput, attention_layers, layer_caches
+from kdtr.sglang.attention import TreeInput
+from kdtr.sglang.caches import Caches
 from kdtr.sglang.private import WorkerParts
 from kdtr.torch.sharded import merged_topk
+
+if TYPE_CHECKING:
+    from kdtr.sglang.recurrent import RecurrentLayers
 
 
 class Requests(NamedTuple):
@@ -29,6 +33,7 @@ class Requests(NamedTuple):
     rows: Tensor  # of `req_to_token`
     prefix_len: Tensor
     root_token: Tensor
+    track_slot: Tensor  # where the radix cache wants a copy of the recurrent state, or 0
 
 
 class Sampling(NamedTuple):
@@ -41,7 +46,7 @@ class Sampling(NamedTuple):
 
 
 class Drafted(NamedTuple):
-    table: TopK[Tensor]
+    table: TopK[Tensor] | None  # a lattice has no table
     tree: Tree[Tensor]
     positions: Tensor  # [B, N]
 
@@ -49,6 +54,12 @@ class Drafted(NamedTuple):
 class Verified(NamedTuple):
     logits: Tensor  # [B * N, V], or this rank's shard of them
     hidden: Tensor  # [B * N, ...], the layers that the drafter reads
+    activations: list[list[Tensor]]  # of each recurrent layer, as [B, N, ...]
+
+    def first(self, size: int, nodes: int) -> "Verified":
+        """Without the padding requests."""
+        activations = [[each[:size] for each in layer] for layer in self.activations]
+        return Verified(self.logits[: size * nodes], self.hidden[: size * nodes], activations)
 
 
 class Finished(NamedTuple):
@@ -57,14 +68,23 @@ class Finished(NamedTuple):
 
 
 class Step:
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, recurrent: "RecurrentLayers | None") -> None:
         self._target, self._drafter = worker.model_runner, worker.draft_model_runner
         self._draft_layout, self._block = worker.draft_parallel_layout, worker.block_size
         self._parts, self._ranks = WorkerParts(worker), get_parallel().tp_group
-        self._table = self._target.req_to_token_pool.req_to_token
-        layer_ids = dict.fromkeys(layer.layer_id for layer in attention_layers(self._target))
-        self._caches = [cache for i in layer_ids for cache in layer_caches(self._target, i)]
+        self._caches = Caches(self._target)
+        self._table = self._caches.table
+        self._recurrent, self._selector = recurrent, worker.selector
         self._parts.logits_processor.defer_plain_gather = True  # a verify pass returns its shard
+        head, ranks = self._parts.draft_head, self._ranks.world_size
+        self._vocabulary = getattr(head, "org_vocab_size", None) or len(head.weight)
+        if getattr(head, "tp_size", 1) > 1:
+            self._first_token = head.shard_indices.org_vocab_start_index
+            self._columns = slice(head.shard_indices.num_org_elements)
+        else:  # every rank has the whole head, as in Gemma 3, and is given a part of its logits
+            rank = self._ranks.rank_in_group
+            self._first_token, end = (self._vocabulary * r // ranks for r in (rank, rank + 1))
+            self._columns = slice(self._first_token, end)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked. SGLang's own collective can be captured."""
@@ -86,7 +106,7 @@ class Step:
             forward_mode=ForwardMode.TARGET_VERIFY,
             batch_size=size,
             input_ids=info.draft_token,
-            positions=info.positions,
+            positions=info.positions.clone(),  # which Gemma 3 changes in place
             req_pool_indices=requests.rows,
             seq_lens=requests.prefix_len,
             seq_lens_sum=None,
@@ -95,6 +115,8 @@ class Step:
             spec_info=info,
             capture_hidden_mode=info.capture_hidden_mode,
         )
+        if getattr(runner.model, "is_mrope_enabled", False):  # text has one position on all axes
+            batch.mrope_positions = compute_spec_mrope_positions(info.positions, None, size, None)
         runner.runner_ids.bind_runner_slots(batch)
         with (
             runner.model_context(),
@@ -104,8 +126,8 @@ class Step:
             set_is_extend_in_batch(False)
             return runner.model.forward(batch.input_ids, batch.positions, batch, **inputs)
 
-    def draft_logits(self, requests: Requests) -> Tensor:
-        """[B, block - 1, V], or this rank's shard of them."""
+    def draft_hidden(self, requests: Requests) -> Tensor:
+        """[B, block, C]."""
         positions, parts = self._slots(requests, self._block)[0].flatten(), self._parts
         block = torch.nn.functional.pad(
             requests.root_token[:, None], (0, self._block - 1), value=parts.mask_token
@@ -116,20 +138,45 @@ class Step:
         )
         with draft_tp_context(self._draft_layout):
             hidden = self._forward(self._drafter, requests, info, input_embeds=embeds).hidden_states
-        logits = parts.draft_logits(hidden).unflatten(0, (-1, self._block))
-        return logits[:, 1:, : parts.draft_head.shard_indices.num_org_elements]
+        return hidden.unflatten(0, (-1, self._block))
+
+    def draft_logits(self, hidden: Tensor) -> Tensor:
+        """[B, block - 1, V], or this rank's shard of them."""
+        config = self._drafter.model.draft_config
+        logits = self._parts.draft_logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        logits = logits[:, 1:, self._columns]
+        if config.output_multiplier != 1:
+            logits = logits * config.output_multiplier
+        if cap := config.final_logit_softcapping:
+            logits = (logits.float() / cap).tanh() * cap
+        return logits
+
+    def _candidates(self, hidden: Tensor, k: int) -> TopK[Tensor]:
+        logits, k = self.draft_logits(hidden), min(k, self._vocabulary)
+        if self._ranks.world_size > 1:
+            return merged_topk(logits, k, self._first_token, self.gather)
+        return ops.draft_topk(logits, k)
+
+    def lattice(self, hidden: Tensor, top: TopK[Tensor], root_token: Tensor) -> Tensor:
+        """DFlash 2's log-probs of each candidate after each one of the row before: rank 0's."""
+        scores = self._selector.build_lattice(
+            candidate_ids=top.top_token_ids.long(),
+            unary_logits=top.top_log_probs,  # the softmax cancels what they lack of the logits
+            hidden_states=hidden[:, 1:],
+            anchor_token_ids=root_token,
+        )
+        return self.gather(scores.float().log_softmax(-1))[0]
 
     def draft(self, requests: Requests, nodes: int) -> Drafted:
-        logits, head = self.draft_logits(requests), self._parts.draft_head
-        k = min(nodes - 1, head.org_vocab_size)
-        if head.tp_size > 1:
-            top = merged_topk(logits, k, head.shard_indices.org_vocab_start_index, self.gather)
+        hidden, roots = self.draft_hidden(requests), requests.root_token
+        if self._selector is None:
+            table = top = self._candidates(hidden, nodes - 1)
+            build, scores = ops.tree_build, top.top_log_probs
         else:
-            top = ops.draft_topk(logits, k)
-        tree = ops.tree_build(
-            top.top_log_probs, top.top_token_ids, requests.root_token, nodes - 1, pad_token=0
-        )
-        return Drafted(top, tree, requests.prefix_len[:, None] + tree.depths)
+            table, top = None, self._candidates(hidden, self._selector.top_k)
+            build, scores = ops.tree_build_lattice, self.lattice(hidden, top, roots)
+        tree = build(scores, top.top_token_ids, roots, nodes - 1, pad_token=0)
+        return Drafted(table, tree, requests.prefix_len[:, None] + tree.depths)
 
     def verify(self, requests: Requests, drafted: Drafted) -> Verified:
         tree = drafted.tree
@@ -137,11 +184,11 @@ class Step:
             tree.tokens.long().flatten(),
             drafted.positions.flatten(),
             tree.tokens.shape[1],
-            visibility=tree.visibility,
-            num_nodes=tree.num_nodes,
+            tree=tree,
+            state_slots=self._recurrent.state_slots(requests.rows) if self._recurrent else None,
         )
         output = self._forward(self._target, requests, info)
-        return Verified(output.next_token_logits, output.hidden_states)
+        return Verified(output.next_token_logits, output.hidden_states, info.activations)
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         processor = self._parts.logits_processor
@@ -168,19 +215,16 @@ class Step:
         links = tree.next_token, tree.next_sibling
         return ops.tree_accept(tree.tokens, *links, tree.num_nodes, picks, max_commit=most)
 
-    def compact(self, requests: Requests, walk: Acceptance[Tensor]) -> None:
-        paths = walk.accepted_path, walk.commit_len
-        ops.kv_compact(
-            self._caches, self._table, requests.prefix_len, *paths, request_rows=requests.rows
-        )
-
-    def commit(self, requests: Requests, hidden: Tensor, walk: Acceptance[Tensor]) -> Tensor:
+    def commit(self, requests: Requests, verified: Verified, walk: Acceptance[Tensor]) -> Tensor:
         """Keep the accepted path in both models' caches. Returns what `unpack` takes apart."""
-        self.compact(requests, walk)
+        self._caches.compact(requests.rows, requests.prefix_len, walk)
+        if self._recurrent:
+            self._recurrent.commit(requests, verified.activations, walk)
         # No path is longer than the block. Rows past a path's end are overwritten by the next step.
         path = walk.accepted_path[:, : self._block].clamp(min=0)
         positions, slots = self._slots(requests, path.shape[1])
-        hidden = hidden.unflatten(0, walk.proposed.shape).take_along_dim(path[..., None].long(), 1)
+        hidden = verified.hidden.unflatten(0, walk.proposed.shape)
+        hidden = hidden.take_along_dim(path[..., None].long(), 1)
         self._parts.append_draft_kv(
             target_hidden=hidden.flatten(0, 1),
             cache_loc=slots.flatten(),
@@ -194,7 +238,7 @@ class Step:
         self, requests: Requests, drafted: Drafted, verified: Verified, sampling: Sampling | None
     ) -> Finished:
         picks = self.pick(drafted, verified.logits, sampling)
-        return Finished(picks, self.commit(requests, verified.hidden, self.walk(drafted, picks)))
+        return Finished(picks, self.commit(requests, verified, self.walk(drafted, picks)))
 
 
 class Committed(NamedTuple):

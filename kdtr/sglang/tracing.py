@@ -82,7 +82,7 @@ class Tracer:
     ) -> None:
         tree, table = drafted.tree, drafted.table
         by_node |= {"tokens": tree.tokens, "parents": tree.parents, "positions": drafted.positions}
-        whole = vars(table) | {"prefix_len": requests.prefix_len}
+        whole = (vars(table) if table else {}) | {"prefix_len": requests.prefix_len}
         nodes, others = (
             {n: each.tolist() for n, each in part.items()} for part in (by_node, whole)
         )

@@ -11,26 +11,33 @@ from functools import partial
 from typing import Any
 
 import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_parallel,
+    get_spec,
+    max_speculative_num_draft_tokens,
+)
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
+from kdtr.audit.trace import dtype_name
 from kdtr.audit.writer import best_log_probs
 from kdtr.errors import InputError
 from kdtr.results import Tree
-from kdtr.sglang import private, tracing
+from kdtr.sglang import gemma, private, support, tracing
 from kdtr.sglang.algorithm import ALGORITHM
 from kdtr.sglang.graphs import GraphStages, Stages
 from kdtr.sglang.sizes import TreeSizes
 from kdtr.sglang.step import Drafted, Finished, Requests, Sampling, Step, Verified, unpack
-from kdtr.spec.limits import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
 
@@ -40,41 +47,42 @@ TIMED_STEPS = {"cuda": 5, "cpu": 1}
 
 class DDTreeWorker(DFlashWorkerV2):
     def __init__(self, server_args: Any, **arguments: Any) -> None:
-        spec = get_spec()
-        self._most_nodes, block = (
-            spec.speculative_num_draft_tokens,
-            spec.speculative_dflash_block_size,
-        )
+        spec, self._most_nodes = get_spec(), max_speculative_num_draft_tokens()
         self._fixed_nodes = private.given_value(server_args, "speculative_num_draft_tokens")
-        with spec.override(speculative_num_draft_tokens=block):
+        runner = arguments["target_worker"].model_runner
+        gemma.adapt(runner.model)
+        self._is_hybrid = mambaish_config(runner.model_config) is not None
+        if self._is_hybrid:
+            os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", dtype_name(runner.dtype))
+            support.refuse_unserved_hybrid(runner)
+            private.skip_states_for_draft_tokens()
+        with spec.override(speculative_num_draft_tokens=spec.speculative_dflash_block_size):
             super().__init__(server_args, **arguments)
-        self._refuse_unserved_drafter()
+        support.refuse_unserved_drafter(self)
         if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # timing a step needs the whole cache
             raise InputError(f"{ALGORITHM} does not serve SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
         private.skip_sampling_warning(self)
         private.refuse_sampling_masks(f"{ALGORITHM} does not serve return_sampling_mask.")
-        path, runner = os.environ.get(tracing.VARIABLE), self.target_worker.model_runner
+        path = os.environ.get(tracing.VARIABLE)
         self._tracer = tracing.Tracer(path, get_parallel().tp_rank, runner) if path else None
         # SGLang's decode graphs have one width, and would go unused.
         target = self.target_worker
         target.init_cuda_graphs = partial(target.init_cuda_graphs, capture_decode_cuda_graph=False)
 
-    def _refuse_unserved_drafter(self) -> None:
-        model = self.draft_model
-        unserved = {
-            "a candidate selector (DFlash 2)": model.candidate_selector is not None,
-            "a corrector head": self.has_corrector or model.lilicorr is not None,
-            "a Domino head": model.draft_config.is_domino,
-            "an embedding of its own": model.embed_tokens is not None,
-            f"a block of {self.block_size}": not 2 <= self.block_size <= MAX_DEPTH + 1,
-        }
-        if found := next((name for name, holds in unserved.items() if holds), None):
-            raise InputError(f"{ALGORITHM} does not serve a drafter with {found}")
+    def init_attention_backends(self) -> None:
+        super().init_attention_backends()
+        self._recurrent = None
+        if self._is_hybrid:  # SGLang's module for those layers needs kernels that others may lack
+            from kdtr.sglang.recurrent import RecurrentLayers
+
+            self._recurrent = RecurrentLayers(self.model_runner)
 
     def init_cuda_graphs(self) -> None:
         self.draft_worker.init_cuda_graphs(capture_decode_cuda_graph=False)
-        self._step, most = Step(self), self.model_runner.max_running_requests
-        self._requests = torch.zeros((3, most), dtype=torch.int64, device=self.device)
+        self._step, most = Step(self, self._recurrent), self.model_runner.max_running_requests
+        self._requests = torch.zeros(
+            (len(Requests._fields), most), dtype=torch.int64, device=self.device
+        )
         ones = torch.ones(most, device=self.device)
         self._sampling = Sampling(ones, ones.int(), ones.clone(), ones * 0)
         self._graphs: dict[tuple[int, int], GraphStages] = {}
@@ -106,7 +114,7 @@ class DDTreeWorker(DFlashWorkerV2):
     def _made_up_requests(self) -> Iterator[None]:
         """No request has come yet, so these may use any rows and any slots."""
         table = self.model_runner.req_to_token_pool.req_to_token
-        rows, _, roots = self._requests
+        rows, _, roots, _ = self._requests
         width, slots = table.shape[1], self.model_runner.token_to_kv_pool.size
         for row in range(1, len(rows) + 1):
             table[row] = torch.arange(row * width, (row + 1) * width, device=self.device) % slots
@@ -203,7 +211,12 @@ class DDTreeWorker(DFlashWorkerV2):
         if batch.seq_lens.is_cuda:  # the scheduler's stream made it
             batch.seq_lens.record_stream(torch.cuda.current_stream())
         sources = [batch.req_pool_indices, batch.seq_lens, batch.spec_info.bonus_tokens]
-        targets = [*stages.requests]
+        targets = [*stages.requests[:3]]
+        if self._is_hybrid:
+            prepare_mamba_track_for_verify(batch)
+            if batch.mamba_track_indices is not None:
+                sources.append(batch.mamba_track_indices)
+                targets.append(stages.requests.track_slot)
         if not info.facts.all_greedy:
             sources += info.temperatures, info.top_ks, info.top_ps, info.min_ps
             targets += stages.sampling
@@ -228,9 +241,9 @@ class DDTreeWorker(DFlashWorkerV2):
         sampler = self.model_runner.sampling_pipeline.bind_verify(batch, rows)
         # The host works on the tree while the target runs.
         on_host = HostVerifyTree.from_device(*links, tokens) if sampler.needs_host_tree else None
-        logits, hidden = (each[: tokens.numel()] for each in self._verify(stages, padded))
+        verified = self._verify(stages, padded).first(*tokens.shape)
 
-        output.replace_next_token_logits(step.whole_logits(logits))
+        output.replace_next_token_logits(step.whole_logits(verified.logits))
         barrier = self.target_worker.sampling_barrier
         logits, info = sampler.adjust(output, host_tree=on_host, barrier=barrier)
         picks = step.pick(drafted, logits, None if info.facts.all_greedy else own.sampling)
@@ -242,4 +255,4 @@ class DDTreeWorker(DFlashWorkerV2):
         if lengths is not walk.commit_len:  # a custom logit processor has cut some short
             walk = step.walk(drafted, picks, lengths)
         output.replace_next_token_logits(None)
-        return Finished(picks, step.commit(own.requests, hidden, walk))
+        return Finished(picks, step.commit(own.requests, verified, walk))

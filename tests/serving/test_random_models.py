@@ -10,41 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from decoding import DEVICES, random_model, seed_weights, torch, transformers
-from safetensors.torch import save_file
+from decoding import DEVICES, torch
+from serving_models import BLOCK, SMALL, saved_pair
 from sglang_server import serving, shortfalls
 
-VOCABULARY, BLOCK = 40, 4
+VOCABULARY = 40
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(VOCABULARY, size=size).tolist() for size in (1, 5, 23, 64, 150)]
-SMALL = {"skip_tokenizer_init": True, "context_length": 256, "grammar_backend": "none"}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-DEEPSEEK = {  # as its checkpoints have them, which is what SGLang takes
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-    "moe_intermediate_size": 64,
-    "moe_layer_freq": 1,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
-    "rope_parameters": YARN | {"rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0},
-}
-
-
-def saved_pair(folder, family):
-    settings = {"vocab_size": VOCABULARY, "num_hidden_layers": 3}
-    settings |= DEEPSEEK if family == "deepseek_v3" else {}
-    (model := random_model(family, **settings)).save_pretrained(folder / "model")
-    body = random_model("qwen3", vocab_size=VOCABULARY, num_hidden_layers=1).model
-    body.fc, body.hidden_norm = torch.nn.Linear(256, 128, bias=False), torch.nn.RMSNorm(128)
-    seed_weights(body, 1)
-    body.norm.weight.data /= 2
-    own = {"mask_token_id": 0, "target_layer_ids": [0, 1]}
-    own = {"architectures": ["DFlashDraftModel"], "block_size": BLOCK, "dflash_config": own}
-    body.config.update(own | {"num_target_layers": 3})
-    body.config.save_pretrained(folder / "drafter")
-    weights = {name: each for name, each in body.state_dict().items() if "embed" not in name}
-    save_file(weights, folder / "drafter" / "model.safetensors")
-    return model, folder / "model", folder / "drafter"
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -189,7 +161,7 @@ def test_a_thousand_mixed_requests_are_right_and_leak_no_slot(gqa):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("deepseek_v3", {"max_running_requests": 6}),  # chooses its sizes
+        ("kimi_k2", {"max_running_requests": 6}),  # chooses its sizes
         ("qwen3", {"speculative_num_draft_tokens": 3, "disable_overlap_schedule": True}),
     ],
 )
@@ -206,11 +178,13 @@ def test_other_models_and_sizes(tmp_path, device, family, flags):
     # In bfloat16, a near-tie in a router sends a few tokens to another expert.
     assert np.mean(gaps > server.rounding) <= (0.03 if device == "cuda" else 0)
     assert sum(each["meta_info"]["spec_verify_ct"] for each in replies) < 59 * 5
+    facts, width = replies[0]["meta_info"], flags.get("speculative_num_draft_tokens", BLOCK)
+    assert facts["spec_num_proposed_drafts"] == facts["spec_verify_ct"] * (width - 1)
 
 
 def test_two_ranks_agree_by_construction(tmp_path):
     """MLA with experts, over gloo. The second rank's shard of the vocabulary is mostly padding."""
-    model, *paths = saved_pair(tmp_path, "deepseek_v3")
+    model, *paths = saved_pair(tmp_path, "kimi_k25")
     flags = {"tp_size": 2, "speculative_num_draft_tokens": 48}
     with serving(tmp_path, "cpu", *paths, faults="shards no-gathering", **SMALL, **flags) as server:
         assert wrong_share(model, server, PROMPTS[:3]) == 0
@@ -224,22 +198,16 @@ def test_two_ranks_agree_by_construction(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "flags", "message"),
+    ("flags", "message"),
     [
-        ({}, {"enable_lora": True}, "DDTREE does not serve --enable-lora"),
-        ({}, {"speculative_num_draft_tokens": 1}, "must be from 2 to 1025, not 1"),
-        ({}, {"kv_cache_dtype": "bfloat16"}, "does not serve a KV cache of torch.bfloat16"),
-        (
-            {"layer_types": ["sliding_attention"], "use_sliding_window": True, "sliding_window": 8},
-            {},
-            "not serve sliding",
-        ),
+        ({"enable_lora": True}, "DDTREE does not serve --enable-lora"),
+        ({"speculative_num_draft_tokens": 1}, "must be from 2 to 1025, not 1"),
+        ({"kv_cache_dtype": "bfloat16"}, "does not serve a KV cache of torch.bfloat16"),
     ],
-    ids=["lora", "one-node", "cache-type", "window"],
+    ids=["lora", "one-node", "cache-type"],
 )
-def test_anything_else_is_refused_at_start_up(tmp_path, settings, flags, message):
+def test_anything_else_is_refused_at_start_up(tmp_path, flags, message):
     _, model, drafter = saved_pair(tmp_path, "qwen3")
-    transformers.AutoConfig.from_pretrained(drafter, **settings).save_pretrained(drafter)
     with (
         pytest.raises(ChildProcessError, match=message),
         serving(tmp_path, "cpu", model, drafter, **SMALL, **flags),

@@ -24,7 +24,8 @@ def test_registering_imports_no_more_than_sglang_has(tmp_path):
     require_packages()
     before = "import sglang.srt.entrypoints.engine; from sglang.srt.plugins import load_plugins"
     added = modules_added(before, "load_plugins()", env=environment(tmp_path, "cpu"))
-    added.discard("sglang.srt.layers.attention.attention_registry")  # a table of names
+    tables = "layers.attention.attention_registry", "arg_groups.resolution_hooks"  # of names
+    added -= {f"sglang.srt.{name}" for name in tables}
     assert added == {"kdtr", "kdtr.errors", "kdtr.sglang", "kdtr.sglang.algorithm"}
 
 

@@ -1,7 +1,7 @@
 """Lets SGLang serve text models without sglang-kernel, torchvision and its other large packages.
 
 Where SGLang imports a missing package and has no `try` of its own, it gets a placeholder. Those
-raise if they are called after SGLang has loaded, except for the few that are written out below.
+raise if they are called after SGLang has loaded, except for the few in `stand_ins`.
 """
 
 import builtins
@@ -9,48 +9,6 @@ import dis
 import sys
 
 real_import = builtins.__import__
-
-
-def assign_req_to_token_pool_cpu(rows, table, starts, ends, slots, _width):
-    counts = (ends - starts).tolist()
-    for row, start, own in zip(rows, starts, slots[: sum(counts)].split(counts), strict=True):
-        table[row, start : start + len(own)] = own
-
-
-def assign_extend_cache_locs_cpu(rows, table, starts, ends, slots, _width):
-    parts = [table[row, start:end] for row, start, end in zip(rows, starts, ends, strict=True)]
-    slots[: sum(map(len, parts))] = sys.modules["torch"].cat(parts)
-
-
-def copy_all_layer_kv_cache_cpu(_pointers, _strides, to, source):
-    assert to.equal(source), "only the warm-up may copy slots"
-
-
-def rmsnorm(x, weight, eps=1e-6, out=None, enable_pdl=None):
-    normed = sys.modules["torch"].rms_norm(x, weight.shape, weight, eps)
-    return normed if out is None else out.copy_(normed)
-
-
-def fused_add_rmsnorm(x, residual, weight, eps=1e-6, enable_pdl=None):
-    residual += x
-    rmsnorm(residual, weight, eps, out=x)
-
-
-def silu_and_mul(x, out=None):
-    torch, (gate, up) = sys.modules["torch"], x.chunk(2, -1)
-    return torch.mul(torch.nn.functional.silu(gate), up, out=out)
-
-
-def moe_sum_reduce(x, out, routed_scaling_factor=1.0):
-    out.copy_(x.sum(1) * routed_scaling_factor)
-
-
-def weak_ref_tensor(tensor):
-    return tensor
-
-
-def is_arch_support_pdl():
-    return sys.modules["torch"].cuda.get_device_capability()[0] >= 9
 
 
 def frames():
@@ -65,7 +23,8 @@ class Placeholder(type):
     def __getattr__(cls, name):
         if name.startswith("__") or cls.__bases__ != (object,):
             raise AttributeError(name)
-        written = globals().get(name) if cls.__name__.startswith("sgl_kernel") else None
+        is_kernel = cls.__name__.startswith("sgl_kernel")
+        written = is_kernel and vars(real_import("stand_ins")).get(name)
         return written or Placeholder(f"{cls.__name__}.{name}", (), {})
 
     def __call__(cls, *args, **kwargs):
