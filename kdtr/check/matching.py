@@ -63,15 +63,19 @@ class Answer:
     def refutes(self, mutant: Mutant, kin: object) -> bool:
         """Whether the mutant, a suspect for answers of that `kin`, has a fault that this lacks."""
         test = self._differs if kin == self.kin and self.is_flawed else self._is_worse
-        return self._ask(test, mutant) and not self.is_accounted_for(mutant)
+        return self._ask(test, mutant, if_illegal=not self.is_flawed) and not self.is_accounted_for(
+            mutant
+        )
 
-    def _ask(self, test: Callable[[Mutant], bool], mutant: Mutant) -> bool:
-        """An edit of the inputs may be illegal here, and then it neither fits nor is refuted."""
+    def _ask(
+        self, test: Callable[[Mutant], bool], mutant: Mutant, if_illegal: bool = False
+    ) -> bool:
+        """An edit of the inputs may be illegal here, and then it accounts for no answer."""
         try:
             if (key := (test.__name__, mutant.name)) not in self._known:
                 self._known[key] = test(mutant)
         except InputError:
-            return False
+            return if_illegal
         return self._known[key]
 
     def _matches(self, mutant: Mutant) -> bool:

@@ -104,6 +104,7 @@ PORTS = {
         "no limit": ("past max_commit", ("else max_commit[b]", "else slots")),
         "by depth": ("at the depth", ("predict[b, node]", "predict[b, accept_len[b] - 1]")),
         "root's prediction": ("at index 0 of N", ("predict[b, node]", "predict[b, 0]")),
+        "root alone": (None, ("if num_nodes[b] > 0 and", "if num_nodes[b] > 1 and")),
         "12 bits": (None, ("tokens[child] == wanted", "tokens[child] % 4096 == wanted")),
         "last limit": (
             "max_commit at the last index of B",

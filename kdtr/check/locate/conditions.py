@@ -19,6 +19,8 @@ MOST_CONDITIONS = 3
 CHANCE = 1e-4
 SHARP = 3 / 4  # of the cases that meet the conditions must fail, unless those are confirmed
 _MAGNITUDES = 4, 16, 64, 256, 2**12, 2**16
+_FEW = 8  # failures, which may all be cases of one family
+_MOST_VALUES = 64
 _MOST_READ = 2**20  # elements of an array whose values are looked at
 
 
@@ -104,6 +106,8 @@ def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
             facts.note(name, "holds 0", (values == 0).any())
             if each.axes == spec.batch and "token" not in name:
                 facts.ranges[name] = int(values.min()), int(values.max())
+                for value in np.unique(values)[:_MOST_VALUES]:
+                    facts.note(name, f"holds {value}")
             else:  # of ids and indices, only the width can matter
                 for bits in range(7, max(int(values.max()), 0).bit_length()):
                     facts.note(name, f">= {2**bits}")
@@ -150,6 +154,8 @@ def only_when(
     counts += f", and none of the other {len(passes) - left:,}"
     if sure := [each.name for each in chosen if each in confirmed]:
         counts += f"; confirmed by changing {', '.join(dict.fromkeys(sure))}"
+    if len(sure) < len(chosen) and count < _FEW:
+        counts += "; so few may have more in common by chance"
     return tuple(each.text for each in chosen), counts
 
 

@@ -44,7 +44,9 @@ def errors_of(answer: Answer) -> Errors | None:
     golden = answer.own or golden
     errors, requests = Errors(list(got), {}, {}, 0, None), []
     for field in (each.settled(golden.inputs) for each in spec.outputs if each.name in got):
-        name, want = field.name, golden.outputs[field.name]
+        # A tree that is cut short implies its own size, but that is where it went wrong.
+        name = field.name
+        want = (answer.golden if name == "num_nodes" else golden).outputs[name]
         judged = real_entries(spec, field, want.shape, golden.inputs | golden.outputs)
         judged &= real_entries(spec, field, want.shape, got)
         if not (marks := unlike(golden, field, got[name], want) & judged).any():
@@ -52,7 +54,7 @@ def errors_of(answer: Answer) -> Errors | None:
         if name in golden.inputs:  # most of a pool is never written
             judged = marks | differing_bytes(want, golden.inputs[name])
         errors.spreads[name] = spread = dict(_spreads(golden, field, marks, judged))
-        errors.traits[name] = list(_traits(golden, name, got[name], marks))
+        errors.traits[name] = list(_traits(got[name], want, golden.inputs.get(name), marks))
         errors.count += int(np.count_nonzero(marks))
         requests += [spread["request"][0]] if "request" in spread else []
     errors.requests = np.unique(np.concatenate(requests)) if requests else None
@@ -79,8 +81,7 @@ def _spreads(
         yield "entry" if is_list else nouns.get(axis, f"{axis} index"), (wrong, possible)
 
 
-def _traits(golden: Golden, name: str, answered: Array, marks: Marks) -> Iterator[str]:
-    want, before = golden.outputs[name], golden.inputs.get(name)
+def _traits(answered: Array, want: Array, before: Array | None, marks: Marks) -> Iterator[str]:
     if before is not None and before.dtype == answered.dtype:
         if not differing_bytes(answered, before)[marks].any():
             yield "still holds its old value"
@@ -97,7 +98,12 @@ def _traits(golden: Golden, name: str, answered: Array, marks: Marks) -> Iterato
     if np.allclose(gap := got - right, gap[0], rtol=rough, atol=0) and np.isfinite(gap[0]):
         size = f"{abs(np.median(gap)):.{2 if rough else 10}g}"
         yield f"is too {'high' if gap[0] > 0 else 'low'} by {'about ' * bool(rough)}{size}"
-    if rough and np.allclose(ratio := got / right, ratio[0], rtol=rough, atol=0) and ratio[0]:
+    ratio = got / right
+    if (
+        rough
+        and np.allclose(ratio, ratio[0], rtol=rough, atol=0)
+        and round(ratio[0], 1) not in (0, 1)
+    ):
         yield f"is about {np.median(ratio):.2g} times the right value"
 
 
