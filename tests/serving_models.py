@@ -20,13 +20,24 @@ HYBRID = {
     "rope_parameters": MROPE | {"rope_type": "default", "rope_theta": 10000.0},
 }
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "tie_word_embeddings": True}
+GEMMA4 = GEMMA | {  # whose last two layers read the caches of the first two
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 128,
+    "sliding_window": 6,
+    "hidden_size_per_layer_input": 0,
+}
 SETTINGS = {
     "kimi_k2": KIMI,
     "kimi_k25": KIMI,
     "qwen3_5": HYBRID,
+    "qwen3_5_moe_text": HYBRID
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "gpt_oss": {"intermediate_size": 64},
     "gemma2": GEMMA | {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": 5.0},
     "gemma3": GEMMA,
+    "gemma4_text": GEMMA4,
 }
 
 

@@ -115,7 +115,7 @@ class Step:
             spec_info=info,
             capture_hidden_mode=info.capture_hidden_mode,
         )
-        if getattr(runner.model, "is_mrope_enabled", False):  # text has one position on all axes
+        if runner.model_config.model_is_mrope:  # text has one position on all axes
             batch.mrope_positions = compute_spec_mrope_positions(info.positions, None, size, None)
         runner.runner_ids.bind_runner_slots(batch)
         with (

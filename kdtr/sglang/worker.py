@@ -51,6 +51,8 @@ class DDTreeWorker(DFlashWorkerV2):
         self._fixed_nodes = private.given_value(server_args, "speculative_num_draft_tokens")
         runner = arguments["target_worker"].model_runner
         gemma.adapt(runner.model)
+        # Serving only text, SGLang leaves out the positions of three axes that some models read.
+        runner.model_config.model_is_mrope = getattr(runner.model, "is_mrope_enabled", False)
         self._is_hybrid = mambaish_config(runner.model_config) is not None
         if self._is_hybrid:
             os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", dtype_name(runner.dtype))

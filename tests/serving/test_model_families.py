@@ -21,25 +21,26 @@ VOCABULARY, NODES, INTERVAL = 7, 48, 64
 PROMPTS = [np.random.default_rng(0).integers(VOCABULARY, size=n).tolist() for n in (1, 45, 90)]
 WINDOWS = {"use_sliding_window": True, "sliding_window": 6}
 WINDOWS["layer_types"] = ["sliding_attention", "full_attention"]
+STATES = {"mamba_track_interval": INTERVAL, "max_mamba_cache_size": 40}
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 # The checkpoint's layout, the drafter's settings and the server's flags.
 SETUPS = {
-    "qwen3_5": (
-        "qwen3_5",
-        WINDOWS | {"lattice": True, "is_causal": False},
-        {"mamba_track_interval": INTERVAL, "max_mamba_cache_size": 40},
-    ),
+    "qwen3_5": ("qwen3_5", WINDOWS | {"lattice": True, "is_causal": False}, STATES),
+    "hybrid-experts": ("qwen3_5_moe_text", {"lattice": True}, STATES | {"tp_size": 2}),
     "gpt_oss": ("gpt_oss", WINDOWS, {"page_size": 4}),
     "gemma2": ("gemma2", {}, {}),
     "gemma3": ("gemma3", WINDOWS | {"is_causal": False}, {}),
+    "gemma4": ("gemma4_text", {}, {}),
     "fp8-gqa": ("qwen3", {}, FP8),
     "fp8-mla": ("kimi_k2", {}, FP8),
 }
 FAULTS = {
-    "qwen3_5": ["chain-parents", "first-nodes-absorbed"],
+    "qwen3_5": ["chain-parents"],
+    "hybrid-experts": ["first-nodes-absorbed"],
     "gpt_oss": ["no-sinks", "window-pool-not-compacted", "narrower-window"],
     "gemma2": ["no-softcap"],
     "gemma3": ["no-later-keys"],
+    "gemma4": ["window-pool-not-compacted"],
     "fp8-gqa": ["scales-not-read"],
     "fp8-mla": ["scales-not-read"],
 }
@@ -73,7 +74,7 @@ class Served:
 def steps_of(path):
     steps = defaultdict(list)
     for record in map(json.loads, path.read_text().splitlines()):
-        steps[record["request"]] += [record] * ("parents" in record)
+        steps[record["request"]] += [record] * ("parents" in record and not record.get("rank"))
     return list(steps.values())
 
 
@@ -95,6 +96,8 @@ def served(request, device, tmp_path_factory):
     model, *paths = saved_pair(folder, family, VOCABULARY, **drafter)
     flags = SMALL | flags | {"speculative_num_draft_tokens": NODES, "max_running_requests": 4}
     flags["cuda_graph_bs_decode"], faults = 4, "cpu-state-tracking cpu-padding"
+    if device == "cuda":
+        flags["tp_size"] = 1
     if "kv_cache_dtype" in flags:  # Triton's interpreter has no bfloat16
         flags["dtype"] = "float16" if device == "cpu" else "bfloat16"
         faults += " cpu-fp8 kv-scales"

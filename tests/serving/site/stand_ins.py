@@ -58,6 +58,18 @@ def is_arch_support_pdl():
     return torch.cuda.get_device_capability()[0] >= 9
 
 
+def gemma_qkv_rmsnorm_cpu(q, k, v, q_weight, k_weight, *, head_dim, eps, **_counts):
+    for x, weight in (q, q_weight), (k, k_weight), (v, None):
+        if x is not None:
+            x.copy_(
+                torch.rms_norm(x.unflatten(1, (-1, head_dim)), [head_dim], weight, eps).flatten(1)
+            )
+
+
+def gemma_rmsnorm_residual_scalar_cpu(x, weight, residual, scalar, eps):
+    return (rmsnorm(x, weight, eps) + residual) * scalar
+
+
 def fused_sigmoid_mul_cpu(x, gate):
     x *= gate.sigmoid().view_as(x)
 
@@ -105,8 +117,11 @@ def chunk_gated_delta_rule_cpu(q, k, v, g, beta, initial_state, cu_seqlens, **op
 
 
 # SGLang takes some as operators. It also looks up a few of those that our models never call.
-UNUSED = "fused_qk_gemma_rmsnorm_cpu", "fused_sigmoid_gating_delta_rule_update_cpu"
+UNUSED = (
+    "fused_qk_gemma_rmsnorm fused_sigmoid_gating_delta_rule_update gemma4_fused_routing "
+    "gemma_dual_rmsnorm_residual_scalar gemma_routing_post_topk"
+)
 vars(torch.ops.sgl_kernel).update(
-    {name: each for name, each in globals().items() if name.startswith("fused_") and "cpu" in name}
-    | dict.fromkeys(UNUSED)
+    {name: each for name, each in globals().items() if name.endswith("_cpu")}
+    | {f"{name}_cpu": None for name in UNUSED.split()}
 )
