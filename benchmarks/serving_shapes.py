@@ -25,7 +25,8 @@ QWEN3_4B = {
 QWEN3_5_9B = {"vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288}
 QWEN3_5_9B_LAYERS = {
     "num_hidden_layers": 32,
-    "full_attention_interval": 4,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+    "full_attention_interval": 4,  # SGLang reads this instead
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
     "head_dim": 256,
