@@ -1,14 +1,14 @@
 """Times kdtr's kernels beside what an engine would run instead, in one process.
 
-    python -m benchmarks.compare [--op OP]... [--shape GLOB]... [--peer GLOB]... [--json FILE]
+    python -m benchmarks.compare [--op OP]... [--shape GLOB]... [--peer GLOB]... [--without GLOB]...
 
-Every result is checked before it is timed. Needs torch. FlashInfer, FlashMLA (from sglang-kernel)
-and FlashAttention-3 (from vllm) join in if they are installed.
+Every result is checked first, and the contenders are then timed in turn. Needs torch. FlashInfer,
+FlashMLA (from sglang-kernel) and FlashAttention-3 (from vllm) join in if they are installed.
 """
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from functools import partial
 from importlib.util import find_spec
@@ -16,16 +16,18 @@ from pathlib import Path
 
 import click
 
+from benchmarks.compiling import Compiler
 from benchmarks.device import require_gpu
 from benchmarks.peers import attention, gates, pick_and_accept, torch_attention, torch_step, tree
+from benchmarks.peers.attention import Measure
+from kdtr import gpu
 from kdtr.bench.registry import WORKLOADS
 from kdtr.bench.roofline import peak_bytes, peak_operations, roofline_microseconds
+from kdtr.bench.timing import Timer, graph_timer, in_turn
 from kdtr.bench.workload import Benchmark
 from kdtr.cli.destinations import JSON_REPORT, write_report
 from kdtr.cli.judging import op_option
 from kdtr.files import json_bytes
-
-Measure = Callable[[Benchmark], float]
 
 
 def contenders(op: str) -> dict[str, Measure]:
@@ -50,7 +52,7 @@ def contenders(op: str) -> dict[str, Measure]:
         from benchmarks.peers import sglang_uno
 
         tables.append(sglang_uno.PEERS)
-    ours: dict[str, Measure] = {"kdtr": Benchmark.kernel_microseconds}
+    ours: dict[str, Measure] = {"kdtr": lambda each: graph_timer(each.checked_calls())}
     if op in torch_attention.PEERS:
         ours["kdtr"] = attention.checked_kernel
         ours["kdtr, portable"] = partial(attention.checked_kernel, portable=True)
@@ -63,32 +65,37 @@ def matches(text: str, patterns: Sequence[str]) -> bool:
     return not patterns or any(fnmatch(text, pattern) for pattern in patterns)
 
 
-def measured(benchmark: Benchmark, peers: Sequence[str]) -> dict[str, float | None]:
+def measured(
+    benchmark: Benchmark, peers: Sequence[str], without: Sequence[str]
+) -> dict[str, float | None]:
     """None stands for a contender that failed, which costs the others nothing."""
     times: dict[str, float | None] = {}
     if benchmark.workload.bytes_moved:
         times["floor"] = roofline_microseconds(benchmark.workload) or 0
+    timers: dict[str, Timer] = {}
     for name, measure in contenders(benchmark.workload.op).items():
-        if matches(name, peers):
+        if matches(name, peers) and not (without and matches(name, without)):
             try:
-                times[name] = measure(benchmark)
+                timers[name] = measure(benchmark)
             except attention.NotApplicableError:
                 continue
             except Exception:
                 traceback.print_exc(limit=-2)
-                times[name] = None
-    return times
+            times[name] = None
+    return times | in_turn(timers)
 
 
 @click.command(help=__doc__)
 @op_option
 @click.option("--shape", "shapes", multiple=True, help="Only shapes whose label matches a glob.")
 @click.option("--peer", "peers", multiple=True, help="Only contenders whose name matches a glob.")
+@click.option("--without", multiple=True, help="No contenders whose name matches a glob.")
 @click.option("--json", "json_path", type=JSON_REPORT)
 def main(
     op_names: tuple[str, ...],
     shapes: tuple[str, ...],
     peers: tuple[str, ...],
+    without: tuple[str, ...],
     json_path: Path | None,
 ) -> None:
     device = require_gpu()
@@ -96,10 +103,18 @@ def main(
     rows = []
     report = {"device": device, "per_microsecond": rates, "timings": rows}
     print(f"{device}: {rates['bytes'] / 1e6:.2f} TB/s, {rates['operations'] / 1e6:.0f} TFLOP/s")
-    for workload in WORKLOADS:
-        if not (matches(workload.op, op_names) and matches(workload.label, shapes)):
-            continue
-        times = measured(Benchmark(workload), peers)
+    with Compiler() as compiler:
+        waiting = []
+        for workload in WORKLOADS:
+            if matches(workload.op, op_names) and matches(workload.label, shapes):
+                waiting.append(Benchmark(workload))
+                call = partial(getattr(gpu, workload.op), **waiting[-1].first)
+                compiler.add(call)
+                if workload.op in torch_attention.PEERS and matches("kdtr, portable", peers):
+                    compiler.add(partial(call, portable=True))
+    while waiting:
+        workload = waiting[0].workload
+        times = measured(waiting.pop(0), peers, without)
         print(f"{workload.op}: {workload.label}")
         for name, time in times.items():
             print(f"  {name:<28}{'FAILED' if time is None else f'{time:.1f} us':>12}", flush=True)

@@ -12,11 +12,12 @@ import click
 
 import kdtr.torch
 from benchmarks.device import require_gpu, torch
-from benchmarks.torch_timing import tensors, torch_microseconds
+from benchmarks.torch_timing import tensors, torch_timer
 from kdtr import gpu
 from kdtr.bench import cache as cache_bench
 from kdtr.bench.logits import DEPTH, NODES, VOCABULARY, real_rows
 from kdtr.bench.registry import WORKLOADS
+from kdtr.bench.timing import in_turn
 from kdtr.bench.workload import Arguments, upload
 
 CALLS, REPEATS, PAGES = 20, 30, 2
@@ -44,7 +45,7 @@ def time_op(op: str, arguments: Arguments, note: str = "") -> None:
 def time_ops() -> None:
     """Each at its first workload, with torch tensors."""
     for op, workload in {each.op: each for each in reversed(WORKLOADS)}.items():
-        arguments = tensors(workload.make()[0])
+        arguments = tensors(next(iter(workload.make())))
         if layers := arguments.get("cache"):
             time_op(op, arguments, f", a list of {len(layers)} tensors")
             arguments["cache"] = torch.stack(layers)
@@ -73,7 +74,10 @@ def time_step() -> None:
         step.commit(target)
 
     calls = [partial(both, draft.clone(), target.clone()) for _ in range(ROTATED)]
-    device_time, committed = torch_microseconds(calls), int(step.commit().commit_len)
+    device_time, committed = (
+        in_turn({"step": torch_timer(calls)})["step"],
+        int(step.commit().commit_len),
+    )
     print(f"both halves in a graph: {device_time:.1f} us on the GPU, committing {committed} tokens")
 
 

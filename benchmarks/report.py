@@ -174,7 +174,7 @@ def plot_sweep(rows: list[Row], path: Path) -> None:
 def main(results: tuple[Any, ...], folder: Path) -> None:
     reports = list(map(json.load, results))
     timings = [row for report in reports for row in report["timings"]]
-    compared = [row for row in timings if "axis" not in row]
+    compared = [row for row in timings if not row.keys() & {"axis", "models"}]
     device = ", ".join(dict.fromkeys(report["device"] for report in reports))
     ratios = {"over bfloat16": partial(over_bfloat16, rows=compared), **RATIOS}
     for name, rows in groupby(compared, section):

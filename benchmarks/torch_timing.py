@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kdtr.bench.timing import repeated, replay_microseconds
+from kdtr.bench.timing import Timer, repeated, replay_microseconds
 from kdtr.bench.workload import Arguments
 from kdtr.gpu.runtime.device import load_cupy
 
@@ -34,12 +34,13 @@ def _graph(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def torch_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The time of one call in a torch graph, measured as kdtr's own kernels are."""
+def torch_timer(calls: Sequence[Callable[[], object]], least: int = 0) -> Timer:
+    """Times a call in a torch graph, as `graph_timer` does kdtr's own kernels."""
     for call in calls:
         call()
-    calls = repeated(calls)
-    return replay_microseconds(_graph(calls).replay) / len(calls)
+    calls = repeated(calls, least)
+    graph = _graph(calls)
+    return lambda: replay_microseconds(graph.replay, 1) / len(calls)
 
 
 def trial_microseconds(calls: Sequence[Callable[[], object]]) -> float:

@@ -7,15 +7,14 @@ and is checked against that smaller task.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.torch_timing import tensors, torch_microseconds, trial_microseconds
-from kdtr import gpu
-from kdtr.bench.timing import graph_microseconds
+from benchmarks.torch_timing import tensors, torch_timer, trial_microseconds
+from kdtr.bench.timing import Timer, graph_timer
 from kdtr.bench.workload import Benchmark
 
 MOST_ROW_ERROR = 0.03  # a row's, relative to its norm; a wrong mask gives about 1
@@ -51,12 +50,12 @@ class PeerInputs:
         self.end = self.prefix + self.nodes
 
     def for_each_request(self, value: int) -> Tensor:
-        return torch.full((self.batch,), value, dtype=torch.int32, device="cuda")
+        return torch.full((self.batch,), value, dtype=torch.int32, device=self.q.device)
 
     @cached_property
     def visible(self) -> Tensor:
         """[B, N, N] booleans."""
-        node = torch.arange(self.nodes, device="cuda")
+        node = torch.arange(self.nodes, device=self.q.device)
         return (self.arguments["visibility"][..., node // 32] >> node % 32 & 1).bool()
 
     def gathered(self) -> tuple[Tensor, Tensor]:
@@ -80,12 +79,12 @@ class PeerInputs:
 
     def bias(self, first: int, end: int) -> Tensor:
         """[B, 1, N * group, end - first]: 0 or -inf for the keys from `first` to `end`."""
-        seen = torch.zeros(self.batch, self.nodes, end, dtype=torch.bool, device="cuda")
+        seen = torch.zeros(self.batch, self.nodes, end, dtype=torch.bool, device=self.q.device)
         seen[..., : self.prefix] = True
         seen[..., self.prefix : self.prefix + self.nodes] = self.visible
         if self.window:
             positions = self.prefix + self.visible.sum(-1, keepdim=True) - 1
-            of_keys = torch.arange(end, device="cuda").repeat(self.batch, 1, 1)
+            of_keys = torch.arange(end, device=self.q.device).repeat(self.batch, 1, 1)
             of_keys[..., self.prefix : self.end] = positions.mT
             seen &= of_keys > positions - self.window
         seen = seen[:, None, :, first:].repeat_interleave(self.heads // self.kv_heads, dim=2)
@@ -94,9 +93,14 @@ class PeerInputs:
     def _in_float64(self, masked: bool) -> tuple[Tensor, Tensor]:
         keys, values = (each[:, :, self.first : self.end].double() for each in self.gathered())
         scores = self.folded_q().double() * (self.scale * self.cache_scale) @ keys.mT
+        if cap := self.arguments.get("softcap"):
+            scores = cap * (scores / cap).tanh()
         if masked:
             scores += self.bias(self.first, self.end)
-        output, lse = scores.softmax(-1) @ values, scores.logsumexp(-1, keepdim=True)
+        lse = scores.logsumexp(-1, keepdim=True)
+        if (sinks := self.arguments.get("sinks")) is not None:
+            lse = lse.logaddexp(sinks.double().view(self.kv_heads, -1, 1).repeat(1, self.nodes, 1))
+        output = scores.sub_(lse).exp_() @ values
         return self.unfolded(output) * self.cache_scale, self.unfolded(lse)[..., 0]
 
     @cached_property
@@ -115,7 +119,7 @@ class Prepared(NamedTuple):
 
 
 Prepare = Callable[[PeerInputs], Prepared]
-Measure = Callable[[Benchmark], float]
+Measure = Callable[[Benchmark], Timer]
 
 
 class NotApplicableError(Exception):
@@ -133,15 +137,16 @@ def check(output: Tensor, expected: Tensor, most: float = MOST_ROW_ERROR) -> Non
         raise AssertionError(f"the output's worst row is off by {error:.3g}")
 
 
-def checked_kernel(benchmark: Benchmark, **options: bool) -> float:
+def checked_kernel(benchmark: Benchmark, **options: bool) -> Timer:
     """kdtr's own kernel, whose whole output gets the peers' check."""
-    function = partial(getattr(gpu, benchmark.workload.op), **options)
-    results = [function(**arguments) for arguments in benchmark.argument_sets]
-    found, (output, lse) = tensors(vars(results[0])), input_sets(benchmark)[0].expected
+    calls = benchmark.kernel_calls(**options)
+    found, (output, lse) = (
+        tensors(vars(calls[0].keywords["out"])),
+        input_sets(benchmark)[0].expected,
+    )
     check(found["output"], output)
     torch.testing.assert_close(found["lse"].double(), lse, rtol=0, atol=MOST_LSE_ERROR)
-    calls = zip(benchmark.argument_sets, results, strict=True)
-    return graph_microseconds([partial(function, **each, out=out) for each, out in calls])
+    return graph_timer(calls)
 
 
 def checked_calls(benchmark: Benchmark, prepare: Prepare, masked: bool) -> list[Callable[[], Any]]:
@@ -154,19 +159,19 @@ def checked_calls(benchmark: Benchmark, prepare: Prepare, masked: bool) -> list[
     return [each.call for each in prepared]
 
 
-def fastest_microseconds(benchmark: Benchmark, ways: Iterable[Prepare], masked: bool) -> float:
+def fastest_timer(benchmark: Benchmark, ways: Iterable[Prepare], masked: bool) -> Timer:
     """The time of the quickest way to run a peer. Trials choose it, and it is then timed anew."""
     candidates = [checked_calls(benchmark, prepare, masked) for prepare in ways]
-    return torch_microseconds(min(candidates, key=trial_microseconds))
+    return torch_timer(min(candidates, key=trial_microseconds))
 
 
 def peer(prepare: Prepare, masked: bool = True) -> Measure:
     """A peer with no settings, which is timed only on the usual heads in bfloat16."""
 
-    def measure(benchmark: Benchmark) -> float:
+    def measure(benchmark: Benchmark) -> Timer:
         inputs = input_sets(benchmark)[0]
         if inputs.is_fp8 or not (inputs.is_mla or inputs.key_size == 128):
             raise NotApplicableError
-        return torch_microseconds(checked_calls(benchmark, prepare, masked))
+        return torch_timer(checked_calls(benchmark, prepare, masked))
 
     return measure

@@ -17,10 +17,11 @@ from benchmarks.peers.attention import (
     NotApplicableError,
     PeerInputs,
     Prepared,
-    fastest_microseconds,
+    fastest_timer,
     input_sets,
 )
 from benchmarks.torch_timing import trial_microseconds
+from kdtr.bench.timing import Timer
 from kdtr.bench.workload import Benchmark
 
 Unmasked = Callable[[PeerInputs, int], Callable[[], tuple[Tensor, Tensor]]]
@@ -128,12 +129,12 @@ def bound_and_cascade(
 ) -> dict[str, Measure]:
     """Two peers, each at the fastest of the kernel's `settings` for the shape."""
 
-    def bound(benchmark: Benchmark) -> float:
+    def bound(benchmark: Benchmark) -> Timer:
         kernels = settings(input_sets(benchmark)[0])
         ways = (partial(_unmasked, kernel=kernel) for kernel in kernels)
-        return fastest_microseconds(benchmark, ways, masked=False)
+        return fastest_timer(benchmark, ways, masked=False)
 
-    def cascade(benchmark: Benchmark) -> float:
+    def cascade(benchmark: Benchmark) -> Timer:
         sets = input_sets(benchmark)
         # A window masks the prefix too, and the fp8 kernels round the queries.
         if sets[0].window or sets[0].is_fp8:
@@ -143,6 +144,6 @@ def bound_and_cascade(
             key=lambda kernel: trial_microseconds([kernel(each, each.prefix) for each in sets]),
         )
         ways = (partial(_cascade, kernel=kernel, tile=tile) for tile in TAIL_TILES)
-        return fastest_microseconds(benchmark, ways, masked=True)
+        return fastest_timer(benchmark, ways, masked=True)
 
     return {f"{name}, no mask": bound, f"{name} cascade": cascade}

@@ -11,7 +11,8 @@ from flashinfer import sampling
 from torch import Tensor
 
 from benchmarks.peers.attention import NotApplicableError
-from benchmarks.torch_timing import tensors, torch_microseconds, trial_microseconds
+from benchmarks.torch_timing import tensors, torch_timer, trial_microseconds
+from kdtr.bench.timing import Timer
 from kdtr.bench.workload import Benchmark
 from kdtr.fixtures.logits.judge.tolerance import cutoff_range
 from kdtr.reference.filters import masked, request_filters
@@ -25,7 +26,7 @@ def _sample(logits: Tensor, top_k: int, top_p: float, deterministic: bool) -> Te
     return sampling.top_p_sampling_from_probs(probs, top_p, **options)
 
 
-def _quicker_mode(benchmark: Benchmark) -> float:
+def _quicker_mode(benchmark: Benchmark) -> Timer:
     inputs = benchmark.golden.inputs
     if "top_p" not in inputs:
         raise NotApplicableError
@@ -37,7 +38,7 @@ def _quicker_mode(benchmark: Benchmark) -> float:
         for row, token in zip(rows, calls[0]()[-len(rows) :].tolist(), strict=True):
             if row[token] < cutoff_range(row, 1, filters)[0]:
                 raise AssertionError(f"FlashInfer drew token {token}, which the filters cut")
-    return torch_microseconds(min(modes, key=trial_microseconds))
+    return torch_timer(min(modes, key=trial_microseconds))
 
 
 PEERS = {"target_pick": {"FlashInfer sampler": _quicker_mode}}

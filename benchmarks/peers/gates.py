@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kdtr import gpu
-from kdtr.bench.timing import graph_microseconds
+from kdtr.bench.timing import Timer, graph_timer
 from kdtr.bench.workload import Arguments, Benchmark, upload
 from kdtr.fixtures.op import Golden
 from kdtr.gpu.runtime.device import load_cupy
@@ -30,7 +30,7 @@ def gate_inputs(benchmark: Benchmark) -> Arguments:
     return upload({"a": a, "b": b, "A_log": zeros, "dt_bias": zeros})
 
 
-def with_gates(benchmark: Benchmark) -> float:
+def with_gates(benchmark: Benchmark) -> Timer:
     gates = load_cupy().ElementwiseKernel(
         "float32 a, float32 b, float32 A_log, float32 dt_bias",
         "float32 g, float32 beta",
@@ -50,4 +50,4 @@ def with_gates(benchmark: Benchmark) -> float:
     results = [call(each) for each in benchmark.argument_sets]
     check_output(golden, results[0].output[:1].get())
     calls = zip(benchmark.argument_sets, results, strict=True)
-    return graph_microseconds([partial(call, *each) for each in calls])
+    return graph_timer([partial(call, *each) for each in calls])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kdtr import gpu
-from kdtr.bench.timing import graph_microseconds
+from kdtr.bench.timing import Timer, graph_timer
 from kdtr.bench.workload import Arguments, Benchmark
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.sample import seeded_uniform
@@ -31,8 +31,8 @@ def _prepared(arguments: Arguments) -> Callable[[], object]:
     return call
 
 
-def _measure(benchmark: Benchmark) -> float:
-    return graph_microseconds([_prepared(each) for each in benchmark.argument_sets])
+def _measure(benchmark: Benchmark) -> Timer:
+    return graph_timer([_prepared(each) for each in benchmark.argument_sets])
 
 
 PEERS = {"tree_sample": {"target_pick + tree_accept": _measure}}

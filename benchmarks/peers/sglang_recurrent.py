@@ -18,7 +18,8 @@ from torch import Tensor
 
 from benchmarks.peers.attention import NotApplicableError
 from benchmarks.peers.gates import check_output, gate_inputs
-from benchmarks.torch_timing import tensors, torch_microseconds
+from benchmarks.torch_timing import tensors, torch_timer
+from kdtr.bench.timing import Timer
 from kdtr.bench.tree import real_batch
 from kdtr.bench.workload import Benchmark, upload
 from kdtr.fixtures.tree.inputs.steps import build
@@ -26,16 +27,16 @@ from kdtr.fixtures.tree.inputs.steps import build
 POOL_ROWS = 32  # the convolution is compiled for each size of pool, which takes up to a minute
 
 
-def _measure(benchmark: Benchmark, function: Callable[[dict[str, Any]], Tensor]) -> float:
+def _measure(benchmark: Benchmark, function: Callable[[dict[str, Any]], Tensor]) -> Timer:
     argument_sets = [tensors(each) for each in benchmark.argument_sets]
     for each in argument_sets:
         if (pool := each.get("conv_state")) is not None:  # copied, since the kernel overwrites it
             each["conv_state"] = pool.repeat(POOL_ROWS // len(pool), 1, 1)
     check_output(benchmark.golden, function(argument_sets[0])[:1].float().cpu().numpy())
-    return torch_microseconds([partial(function, each) for each in argument_sets])
+    return torch_timer([partial(function, each) for each in argument_sets])
 
 
-def delta_rule(benchmark: Benchmark) -> float:
+def delta_rule(benchmark: Benchmark) -> Timer:
     first = tensors(benchmark.argument_sets[0])
     if "channel_g" in first:  # its gates are made for one decay a head
         raise NotApplicableError
@@ -60,7 +61,7 @@ def delta_rule(benchmark: Benchmark) -> float:
     return _measure(benchmark, call)
 
 
-def conv(benchmark: Benchmark) -> float:
+def conv(benchmark: Benchmark) -> Timer:
     first = tensors(benchmark.argument_sets[0])
     batch, nodes = first["parents"].shape
     trees = build(real_batch(0, batch, nodes - 1))

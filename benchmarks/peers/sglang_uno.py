@@ -11,7 +11,8 @@ import numpy as np
 from sglang.kernels.ops.speculative import uno_tree
 
 from benchmarks.peers.attention import NotApplicableError
-from benchmarks.torch_timing import tensors, torch_microseconds
+from benchmarks.torch_timing import tensors, torch_timer
+from kdtr.bench.timing import Timer
 from kdtr.bench.workload import Benchmark
 
 
@@ -27,7 +28,7 @@ def _build(arguments: dict[str, Any], top: Any, workspace: dict[str, Any]) -> No
         )
 
 
-def _measure(benchmark: Benchmark) -> float:
+def _measure(benchmark: Benchmark) -> Timer:
     if "k" not in benchmark.workload.shape:  # it takes at most 2,048 for nodes times k
         raise NotApplicableError
     workspace: dict[str, Any] = {}
@@ -38,7 +39,7 @@ def _measure(benchmark: Benchmark) -> float:
     calls[0]()
     scores = workspace["search_log_masses"][-1:].cpu()
     np.testing.assert_allclose(scores, benchmark.golden.outputs["scores"], atol=1e-3)
-    return torch_microseconds(calls)
+    return torch_timer(calls)
 
 
 PEERS = {"draft_tree": {"SGLang UNO, given its top-k": _measure}}

@@ -11,9 +11,10 @@ from benchmarks.peers.attention import (
     NotApplicableError,
     PeerInputs,
     Prepared,
-    fastest_microseconds,
+    fastest_timer,
     peer,
 )
+from kdtr.bench.timing import Timer
 from kdtr.bench.workload import Benchmark
 
 MOST_FLASH_SIZE = 256
@@ -110,9 +111,9 @@ def _unmasked_flash(inputs: PeerInputs, folded: bool) -> Prepared:
     return Prepared(partial(flash, q, keys.contiguous(), values, scale=inputs.scale), output)
 
 
-def flash_bound(benchmark: Benchmark) -> float:
+def flash_bound(benchmark: Benchmark) -> Timer:
     ways = (partial(_unmasked_flash, folded=folded) for folded in (True, False))
-    return fastest_microseconds(benchmark, ways, masked=False)
+    return fastest_timer(benchmark, ways, masked=False)
 
 
 PEERS = {

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers.attention import NotApplicableError
-from benchmarks.torch_timing import tensors, torch_microseconds
+from benchmarks.torch_timing import tensors, torch_timer
 from kdtr import gpu
+from kdtr.bench.timing import Timer
 from kdtr.bench.workload import Benchmark
 
 
@@ -29,25 +30,25 @@ def _narrow_topk(logits: Tensor, k: int) -> Tensor:
     return log_probs(logits, logits.topk(k).values)
 
 
-def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Benchmark], float]:
-    def measure(benchmark: Benchmark) -> float:
+def logits_peer(function: Callable[..., Tensor], output: str) -> Callable[[Benchmark], Timer]:
+    def measure(benchmark: Benchmark) -> Timer:
         argument_sets = [tensors(each) for each in benchmark.argument_sets]
         got = benchmark.workload.sample({output: function(**argument_sets[0]).cpu().numpy()})[
             output
         ]
         np.testing.assert_allclose(got, benchmark.golden.outputs[output], rtol=0, atol=1e-4)
-        return torch_microseconds([partial(function, **each) for each in argument_sets])
+        return torch_timer([partial(function, **each) for each in argument_sets])
 
     return measure
 
 
-def argmax(benchmark: Benchmark) -> float:
+def argmax(benchmark: Benchmark) -> Timer:
     if "filters" in benchmark.workload.shape:
         raise NotApplicableError
     return logits_peer(lambda logits: logits.argmax(-1), "target_predict")(benchmark)
 
 
-def indexed_copies(benchmark: Benchmark) -> float:
+def indexed_copies(benchmark: Benchmark) -> Timer:
     """A gather and a scatter for each tensor, with the slots worked out beforehand."""
 
     def prepared(arguments: dict[str, Any]) -> Callable[[], None]:
@@ -74,7 +75,7 @@ def indexed_copies(benchmark: Benchmark) -> float:
     calls[0]()
     if not all(map(torch.equal, gpu.kv_compact(**ours).cache, argument_sets[0]["cache"])):
         raise AssertionError("torch's compaction differs from kdtr's")
-    return torch_microseconds(calls)
+    return torch_timer(calls)
 
 
 PEERS = {

@@ -1,33 +1,35 @@
 """The tree ops as ports run them today: on the CPU, or on one GPU thread."""
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kdtr import reference
-from kdtr.bench.timing import graph_microseconds
+from kdtr.bench.timing import Timer, graph_timer
 from kdtr.bench.workload import Arguments, Benchmark, download
 from kdtr.gpu.runtime.device import load_cupy
 from kdtr.reference.tree.accept import children_from_links
 from kdtr.spec.masks import unpack_mask
 
-HOST_SAMPLES = 7
+HOST_SAMPLES = 5
 
 
-def _host_microseconds(calls: list[Callable[[], object]]) -> float:
-    """The median wall time of a call, up to the end of its last copy."""
-    seconds = []
-    for call in calls[:: max(1, len(calls) // HOST_SAMPLES)]:
-        start = time.perf_counter()
+def _host_timer(calls: list[Callable[[], object]]) -> Timer:
+    """The wall time of a call, up to the end of its last copy. Each round takes another table."""
+    chosen = cycle(calls[:: max(1, len(calls) // HOST_SAMPLES)])
+
+    def timer() -> float:
+        call, start = next(chosen), time.perf_counter()
         call()
         load_cupy().cuda.Device().synchronize()
-        seconds.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(seconds)
+        return 1e6 * (time.perf_counter() - start)
+
+    return timer
 
 
 def _host_build(arguments: Arguments) -> list[Any]:
@@ -39,16 +41,16 @@ def _host_build(arguments: Arguments) -> list[Any]:
     ]
 
 
-def cpu_heap(benchmark: Benchmark) -> float:
+def cpu_heap(benchmark: Benchmark) -> Timer:
     """The table comes to the host; tokens, depths and a boolean mask go back."""
     tokens, _, mask = _host_build(benchmark.argument_sets[0])
     expected = benchmark.golden.outputs
     np.testing.assert_array_equal(tokens.get(), expected["tokens"][:, 1:])
     np.testing.assert_array_equal(mask.get(), unpack_mask(expected["visibility"], mask.shape[-1]))
-    return _host_microseconds([partial(_host_build, each) for each in benchmark.argument_sets])
+    return _host_timer([partial(_host_build, each) for each in benchmark.argument_sets])
 
 
-def serial_kernel(benchmark: Benchmark) -> float:
+def serial_kernel(benchmark: Benchmark) -> Timer:
     """Thread 0 runs a binary heap in shared memory."""
     cupy = load_cupy()
     source = (Path(__file__).parent / "serial_heap.cu").read_text()
@@ -65,10 +67,10 @@ def serial_kernel(benchmark: Benchmark) -> float:
     launch(benchmark.argument_sets[0])
     for name, value in download(out).items():
         np.testing.assert_array_equal(value, expected[name], name)
-    return graph_microseconds([partial(launch, each) for each in benchmark.argument_sets])
+    return graph_timer([partial(launch, each) for each in benchmark.argument_sets])
 
 
-def cpu_walk(benchmark: Benchmark) -> float:
+def cpu_walk(benchmark: Benchmark) -> Timer:
     """Predictions come to the host, where a CPU builder has already left its dictionaries."""
 
     def prepared(arguments: Arguments) -> Callable[[], list[tuple[list[int], int]]]:
@@ -86,7 +88,7 @@ def cpu_walk(benchmark: Benchmark) -> float:
     calls = [prepared(each) for each in benchmark.argument_sets]
     lengths = [len(path) for path, _ in calls[0]()]
     np.testing.assert_array_equal(lengths, benchmark.golden.outputs["accept_len"])
-    return _host_microseconds(calls)
+    return _host_timer(calls)
 
 
 SERIAL_OUTPUTS = ("tokens", "parents", "depths", "visibility")

@@ -1,5 +1,6 @@
 """Workloads of the attention ops: bfloat16 queries, real trees, random values, shuffled pages."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,7 +57,7 @@ def _workload(params: AttentionParams, shape: dict[str, Any], **variant: Any) ->
     )
 
 
-def _argument_sets(p: AttentionParams, ragged: bool) -> list[Arguments]:
+def _argument_sets(p: AttentionParams, ragged: bool) -> Iterable[Arguments]:
     """A ragged batch has the same total length, spread from almost nothing to almost twice."""
     inputs = replace(p, B=1, N=1, prefix=0).inputs(Rng(0))  # for its scalars and options
     shares = (2 * np.arange(p.B) + 1) / p.B if ragged else np.ones(p.B)

@@ -1,7 +1,7 @@
 """Large random inputs, made quickly."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -52,13 +52,12 @@ def device_normal(
     return bits.view(dtype)
 
 
-def cold_copies(inputs: Arrays) -> list[Arguments]:
+def cold_copies(inputs: Arrays) -> Iterator[Arguments]:
     """Enough copies on the device that no call finds its inputs in the L2 cache."""
     size = sum(value.nbytes for value in inputs.values())
     first = upload(inputs)
     arrays = {name: value for name, value in first.items() if inputs[name].ndim}
-    copies = (
-        first | {name: a.view("uint8").copy().view(a.dtype) for name, a in arrays.items()}
-        for _ in range((ROTATION_BYTES - 1) // size)
-    )
-    return [first, *copies]
+    del inputs  # the other copies may be asked for much later
+    yield first
+    for _ in range((ROTATION_BYTES - 1) // size):
+        yield first | {name: a.view("uint8").copy().view(a.dtype) for name, a in arrays.items()}

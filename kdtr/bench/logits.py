@@ -1,5 +1,6 @@
 """Workloads of the ops that read logits: bfloat16, over Qwen3's vocabulary."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -37,46 +38,55 @@ def settings(params: LogitsParams) -> Arrays:
     return {n: a for n, a in replace(params, V=2).inputs(Rng(0)).items() if n != "logits"}
 
 
-def real_rows(batch: int, count: int) -> HostArray:
+def real_rows(batch: int, count: int, vocabulary: int = VOCABULARY) -> HostArray:
     """A model's recorded 256 best log-probs in each row, above a normal tail."""
     best = real_drafts()["top_log_probs"].reshape(-1, RECORDED)[:RECORDED_ROWS]
-    rows = TAIL_SPREAD * normal((RECORDED_ROWS, VOCABULARY), 0).astype(np.float32)
+    rows = TAIL_SPREAD * normal((RECORDED_ROWS, vocabulary), 0).astype(np.float32)
     places = np.argpartition(-rows, RECORDED - 1)[:, :RECORDED]
     rows += best[:, -1:] - np.take_along_axis(rows, places[:, -1:], 1)
     np.put_along_axis(rows, places, best, 1)
-    return np.resize((rows + TOP_LOGIT).astype("bfloat16"), (batch, count, VOCABULARY))
+    return np.resize((rows + TOP_LOGIT).astype("bfloat16"), (batch, count, vocabulary))
 
 
-def _normal_rows(batch: int, count: int) -> HostArray:
+def _normal_rows(batch: int, count: int, vocabulary: int) -> HostArray:
     """These are hard for top-p, which keeps three quarters of them."""
-    return normal((batch, count, VOCABULARY), 0)
+    return normal((batch, count, vocabulary), 0)
 
 
-def _masked_rows(batch: int, count: int) -> HostArray:
+def _masked_rows(batch: int, count: int, vocabulary: int) -> HostArray:
     """As a grammar leaves them: all but four logits are -inf."""
-    rows = _normal_rows(batch, count)
-    rows[..., np.arange(VOCABULARY) % (VOCABULARY // 4) != VOCABULARY // 8] = -np.inf
+    rows = _normal_rows(batch, count, vocabulary)
+    rows[..., np.arange(vocabulary) % (vocabulary // 4) != vocabulary // 8] = -np.inf
     return rows
 
 
 def _workload(params: LogitsParams, **label: Any) -> Workload:
     kinds = {"normal": _normal_rows, "real": real_rows, "masked": _masked_rows}
     make = kinds[label.get("logits", "normal")]
+    shape = params.B, params.row_count, params.V
     return Workload(
         params.op,
-        {"batch": params.B, "rows": params.row_count, "vocabulary": VOCABULARY, **label},
-        lambda: cold_copies({"logits": make(params.B, params.row_count), **settings(params)}),
-        bytes_moved=2 * params.B * params.row_count * VOCABULARY,
+        {"batch": params.B, "rows": params.row_count, "vocabulary": params.V, **label},
+        lambda: cold_copies({"logits": make(*shape), **settings(params)}),
+        bytes_moved=2 * math.prod(shape),
         sample=_sample,
     )
 
 
-def _topk(batch: int, k: int, kind: str) -> Workload:
-    return _workload(topk((batch, DEPTH, VOCABULARY), k), k=k, logits=kind)
+def draft(batch: int, k: int, kind: str, vocabulary: int = VOCABULARY) -> Workload:
+    return _workload(topk((batch, DEPTH, vocabulary), k), k=k, logits=kind)
 
 
 def _draws(batch: int, kind: str, filters: str) -> Workload:
     return _workload(sampling(batch, filters), logits=kind, filters=filters)
+
+
+def target(shape: tuple[int, int, int], top_k: int = 0) -> Workload:
+    """Greedy without `top_k`."""
+    if not top_k:
+        return _workload(pick(shape))
+    params = pick(shape, temperature=(1,), draws=(anywhere,), top_k=(top_k,))
+    return _workload(params, logits="normal", filters=f"top-k {top_k}")
 
 
 def _sample(arrays: Arrays) -> Arrays:
@@ -84,11 +94,13 @@ def _sample(arrays: Arrays) -> Arrays:
     return {name: value[(*last[: value.ndim], ...)] for name, value in arrays.items()}
 
 
+LARGE_TOP_K = [target((12, 33, size), k) for size in (VOCABULARY, 32_000) for k in (0, 200, 1024)]
 WORKLOADS = [
-    *(_topk(batch, WIDTH, "real") for batch in BATCHES),
-    *(_topk(1, k, "real") for k in (256, 1024)),
-    *(_topk(1, k, "masked") for k in (WIDTH, 256, 1024)),
-    *(_workload(pick((batch, NODES, VOCABULARY))) for batch in BATCHES),
+    *(draft(batch, WIDTH, "real") for batch in BATCHES),
+    *(draft(1, k, "real") for k in (256, 1024)),
+    *(draft(1, k, "masked") for k in (WIDTH, 256, 1024)),
+    *(target((batch, NODES, VOCABULARY)) for batch in BATCHES),
     *(_draws(batch, "normal", filters) for filters in FILTERS for batch in BATCHES),
     *(_draws(batch, "real", "top-p 0.95") for batch in BATCHES),
+    *LARGE_TOP_K,
 ]

@@ -1,5 +1,6 @@
 """Workloads of the recurrent ops: Qwen3.5-27B's layers in bfloat16 and others, on real trees."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,10 +32,10 @@ DELTA_SHAPES = sorted({*CONV_SHAPES, (1, 129), (8, 65)})
 COMMIT_BATCHES, COMMIT_NODES, KEPT = (1, 8), 65, 8
 CONV_SETS = 32  # enough that the histories of one request do not fit in the L2 cache
 
-LAYERED = "conv_state", "x", "state", "k", "v", "g", "beta"
+LAYERED = "conv_state", "x", "state", "k", "v", "g", "beta", "channel_g"
 
 
-def _argument_sets(p: RecurrentParams) -> list[Arguments]:
+def _argument_sets(p: RecurrentParams) -> Iterable[Arguments]:
     """In a commit, every layer is a copy of the same one, in memory of its own."""
     inputs = replace(p, layers=1).inputs(Rng(0)) | {"state_slots": np.arange(p.B, dtype=np.int32)}
     if "g" in inputs:  # away from 0 and 1, so that a baseline can be given them as projections
@@ -46,10 +47,11 @@ def _argument_sets(p: RecurrentParams) -> list[Arguments]:
     inputs["accepted_path"][...] = -1
     inputs["accepted_path"][:, :KEPT] = 9 * np.arange(KEPT)
     one = upload(inputs)
-    return [
-        one | {name: load_cupy().stack([one[name][0]] * LAYERS) for name in LAYERED if name in one}
+    return (
+        one
+        | {name: load_cupy().stack([one[name][0]] * p.layers) for name in LAYERED if name in one}
         for _ in range(max(1, CONV_SETS // p.B) if p.op == "commit_conv" else 1)
-    ]
+    )
 
 
 def _first_request(arrays: Arrays) -> Arrays:
@@ -70,11 +72,12 @@ def _bytes_moved(p: RecurrentParams) -> int:
     return 2 * p.layers * p.B * state if p.is_commit else p.B * (state + p.N * node) + shared
 
 
-def _workload(op: str, batch: int, nodes: int, layer: str = "") -> Workload:
+def workload(op: str, batch: int, nodes: int, layer: str = "", **changes: Any) -> Workload:
     p = RecurrentParams(op, N=nodes, spare=0, C=CHANNELS, T=TAPS, H=KEY_HEADS, layers=LAYERS)
     p = replace(p, group=HEADS // KEY_HEADS, CK=HEAD_SIZE, CV=HEAD_SIZE)
-    p = replace(p, **OTHER_LAYERS.get(layer, {})).listing(*[KEPT if p.is_commit else nodes] * batch)
-    sizes = {"layers": LAYERS, "nodes": nodes, "kept": KEPT} if p.is_commit else {"nodes": nodes}
+    p = replace(p, **OTHER_LAYERS.get(layer, changes))
+    p = p.listing(*[KEPT if p.is_commit else nodes] * batch)
+    sizes = {"layers": p.layers, "nodes": nodes, "kept": KEPT} if p.is_commit else {"nodes": nodes}
     shape: dict[str, int | str] = {"batch": batch, **sizes, **({"layer": layer} if layer else {})}
     sample = _last_layer if p.is_commit else _first_request
     return Workload(
@@ -83,17 +86,17 @@ def _workload(op: str, batch: int, nodes: int, layer: str = "") -> Workload:
 
 
 WORKLOADS = [
-    *(_workload("verify_conv", *shape) for shape in CONV_SHAPES),
-    *(_workload("verify_delta_rule", *shape) for shape in DELTA_SHAPES),
-    _workload("verify_delta_rule", 1, 161, "32 heads"),
-    _workload("verify_delta_rule", 1, 257, "32 heads"),
-    _workload("verify_delta_rule", 4, 41, "Kimi Linear"),
-    _workload("verify_delta_rule", 4, 41, "OLMo Hybrid"),
-    _workload("verify_delta_rule", 8, 33, "bfloat16 state"),
+    *(workload("verify_conv", *shape) for shape in CONV_SHAPES),
+    *(workload("verify_delta_rule", *shape) for shape in DELTA_SHAPES),
+    workload("verify_delta_rule", 1, 161, "32 heads"),
+    workload("verify_delta_rule", 1, 257, "32 heads"),
+    workload("verify_delta_rule", 4, 41, "Kimi Linear"),
+    workload("verify_delta_rule", 4, 41, "OLMo Hybrid"),
+    workload("verify_delta_rule", 8, 33, "bfloat16 state"),
     *(
-        _workload(op, batch, COMMIT_NODES)
+        workload(op, batch, COMMIT_NODES)
         for op in ("commit_conv", "commit_delta_rule")
         for batch in COMMIT_BATCHES
     ),
-    _workload("commit_delta_rule", 8, COMMIT_NODES, "bfloat16 state"),
+    workload("commit_delta_rule", 8, COMMIT_NODES, "bfloat16 state"),
 ]

@@ -1,5 +1,6 @@
 """Workloads of `tree_sample`: the real trees, and a target that all but surely follows one path."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from kdtr.bench.workload import Arguments, Workload
 LEAD = 24  # the predicted token's logit, which leaves the others 1e-5 of the mass
 
 
-def _argument_sets(batch: int, filters: str) -> list[Arguments]:
+def _argument_sets(batch: int, filters: str) -> Iterable[Arguments]:
     inputs = deepest_walks(real_batch(0, batch, NODES - 1)).accept_inputs()
     logits = normal((batch, NODES, VOCABULARY), 0)
     np.put_along_axis(logits, inputs.pop("target_predict")[..., None] % VOCABULARY, LEAD, axis=2)

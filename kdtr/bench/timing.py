@@ -1,8 +1,9 @@
 """Device time by CUDA-graph replay, which leaves out the host's share of a launch."""
 
+import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +13,15 @@ MIN_CALLS_IN_A_GRAPH = 48  # so that starting the graph is a negligible part of 
 REPLAYS = 15
 REPLAYS_PER_WARM_UP = 5
 MOST_EAGER_SECONDS = 1
+LEAST_ROUNDS, MOST_ROUNDS, ROUNDS_SECONDS = 5, 15, 0.2
+
+Timer = Callable[[], float]
+"""Measures the microseconds of a call, once."""
 
 
-def repeated(calls: Sequence[Callable[[], object]]) -> list[Callable[[], object]]:
-    """`calls`, repeated until there are enough for one graph."""
-    return list(calls) * -(-MIN_CALLS_IN_A_GRAPH // len(calls))
+def repeated(calls: Sequence[Callable[[], object]], least: int = 0) -> list[Callable[[], object]]:
+    """`calls`, repeated until there are `least`, or by default enough for one graph."""
+    return list(calls) * -(-(least or MIN_CALLS_IN_A_GRAPH) // len(calls))
 
 
 def replay_microseconds(replay: Callable[[], object], replays: int = REPLAYS) -> float:
@@ -51,6 +56,34 @@ def graph_microseconds(calls: Sequence[Callable[[], object]], stream: Any = None
     calls = repeated(calls)
     with stream or load_cupy().cuda.Stream() as current:
         return replay_microseconds(captured(calls, current).launch) / len(calls)
+
+
+def graph_timer(calls: Sequence[Callable[[], object]], least: int = 0) -> Timer:
+    """Times one replay, after another that leaves the caches as these calls do."""
+    calls = repeated(calls, least)
+    with load_cupy().cuda.Stream() as stream:
+        graph = captured(calls, stream)
+
+    def timer() -> float:
+        with stream:
+            return replay_microseconds(graph.launch, 1) / len(calls)
+
+    return timer
+
+
+def in_turn(timers: Mapping[str, Timer], seconds: float = ROUNDS_SECONDS) -> dict[str, float]:
+    """Each timer's median over rounds, which stop early once they have taken `seconds`.
+
+    A GPU slows down as it draws power, so each round runs every timer, in a new order.
+    """
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    order, end = random.Random(0), time.perf_counter() + seconds
+    for done in range(MOST_ROUNDS):
+        if done >= LEAST_ROUNDS and time.perf_counter() > end:
+            break
+        for name in order.sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def eager_microseconds(calls: Sequence[Callable[[], object]]) -> float:

@@ -1,5 +1,6 @@
 """Workloads of the tree ops: the real tables, with D = 15, cut to `budget` columns."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ def deepest_walks(draft: Arrays) -> SteeredStep:
     return steered(Rng(0), draft, trees, trees.depths.argmax(axis=1).tolist())
 
 
-def _argument_sets(p: TreeParams, is_uniform: bool) -> list[Arguments]:
+def _argument_sets(p: TreeParams, is_uniform: bool) -> Iterable[Arguments]:
     """One batch starts with each recorded table or lattice, so that all weigh the same."""
     if p.op == "draft_tree":
         return cold_copies(p.with_options(Rng(0), _logits(p)))

@@ -1,8 +1,9 @@
 """One op at one shape, and its measurement."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def download(values: Mapping[str, Any]) -> Arrays:
 class Workload:
     op: str
     shape: Mapping[str, int | str]
-    make: Callable[[], list[Arguments]]  # several sets of arguments, which the calls take in turn
+    make: Callable[[], Iterable[Arguments]]  # sets of arguments, which the calls take in turn
     operations: int = 0  # with `bytes_moved`, the least that any kernel must do
     bytes_moved: int = 0
     sample: Callable[[Arrays], Arrays] = dict  # cuts inputs and outputs to the part that is checked
@@ -57,15 +58,20 @@ class Workload:
 class Benchmark:
     """A workload's arguments on the device."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, most_sets: int | None = None) -> None:
         self.workload = workload
-        self.argument_sets = workload.make()
+        self._sets = islice(workload.make(), most_sets)
+        self.first = next(self._sets)
         self.kernel_outputs: Arrays = {}  # for `inputs`, once the kernel has run
+
+    @cached_property
+    def argument_sets(self) -> list[Arguments]:
+        return [self.first, *self._sets]
 
     @cached_property
     def inputs(self) -> Arrays:
         """The first set of arguments, on the host."""
-        return OPS[self.workload.op].typed(download(self.argument_sets[0]))
+        return OPS[self.workload.op].typed(download(self.first))
 
     @cached_property
     def golden(self) -> Golden:
@@ -74,13 +80,16 @@ class Benchmark:
 
     def kernel_microseconds(self, **options: bool) -> float:
         """Time the built-in kernel, once it has given the right answer."""
+        return graph_microseconds(self.checked_calls(**options))
+
+    def checked_calls(self, **options: bool) -> list[partial[object]]:
         golden = self.golden  # before an op that works in place has changed its inputs
         calls = self.kernel_calls(**options)
         self.kernel_outputs = download(vars(calls[0].keywords["out"]))
         verdict = golden.op.judge(golden, self.workload.sample(self.kernel_outputs), True)
         if verdict.grade.rank > golden.op.pass_line.rank:
             raise KdtrError(f"{self.workload.op} ({self.workload.label}): {verdict.detail}")
-        return graph_microseconds(calls)
+        return calls
 
     def kernel_calls(self, **options: bool) -> list[partial[object]]:
         """Runs the kernel on each set, and gives the calls that do so again into its outputs."""

@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+from itertools import count
 
 import pytest
 from host_shim import ROOT, python
 
 from kdtr.bench.port import farthest, part_of
+from kdtr.bench.timing import in_turn
 from kdtr.fixtures.registry import OPS
 
 # The shim has no graphs or events. These graphs hold only what a port gives to `enqueue`.
-REHEARSAL = """
+FAKE_TIMING = """
 import sys, time, types, cupy, numpy as np
 from kdtr.bench import attention, cache, data, registry, roofline, tree
 from kdtr.cli import main
@@ -33,14 +35,32 @@ cupy.stack = lambda arrays: cupy.asarray(np.stack(arrays))
 cupy.resize = lambda *arguments: cupy.asarray(np.resize(*arguments))
 roofline.peak_bytes, roofline.peak_operations = lambda: 1e3, lambda: 1e9
 sys.modules["kdtr.bench.timing"].MIN_CALLS_IN_A_GRAPH = data.ROTATION_BYTES = 2
+"""
+REHEARSAL = f"""{FAKE_TIMING}
 cache.TENSORS = cache.ARGUMENT_SETS = 2
 registry.WORKLOADS[:] = *cache.WORKLOADS, attention.gqa(2, 5, 9, (4, 2, 64, 64))
 for name in sys.argv[2:]:
-    flags = "--impl", f"{sys.argv[1]}/{name}.py", "--json", f"{sys.argv[1]}/{name}.json"
+    flags = "--impl", f"{{sys.argv[1]}}/{{name}}.py", "--json", f"{{sys.argv[1]}}/{{name}}.json"
     try:
         main(["bench", *flags])
     except SystemExit as exit:
         print(name, "exited with", exit.code)
+"""
+# On the host, `kdtr.torch` runs the references, whose bits are not the kernels'.
+SWEEP = f"""{FAKE_TIMING}
+from benchmarks import families, sweep, sweep_rows, torch_timing
+sweep.require_gpu, sweep.same_bits = lambda: "shim", lambda a, b: a.shape == b.shape
+torch_timing._graph = lambda calls: types.SimpleNamespace(replay=lambda: None)
+sweep.LEAST_CALLS = sweep.STEP_SETS = 1
+sweep_rows.SIZES, sweep_rows.RANKS, sweep_rows.LAYERS = [(2, 17, 70)], [2], 2
+sweep_rows.MASKS, families.STEPS = [(2, 17, 300, 64)], dict(a=(2000, 2, 2))
+families.RECURRENT = dict(a=families.Recurrent(2, 2, 64, 64, channel_g=True))
+layer = families.Attention(4, 2, 64, window=32, softcap=2, sinks=0)
+families.ATTENTION = dict(a=layer, same=layer, odd=layer._replace(size=20))
+mask = sweep.gpu.layouts.flashinfer_mask
+sweep.gpu.layouts.flashinfer_mask = lambda **given: mask(**given | dict(window=None))
+parts = "masks", "attention", "recurrent", "steps", "cache"
+sweep.main(["--json", sys.argv[1], *("--part=" + part for part in parts)])
 """
 SHIM_PORT = """
 import cupy
@@ -195,3 +215,21 @@ def test_the_kernels_are_timed_as_a_port(tmp_path, torch, op, arrays):
     for row in bench(tmp_path, 0, "--impl", port):
         assert row["port"]["microseconds"] > 0
         assert row["port"]["detail"] == ""
+
+
+def test_no_contender_gains_from_its_place_on_a_gpu_that_slows_down():
+    clock = count(100)
+    times = in_turn(dict.fromkeys("abcd", lambda: next(clock)), seconds=float("inf"))
+    assert max(times.values()) - min(times.values()) < 4
+
+
+@pytest.mark.slow
+def test_the_sweep_flags_general_kernels_and_outlives_a_wrong_answer(tmp_path):
+    pytest.importorskip("torch")
+    done = python("-c", SWEEP, tmp_path / "sweep.json")
+    assert done.returncode == 1
+    assert "Timed 11 of 12 shapes" in done.stdout, done.stdout + done.stderr
+    _, failed = done.stdout.split("\nFailed\n")
+    assert failed.count("batch") == failed.count("flashinfer_mask") == 1
+    rows = json.loads((tmp_path / "sweep.json").read_text())["timings"]
+    assert [row["models"] for row in rows if row["general"]] == [["odd / 2"]]
