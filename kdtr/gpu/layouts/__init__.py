@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kdtr.gpu.runtime.arrays import CudaArray, CupyArray
+from kdtr.gpu.runtime.device import device_properties
 from kdtr.gpu.runtime.kernel import Kernel
 from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan, Result
@@ -39,21 +40,27 @@ __all__ = [
 
 
 THREADS = 128
-CTA_BYTES = 8 * THREADS * VECTOR_BYTES
+CTA_BYTES = THREADS * VECTOR_BYTES  # with one store for each thread
+MOST_STORES, CTAS_PER_SM = 8, 2
 MOST_ROW_PARTS = 1024
 RAGGED = {
-    form: Kernel("layouts/ragged", (("BITS", form.bits), ("INDEX", index), ("FILLER", filler)))
+    form: Kernel(
+        "layouts/ragged", (("BITS", form.bits), ("INDEX", index), ("FILLER", filler)), pdl=True
+    )
     for form, index, filler in ((spec.SGLANG_FULL_MASK, "i64", 1), (spec.FLASHINFER_MASK, "int", 0))
 }
 DENSE = {
-    size: Kernel("layouts/dense", (("ENTRY", entry),))
+    size: Kernel("layouts/dense", (("ENTRY", entry),), pdl=True)
     for size, entry in ((1, "unsigned char"), (2, "u16"), (4, "u32"))
 }
 
 
 def _mask_grid(plan: Plan, batch: int, entry_bits: int) -> tuple[int, int, int]:
-    row_bytes = plan.values.get("max_prefix", 0) * entry_bits // 8
-    return batch, plan.sizes["N"], min(row_bytes // CTA_BYTES + 1, MOST_ROW_PARTS)
+    """Few rows are cut into more parts, so that every SM has some."""
+    stores = plan.values.get("max_prefix", 0) * entry_bits // 8 // CTA_BYTES
+    room = CTAS_PER_SM * device_properties(plan.device).sm_count // max(batch * plan.sizes["N"], 1)
+    parts = max(stores // MOST_STORES, min(stores, room)) + 1
+    return batch, plan.sizes["N"], min(parts, MOST_ROW_PARTS)
 
 
 def _ragged(form: spec.Ragged, arguments: Mapping[str, Any]) -> RaggedMask[CupyArray]:

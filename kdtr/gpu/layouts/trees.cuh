@@ -2,7 +2,7 @@
 // those slots may hold anything.
 #pragma once
 
-#include "runtime/common.cuh"
+#include "runtime/warp.cuh"
 
 constexpr int kWordBits = 32;
 
@@ -48,6 +48,17 @@ struct TreeView {
     return window ? depth(visibility, node) + 1 - window : -kIntMax;
   }
 
+  // The same, from a whole warp. It reads the node's row with or without a window, which overlaps
+  // the wait for `num_nodes` and leaves the row in the L1 cache.
+  __device__ int warp_first_key(const u32* visibility, int node, int window) const {
+    int seen = 0;
+#pragma unroll 1
+    for (int index = lane_index(); index < words(); index += kWarpSize)
+      seen += __popc(word(visibility, node, index));
+    seen = __reduce_add_sync(kAllLanes, seen);
+    return window ? seen - window : -kIntMax;
+  }
+
   __device__ bool sees(const u32* visibility, int node, i64 key, int window) const {
     if (key < 0) return key >= first_key(visibility, node, window);
     if (!(word(visibility, node, int(key) / kWordBits) >> (key % kWordBits) & 1)) return false;
@@ -56,26 +67,18 @@ struct TreeView {
   }
 };
 
-// Sets `row[i]` to `entry(i)`, over the CTAs along the grid's z. The first `plain` entries must
-// never return to an earlier value, as those over a prefix don't. So where a vector's two ends
-// agree, one 16-byte store writes it.
-template <typename T, typename Entry>
-__device__ inline void write_row(T* row, u32 plain, u32 size, Entry entry) {
+// The CTAs along the grid's z share a row.
+__device__ inline u32 row_thread() { return blockIdx.z * blockDim.x + threadIdx.x; }
+__device__ inline u32 row_threads() { return gridDim.z * blockDim.x; }
+
+// Sets `size` entries to `value`, by 16-byte stores but for the two ends.
+template <typename T>
+__device__ inline void fill(T* entries, u32 size, u32 value) {
   constexpr u32 kSize = Vector<T>::kSize;
-  const u32 thread = blockIdx.z * blockDim.x + threadIdx.x, threads = gridDim.z * blockDim.x;
-  const u32 first = min(u32(-u64(row) % 16 / sizeof(T)), plain),
-            bulk = (plain - first) / kSize * kSize;
-  for (u32 i = threads - 1 - thread; i < size - bulk; i += threads) {
-    const u32 at = i < first ? i : i + bulk;
-    row[at] = entry(at);
-  }
-  for (u32 at = first + thread * kSize; at < first + bulk; at += threads * kSize) {
-    if (const T value = entry(at); value == entry(at + kSize - 1)) {
-      const u32 word = value * (~0u / T(~0u));
-      *reinterpret_cast<uint4*>(row + at) = {word, word, word, word};
-    } else {
+  const u32 first = min(u32(-u64(entries) % 16 / sizeof(T)), size);
+  const u32 bulk = (size - first) / kSize * kSize, word = value * (~0u / T(~0u));
+  if (const u32 i = row_thread(); i < size - bulk) entries[i < first ? i : i + bulk] = value;
 #pragma unroll 1
-      for (u32 i = 0; i < kSize; ++i) row[at + i] = entry(at + i);
-    }
-  }
+  for (u32 at = row_thread() * kSize; at < bulk; at += row_threads() * kSize)
+    *reinterpret_cast<uint4*>(entries + first + at) = {word, word, word, word};
 }
