@@ -31,7 +31,7 @@ struct FilterMemory {
   SoftmaxStats row;
   int listed;       // if it exceeds kListSize, the list is not usable
   u32 mass_above;   // the sum of `span_mass` when the list was made
-  u32 mass_listed;  // of the list
+  u32 mass_listed;  // of the list, once `listed_mass` has summed it
   int best_groups;
   int chosen_bin;   // kBins if the histogram falls short
   u32 rest_wanted;  // from the chosen bin
@@ -88,6 +88,24 @@ struct CutoffSearch {
       float runs[kLaneRuns][kRunSize];
       row.load(first, Span::kStep, runs);
       visit(index, first, runs);
+    }
+  }
+
+  // Calls `visit(load(i), i)` for this thread's share of `count` items, with several loads in
+  // flight.
+  template <typename Load, typename Visit>
+  __device__ void each_loaded(int count, Load load, Visit visit) const {
+    constexpr int kLoads = 6;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count; first += kLoads * blockDim.x) {
+      decltype(load(0)) values[kLoads];
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j)
+        if (first + j * blockDim.x < count) values[j] = load(first + j * blockDim.x);
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j) {
+        if (const int i = first + j * blockDim.x; i < count) visit(values[j], i);
+      }
     }
   }
 
@@ -179,6 +197,19 @@ struct CutoffSearch {
     return logit_of(u32(top) << kShift);
   }
 
+  // The k-th best of a few thousand maxima. It nearly always lies within two binades of the best,
+  // which for bfloat16 take one pass, so those are searched first.
+  template <typename Place>
+  __device__ float kth_maximum(Place place, Wanted wanted) const {
+    constexpr int kNear = (kBins - 1) << kUnusedBits<bfloat16>;
+    const int lowest = order_of(kLowestLogit);
+#pragma unroll 1
+    for (int low = max(order_of(max_logit), lowest + kNear) - kNear;; low = lowest) {
+      const float found = radix_select<false>(place, logit_of(low), infinity(), false, wanted);
+      if (order_of(found) > low || low == lowest) return found;
+    }
+  }
+
   // A lower bound of top-k's cut-off, for a k near or above the number of spans. It comes from the
   // maxima of eight parts of each thread's logits, which takes a pass over the row.
   __device__ float bound_by_threads(Wanted wanted) const {
@@ -193,7 +224,7 @@ struct CutoffSearch {
 #pragma unroll
       for (float logit : best) visit(logit);
     };
-    return radix_select<true>(own, kLowestLogit, infinity(), false, wanted);
+    return kth_maximum(own, wanted);
   }
 
   __device__ void start_list() const {
@@ -216,12 +247,20 @@ struct CutoffSearch {
 
   __device__ void finish_list() const {
     __syncthreads();
+    const auto load = [&](int i) { return row.data[memory.list.tokens[i]]; };
+    each_loaded(list_fits() ? memory.listed : 0, load,
+                [&](Element logit, int i) { memory.list.logits[i] = to_float(logit); });
+    __syncthreads();
+  }
+
+  // Once for each list, which must fit.
+  __device__ u32 listed_mass() const {
     u32 mine = 0;
-    for (int i = threadIdx.x; list_fits() && i < memory.listed; i += blockDim.x)
-      mine += mass(memory.list.logits[i] = row.LogitRow::at(memory.list.tokens[i]));
+    list()([&](float logit) { mine += mass(logit); });
     if (const u32 sum = warp_sum(mine); lane_index() == 0 && sum)
       atomicAdd(&memory.mass_listed, sum);
     __syncthreads();
+    return memory.mass_listed;
   }
 
   // Lists the tokens from `low` up to `high`, exclusive, and sums each span's mass from `high` up.
@@ -245,16 +284,33 @@ struct CutoffSearch {
     finish_list();
   }
 
+  // Lists those of a lane's tokens that reach `low`.
+  __device__ void list_runs(int first, int step, const float (&runs)[kLaneRuns][kRunSize],
+                            float low) const {
+    u32 inside = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneRuns * kRunSize; ++i)
+      inside |= u32(ge_no_ftz(runs[i / kRunSize][i % kRunSize], low)) << i;
+    add_to_list(first, step, inside);
+  }
+
+  // `gather` with nothing above the bracket, which needs no exponentials.
+  __device__ void gather_from(float low) const {
+    start_list();
+    each_span(low, true,
+              [&](int, int first, const auto& runs) { list_runs(first, Span::kStep, runs, low); });
+    finish_list();
+  }
+
   // Returns the k-th best of the groups' maxima, which is a lower bound of top-k's cut-off, and
   // gathers from there up. It reads only the groups that reach the bound.
   __device__ float gather_best_groups(const float* maxima, Wanted wanted) const {
     constexpr int kLaneSize = kLaneRuns * kRunSize, kGroupLanes = kGroupSize / kLaneSize;
     const auto each_group = [&](auto visit) {
-#pragma unroll 4
-      for (int i = threadIdx.x; i < spans * kSpanGroups; i += blockDim.x) visit(maxima[i], i);
+      each_loaded(spans * kSpanGroups, [&](int i) { return maxima[i]; }, visit);
     };
     const auto place = [&](auto visit) { each_group([&](float logit, int) { visit(logit); }); };
-    const float low = radix_select<true>(place, kLowestLogit, infinity(), false, wanted);
+    const float low = kth_maximum(place, wanted);
     start_list();
     each_group([&](float logit, int group) {
       if (!ge_no_ftz(logit, low)) return;
@@ -266,14 +322,11 @@ struct CutoffSearch {
     if (threadIdx.x == 0 && !lanes) memory.listed = memory.best_groups;
     for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
       const int group = memory.list.logits[lane / kGroupLanes];
-      const int first = group * kGroupSize + lane % kGroupLanes * kLaneSize - row.shift;
+      // A group's lanes take its runs in turn, so that each load uses whole sectors.
+      const int first = group * kGroupSize + lane % kGroupLanes * kRunSize - row.shift;
       float runs[kLaneRuns][kRunSize];
-      row.load(first, kRunSize, runs);
-      u32 inside = 0;
-#pragma unroll
-      for (int i = 0; i < kLaneSize; ++i)
-        inside |= u32(ge_no_ftz(runs[i / kRunSize][i % kRunSize], low)) << i;
-      add_to_list(first, kRunSize, inside);
+      row.load(first, kGroupLanes * kRunSize, runs);
+      list_runs(first, kGroupLanes * kRunSize, runs, low);
     }
     finish_list();
     return low;

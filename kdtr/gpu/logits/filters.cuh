@@ -40,6 +40,8 @@ __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float
   const bool has_steps = step > 1e-30f && step < 1e30f;
   if (by_groups) {
     low = search.gather_best_groups(group_maxima, wanted);
+  } else if (has_k) {
+    search.gather_from(low);
   } else if (!(has_steps && histogram.gather_guess(low, high, wanted))) {
     if (has_steps) histogram.narrow(low, high, wanted);
     search.gather(low, high);

@@ -105,7 +105,7 @@ struct MassHistogram : CutoffSearch {
     guess(from, to, of_row);
     gather(from, to);
     if (!list_fits() || memory.mass_above >= of_row.amount) return false;
-    if (from > low && memory.mass_above + memory.mass_listed < of_row.amount) return false;
+    if (from > low && memory.mass_above + listed_mass() < of_row.amount) return false;
     low = from, high = to;
     return true;
   }

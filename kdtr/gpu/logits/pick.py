@@ -15,8 +15,7 @@ from kdtr.spec.logits import TARGET_PICK
 
 _POINTERS = "allowed num_nodes temperature uniform seed top_k top_p min_p"
 SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32})
-MAX_ROW_WARPS = 32
-SHARED_SM_WARPS = 8
+SHARED_SM_WARPS, LEAST_ROW_WARPS = {1: 32, 2: 16}, 8
 
 
 def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
@@ -35,9 +34,9 @@ def sampling(plan: Plan) -> Struct:
     return plan.struct(SAMPLING, uniform=plan.address("uniform"), seed=plan.address("seed"))
 
 
-def row_threads(rows: Rows, shared_sm: bool = False) -> int:
-    """Of a CTA that takes a whole row. With `shared_sm`, several fit on an SM."""
-    return 32 * min(rows.row_spans, SHARED_SM_WARPS if shared_sm else MAX_ROW_WARPS)
+def row_threads(rows: Rows, rows_per_sm: int = 1) -> int:
+    """Of a CTA that takes a whole row. Up to four such CTAs share an SM."""
+    return 32 * min(rows.row_spans, SHARED_SM_WARPS.get(rows_per_sm, LEAST_ROW_WARPS))
 
 
 def scratch_bytes(plan: Plan, rows: Rows) -> int:
@@ -52,8 +51,8 @@ def pick_every_row(plan: Plan, rows: Rows, scratch: int, picks: int) -> list[Lau
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):
         # Top-k waits on latency, which other CTAs on the SM hide. Top-p alone reads a flat row
         # twice, and with more CTAs the rows in flight would not fit in the L2 cache.
-        waves = rows.count > device_properties(plan.device).sm_count
-        threads = row_threads(rows, shared_sm=waves and plan["top_k"] is not None)
+        rows_per_sm = -(-rows.count // device_properties(plan.device).sm_count)
+        threads = row_threads(rows, 1 if plan["top_k"] is None else rows_per_sm)
         second = plan.launch(
             filtered, (rows.count,), threads, **given, group_maxima=maxima, target_predict=picks
         )
