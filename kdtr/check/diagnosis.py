@@ -8,9 +8,10 @@ Several that do so are named as alternatives.
 import re
 from bisect import insort
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from time import process_time
+from time import monotonic
 
 import numpy as np
 
@@ -24,7 +25,7 @@ MOST_ELEMENTS = 2**22  # of a case's inputs and outputs; no mutant answers a lar
 MOST_REQUESTS = 2**12  # mutants loop over them in Python, however small each is
 MOST_KEPT = 2**25  # elements of all the answers that are kept as evidence
 MOST_NAMED = 3
-SECONDS = 5  # of CPU time for one op
+SECONDS = 9  # by the clock, to locate and diagnose for one op; what is under way gets a tenth
 
 
 class Evidence:
@@ -35,7 +36,16 @@ class Evidence:
         self._kept = 0
         self._named: dict[object, dict[object, list[Mutant]]] = {}  # by kin, and then by symptom
         self._apart: set[tuple[Answer, str]] = set()  # failures that a named mutant does not have
-        self._left: float = SECONDS
+        self.seconds_left: float = SECONDS
+
+    @contextmanager
+    def timed(self) -> Iterator[float]:
+        """Gives the time at which the op's seconds run out, and takes those spent from them."""
+        end = monotonic() + self.seconds_left
+        try:
+            yield end
+        finally:
+            self.seconds_left = end - monotonic()
 
     def add(self, answer: Answer) -> list[Answer]:
         """Returns the answers that are too large to keep, which may be this one."""
@@ -95,34 +105,38 @@ class Evidence:
         """A listed mutant says more than an edit of the inputs, so it comes first."""
         if not (group := list(filter(_is_quick, group))):
             return []
-        op, start = group[0].golden.op, process_time()
+        op = group[0].golden.op
         known = [each for named in self._named.values() for each in chain(*named.values())]
         edits = input_mutants(op) if group[0].grade is not Grade.OPTIMAL else ()
-        try:
+        with self.timed() as end:
             for mutants in known, _variants(op), edits:
-                if fitting := self._fitting(mutants, group, start + self._left):
+                if fitting := self._fitting(mutants, group, end):
                     return fitting
-            return []
-        finally:
-            self._left -= process_time() - start
+        return []
 
     def _fitting(self, mutants: Iterable[Mutant], group: list[Answer], end: float) -> list[Mutant]:
-        """Those that no answer rules out. The smallest answers are tried first, until `end`."""
+        """Those that no answer rules out. The smallest answers are tried first, until `end`.
+
+        By then half of the cases must have had their say.
+        """
         worst = max(each.grade.rank for each in group)
         plain = _with_fewest_options(group)
         first = next((each for each in plain if each.shows_fault), plain[0])
         fitting = []
         for mutant in mutants:
-            if process_time() > end:  # half a search could miss the true one
+            if monotonic() > end:  # half a search could miss the true one
                 return []
             # A mutant with a milder grade is left out, so that a failure is never called harmless.
             if mutant.grade.rank >= worst and first.matches(mutant):
                 fitting.append(mutant)
         others = set(group) - set(plain)
         # Failures rule out the most, so the smallest of them go ahead of the passes.
-        for answer in [*plain[:8], *filter(_is_quick, self._answers)]:
-            if not fitting or process_time() > end:
-                break
+        answers = [*plain[:8], *filter(_is_quick, self._answers)]
+        for done, answer in enumerate(answers):
+            if not fitting or monotonic() > end:
+                untried = sum(not each.is_probe for each in answers[done:])
+                is_tested = 2 * untried <= sum(not each.is_probe for each in answers)
+                return fitting if is_tested else []
             if answer in others:
                 self._apart |= {(answer, m.name) for m in fitting if not answer.is_failed_by(m)}
             elif answer in plain:

@@ -179,14 +179,15 @@ class Examiner:
         second = attempt(self.target, other)
         if second.result.grade is Grade.SKIPPED:
             return passed  # and the next case of this kind is called twice in its place
-        second = _after("on a second call, with other contents", second)
+        second = _after("with other contents of the same shapes", second)
         if not self._fails(second.result):
             self._repeated.add(kind)
             return _worse(passed, second)
         if second.result.borderline:
             return second
-        blamed = self._history.blame_first_call(second)
-        return blamed or unusual.explained(second, self.target, self.settings)
+        if blamed := self._history.blame_first_call(second):
+            return blamed.noting(detail=f"on a second call, {blamed.result.detail}")
+        return unusual.explained(second, self.target, self.settings)
 
     def _stale_scalar(self, golden: Golden, history: History) -> Attempt | None:
         """A call with another value of one scalar that fails, but passes in a fresh process.

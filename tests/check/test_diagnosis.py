@@ -323,7 +323,7 @@ def test_no_mutant_answers_a_case_of_many_tiny_requests(monkeypatch):
 
 def test_a_search_that_runs_out_of_time_names_nothing(monkeypatch):
     golden, tried = golden_of("kv_compact/default"), []
-    monkeypatch.setattr(diagnosis, "process_time", count(0, diagnosis.SECONDS / 4).__next__)
+    monkeypatch.setattr(diagnosis, "monotonic", count(0, diagnosis.SECONDS / 4).__next__)
     monkeypatch.setattr(matching, "answer", lambda each, _: tried.append(each) or each.run(golden))
     assert diagnose(golden, {"cache": golden.inputs["cache"]}) == []
     assert 0 < len(tried) <= 5

@@ -11,7 +11,13 @@ from standard_goldens import goldens
 
 from kdtr import container
 from kdtr.check.locate.conditions import Facts, only_when
+from kdtr.check.locate.places import copied_row, errors_of, where
+from kdtr.check.matching import Answer
 from kdtr.cli import main
+from kdtr.fixtures.cache.params import Request, listed
+from kdtr.fixtures.registry import OPS
+from kdtr.fixtures.rng import Rng
+from kdtr.fixtures.verdict import Grade
 
 SINKS = (
     "sinks.reshape(kv_heads, -1, 1)",
@@ -59,6 +65,13 @@ BUGS = {
         ["state_slots holds 0"],
         "only at slot 0",
     ),
+    "a count, and not its limit": (
+        "commit_conv",
+        "*",
+        (":length]:\n            history", ": min(length, 16)]:\n            history"),
+        ["commit_len > 16"],
+        "",
+    ),
     "lost carry": ("kv_compact", "default", LOST_CARRY, [], "should get cache["),
 }
 
@@ -70,12 +83,38 @@ def test_a_fault_is_located_and_its_plain_case_fails_only_that_port(run, name):
     op, cases, edit, conditions, place = BUGS[name]
     output, report = run("--op", op, "--case", cases, edit=edit)
     assert report["groups"][0]["only_when"] == conditions
-    assert place in report["groups"][0]["where"]
+    assert place in (report["groups"][0]["where"] or "")
     assert "plain case: with " in output
     (saved,) = Path("kdtr-failures").glob("*/*.kdtr")
     assert max(np.size(each) for each in container.load(saved).values()) <= 513
     run("kdtr-failures")
     run("kdtr-failures", edit=("import math", "import math"), status=0)
+
+
+def test_a_row_from_an_overwritten_source_is_not_called_unchanged():
+    inputs = listed([Request(0, (1, 0))], 2, 1, (2,), 1).inputs(Rng(0))
+    golden = OPS["kv_compact"].golden("swap", "", inputs)
+    first, second = inputs["page_table"][0, :2]
+    cache = inputs["cache"].copy()
+    cache[:, first] = cache[:, second]
+    text = copied_row([Answer(golden, {"cache": cache}, Grade.WRONG)])
+    assert text.endswith("node 0), but holds what this call writes there")
+
+
+def test_an_output_is_not_cleared_by_a_wrong_length():
+    golden = goldens("tree_accept")["default"]
+    outputs = {name: array.copy() for name, array in golden.outputs.items()}
+    outputs["commit_len"] -= 1
+    assert "only in commit_len" in where([errors_of(Answer(golden, outputs, Grade.WRONG))], [])
+    outputs["proposed"][0, outputs["commit_len"][0]] = -1
+    assert "only in" not in where([errors_of(Answer(golden, outputs, Grade.WRONG))], [])
+
+
+def test_no_time_left_means_no_further_call(run, monkeypatch):
+    monkeypatch.setattr("kdtr.check.diagnosis.SECONDS", 0)
+    output, _ = run("--case", "kv_compact/default", edit=LOST_CARRY)
+    assert "plain case" not in output
+    assert "diagnosis" not in output
 
 
 def test_a_plain_case_replaces_no_file(run):
@@ -118,6 +157,7 @@ def test_stress_locates_its_failure(run):
         (range(17, 40), [], ("N > 16",)),
         (range(38, 40), [(33, True), (32, False)], ("N > 32",)),
         (range(17, 40), [(1, True)], ()),
+        (range(38, 40), [(32, False), (37, False)], ("N > 32",)),  # other values may fail at 33
     ],
 )
 def test_a_condition_needs_evidence(failing, probes, conditions):

@@ -19,7 +19,7 @@ from kdtr.check.targets.process import ProcessTarget
 from kdtr.fixtures.op import Golden
 from kdtr.fixtures.verdict import ROUNDING, Grade
 
-SHRINK_SECONDS = 4.0  # for one op; its diagnoses get most of the rest of 10
+_DIAGNOSIS_SECONDS = 4  # of an op's time, which shrinking leaves
 MOST_SHRUNK = 2**25  # elements of a failure that is kept to be shrunk
 _MOST_TRACED = 32  # of the smallest failures, in which a copy is traced
 
@@ -77,7 +77,6 @@ class Locator:
         self._seen: list[_Seen] = []
         self._holders: dict[Answer, _Seen] = {}
         self._smallest: dict[object, Attempt] = {}  # of each kin's worst failures
-        self._left = SHRINK_SECONDS
 
     @np.errstate(all="ignore")
     def add(self, made: Attempt, edited: str | None = None) -> Answer | None:
@@ -104,11 +103,16 @@ class Locator:
 
         `shrunk` stands in for the smallest of them.
         """
+        if self.evidence.seconds_left <= 0:
+            return Found(Location(), None, is_shrunk=False)
+        with self.evidence.timed() as end:
+            return self._located(failure, shrunk, end - _DIAGNOSIS_SECONDS)
+
+    def _located(self, failure: Result, shrunk: Attempt | None, deadline: float) -> Found:
         start, plain = shrunk or self._smallest.pop(kin(failure), None), None
-        if start and isinstance(self._target, ProcessTarget) and self._left > 0:
-            shrinker = Shrinker(self._target, self._settings, start, monotonic() + self._left)
+        if start and isinstance(self._target, ProcessTarget) and monotonic() < deadline:
+            shrinker = Shrinker(self._target, self._settings, start, deadline)
             plain = shrinker.shrink()
-            self._left = shrinker.deadline - monotonic()
             for edited, made in shrinker.calls:
                 self._add_probe(made, edited, start.result)
         passes = [each for each in self._seen if not each.fails]

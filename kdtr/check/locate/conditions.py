@@ -1,7 +1,7 @@
 """Finds the sizes, types, options and values that set an op's failing cases apart."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -19,6 +19,7 @@ MOST_CONDITIONS = 3
 CHANCE = 1e-4
 SHARP = 3 / 4  # of the cases that meet the conditions must fail, unless those are confirmed
 _MAGNITUDES = 4, 16, 64, 256, 2**12, 2**16
+_MOST_EXACT = 4  # a larger bound may depend on the values, so it is loosened
 _FEW = 8  # failures, which may all be cases of one family
 _MOST_VALUES = 64
 _MOST_READ = 2**20  # elements of an array whose values are looked at
@@ -28,24 +29,26 @@ _MOST_READ = 2**20  # elements of an array whose values are looked at
 class Facts:
     """What is true of a case. Of a value for each request, it is enough that one request has it."""
 
-    statements: dict[str, str] = field(default_factory=dict)  # each with the name that it is about
+    # Each with the names by whose change it can be confirmed.
+    statements: dict[str, tuple[str, ...]] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def note(self, name: str, predicate: str, is_true: object = True) -> None:
         if is_true:
-            self.statements[f"{name} {predicate}"] = name
+            self.statements[f"{name} {predicate}"] = (name,)
 
 
 @dataclass(frozen=True)
 class _Condition:
     text: str
-    name: str
+    names: tuple[str, ...]
     test: Callable[[Facts], bool]
+    seen: str = ""  # the nearest failure, if the bound is looser than that
 
     def holds(self, facts: Facts) -> bool:
         """A condition on an option's values leaves it to another that the option is given."""
-        is_moot = f"{self.name} is not given" in facts.statements and "given" not in self.text
-        return is_moot or self.test(facts)
+        is_absent = f"{self.text.split()[0]} is not given" in facts.statements
+        return (is_absent and "given" not in self.text) or self.test(facts)
 
 
 def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
@@ -74,10 +77,10 @@ def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
     for one, other in _comparable(spec):
         if one in facts.ranges and other in facts.ranges:
             (low, high), size = facts.ranges[one], facts.ranges[other][0]
-            facts.note(one, f"< {other}", low < size)
-            facts.note(one, f"> {other}", high > size)
-            facts.note(one, f"== {other}", size in (low, high))
-            facts.note(one, f"!= {other}", (low, high) != (size, size))
+            is_met = {"<": low < size, ">": high > size, "!=": (low, high) != (size, size)}
+            facts.statements |= {f"{one} {x} {other}": (one, other) for x in is_met if is_met[x]}
+            if size in (low, high):  # shrinking makes sizes equal, so it cannot confirm that
+                facts.statements[f"{one} == {other}"] = ()
     return facts
 
 
@@ -138,41 +141,59 @@ def only_when(
     if not count or not passes:
         return (), ""
     shared = list(_shared(failures))
-    confirmed = [
-        each
+    cures = [(facts, name) for facts, fails, name in probes if not fails]
+    confirmed = {
+        each: names
         for each in shared
-        if any(not fails and each.name == name and not each.holds(f) for f, fails, name in probes)
-    ]
+        if (names := [name for f, name in cures if name in each.names and not each.holds(f)])
+    }
+    # Of two that the cases do not tell apart, the one that explains more of the probes comes first.
+    shared.sort(key=lambda each: sum(each.holds(f) for f, _ in cures) * (each in confirmed))
+    shared.sort(key=lambda each: each not in confirmed)
     chosen, left = _chosen(shared, confirmed, count, passes)
     if count < SHARP * (count + left):
         # These cannot be the chance bounds of a few failures.
         plain = [each for each in shared if each.text.endswith(" is given") and not probes]
-        chosen, left = _chosen(confirmed + plain, confirmed, count, passes)
+        sure = [each for each in shared if each in confirmed]
+        chosen, left = _chosen(sure + plain, confirmed, count, passes)
     if not chosen:
         return (), ""
-    counts = f"{count:,} of {count + left:,} such cases fail"
-    counts += f", and none of the other {len(passes) - left:,}"
-    if sure := [each.name for each in chosen if each in confirmed]:
-        counts += f"; confirmed by changing {', '.join(dict.fromkeys(sure))}"
-    if len(sure) < len(chosen) and count < _FEW:
-        counts += "; so few may have more in common by chance"
-    return tuple(each.text for each in chosen), counts
+    notes = [f"{count:,} of {count + left:,} such cases fail"]
+    notes[0] += f", and none of the other {len(passes) - left:,}"
+    if changed := dict.fromkeys(confirmed[each][0] for each in chosen if each in confirmed):
+        notes.append(f"confirmed by changing {', '.join(changed)}")
+    notes += [each.seen for each in chosen if each.seen]
+    if count < SHARP * (count + left):
+        notes.append("that alone does not make a case fail")
+    if any(each not in confirmed for each in chosen) and count < _FEW:
+        notes.append("so few may have more in common by chance")
+    return tuple(each.text for each in chosen), "; ".join(notes)
 
 
 def _shared(failures: list[Facts]) -> Iterator[_Condition]:
     """What every failure meets, the simplest first."""
 
-    def statement(text: str, name: str) -> _Condition:
-        return _Condition(text, name, lambda facts: text in facts.statements)
+    def statement(text: str, names: tuple[str, ...]) -> _Condition:
+        return _Condition(text, names, lambda facts: text in facts.statements)
 
     def bounds(name: str) -> Iterator[_Condition]:
+        """Other values may fail sooner than those seen, so each goes out to a power of two."""
         least = min(each.ranges[name][1] for each in failures)
         most = max(each.ranges[name][0] for each in failures)
-        is_past_round = least > 8 and not (least - 1) & (least - 2)
-        text = f"{name} > {least - 1}" if is_past_round else f"{name} >= {least}"
-        yield _Condition(text, name, lambda f: name in f.ranges and f.ranges[name][1] >= least)
-        text = f"{name} <= {most}"
-        yield _Condition(text, name, lambda f: name in f.ranges and f.ranges[name][0] <= most)
+        low = least if least <= _MOST_EXACT else 2 ** ((least - 1).bit_length() - 1) + 1
+        high = most if most <= _MOST_EXACT else 2 ** (most - 1).bit_length()
+        yield _Condition(
+            f"{name} > {low - 1}" if low > _MOST_EXACT else f"{name} >= {low}",
+            (name,),
+            lambda f: name in f.ranges and f.ranges[name][1] >= low,
+            f"the least {name} seen to fail is {least:,}" * (low != least),
+        )
+        yield _Condition(
+            f"{name} <= {high}",
+            (name,),
+            lambda f: name in f.ranges and f.ranges[name][0] <= high,
+            f"the greatest {name} seen to fail is {most:,}" * (high != most),
+        )
 
     common = [statement(*each) for each in failures[0].statements.items()]
     common = [each for each in common if all(map(each.test, failures))]
@@ -184,10 +205,11 @@ def _shared(failures: list[Facts]) -> Iterator[_Condition]:
 
 
 def _chosen(
-    shared: list[_Condition], confirmed: list[_Condition], failures: int, passes: list[Facts]
+    shared: list[_Condition], confirmed: Container[_Condition], failures: int, passes: list[Facts]
 ) -> tuple[list[_Condition], int]:
     """In turn, the condition that rules out the most passes; and how many passes meet them all."""
     chosen: list[_Condition] = []
+    every = passes
     while passes and len(chosen) < MOST_CONDITIONS:
         scores = {}
         for each in shared:
@@ -201,6 +223,10 @@ def _chosen(
             break
         chosen.append(best := max(scores, key=scores.__getitem__))
         passes = list(filter(best.holds, passes))
+    for each in list(chosen):  # later ones may make it needless
+        others = [other for other in chosen if other is not each]
+        if sum(all(other.holds(f) for other in others) for f in every) == len(passes):
+            chosen = others
     return chosen, len(passes)
 
 

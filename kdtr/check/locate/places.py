@@ -18,6 +18,7 @@ _NOUNS = {"N": "node", "D": "row", "k": "rank", "layers": "layer", "slots": "slo
 _NOUNS |= dict.fromkeys(("H", "HV"), "head") | dict.fromkeys(("C", "CV", "v_dim"), "channel")
 _NOUNS |= {"CK": "key channel", "W": "mask word", "page_size": "page offset", "pages": "page"}
 _MOST_READ = 2**22  # elements of an output
+_MOST_OUTPUTS = 3  # that are wrong; if more are, it is another tree, and places in it mean little
 _LEAST_VALUES = 4  # wrong entries, to say what they have in common
 
 Spread = tuple[Array, Array]
@@ -28,7 +29,7 @@ Spread = tuple[Array, Array]
 class Errors:
     """Those of one answer."""
 
-    outputs: list[str]  # that were judged
+    differs: dict[str, bool]  # for each output, whether it is unlike the golden's
     spreads: dict[str, dict[str, Spread]]  # for each output that is wrong, by the axis's noun
     traits: dict[str, list[str]]  # what all its wrong entries have in common
     count: int
@@ -42,19 +43,25 @@ def errors_of(answer: Answer) -> Errors | None:
     if golden.op.chance or any(array.size > _MOST_READ for array in got.values()):
         return None
     golden = answer.own or golden
-    errors, requests = Errors(list(got), {}, {}, 0, None), []
+    errors, requests = Errors({}, {}, {}, 0, None), []
     for field in (each.settled(golden.inputs) for each in spec.outputs if each.name in got):
         # A tree that is cut short implies its own size, but that is where it went wrong.
         name = field.name
         want = (answer.golden if name == "num_nodes" else golden).outputs[name]
         judged = real_entries(spec, field, want.shape, golden.inputs | golden.outputs)
-        judged &= real_entries(spec, field, want.shape, got)
+        returned = real_entries(spec, field, want.shape, golden.inputs | got)
+        # A reader compares with the golden, so no finding may be false of that comparison.
+        apparent = unlike(answer.golden, field, got[name], answer.golden.outputs[name])
+        apparent &= judged | returned
+        errors.differs[name] = bool(apparent.any())
+        judged &= returned
         if not (marks := unlike(golden, field, got[name], want) & judged).any():
             continue
         if name in golden.inputs:  # most of a pool is never written
             judged = marks | differing_bytes(want, golden.inputs[name])
         errors.spreads[name] = spread = dict(_spreads(golden, field, marks, judged))
-        errors.traits[name] = list(_traits(got[name], want, golden.inputs.get(name), marks))
+        traits = _traits(field, got[name], want, golden.inputs.get(name), marks)
+        errors.traits[name] = list(traits) if np.array_equal(marks, apparent) else []
         errors.count += int(np.count_nonzero(marks))
         requests += [spread["request"][0]] if "request" in spread else []
     errors.requests = np.unique(np.concatenate(requests)) if requests else None
@@ -81,9 +88,12 @@ def _spreads(
         yield "entry" if is_list else nouns.get(axis, f"{axis} index"), (wrong, possible)
 
 
-def _traits(answered: Array, want: Array, before: Array | None, marks: Marks) -> Iterator[str]:
+def _traits(
+    field: Field, answered: Array, want: Array, before: Array | None, marks: Marks
+) -> Iterator[str]:
     if before is not None and before.dtype == answered.dtype:
-        if not differing_bytes(answered, before)[marks].any():
+        # A wrong copy can put the old bytes back, which only tracing the row shows.
+        if field.role is not Role.BYTES and not differing_bytes(answered, before)[marks].any():
             yield "still holds its old value"
         if not differing_bytes(want, before)[marks].any():
             yield "should have been left as it was"
@@ -123,6 +133,8 @@ def where(errors: Sequence[Errors], probed: Sequence[Errors]) -> str:
     wrong = dict.fromkeys(name for each in (*errors, *probed) for name in each.spreads)
     places = []
     for noun in dict.fromkeys(n for e in errors for each in e.spreads.values() for n in each):
+        if len(wrong) > _MOST_OUTPUTS and noun != "request":
+            continue
         spreads, others = (list(_merged(each, noun)) for each in (errors, probed))
         options = [
             (_odds(holds, spreads), text)
@@ -133,8 +145,10 @@ def where(errors: Sequence[Errors], probed: Sequence[Errors]) -> str:
         is_implied = noun == "node" and text.replace("node", "depth") in places
         if odds < math.log(CHANCE) and not is_implied:
             places.append(text)
-    right = [name for name in errors[0].outputs if name not in wrong]
-    return "; ".join([f"only in {', '.join(wrong)}"] * bool(right) + places[:3])
+    differing = {name for each in (*errors, *probed) for name, x in each.differs.items() if x}
+    is_confined = differing <= wrong.keys() < errors[0].differs.keys()
+    is_confined &= len(wrong) <= _MOST_OUTPUTS
+    return "; ".join([f"only in {', '.join(wrong)}"] * is_confined + places[:3])
 
 
 def _merged(errors: Sequence[Errors], noun: str) -> Iterator[Spread]:
@@ -174,13 +188,19 @@ def copied_row(answers: Sequence[Answer]) -> str:
     found = [row for each in answers for row in _wrong_rows(each.golden, each.outputs)]
     if not found:
         return ""
-    place, right, held = min(found, key=lambda row: row[0] == row[2])
+    place, right, held, is_late = min(found, key=lambda row: (row[0] == row[2], row[3]))
+    if is_late and all(row[3] for row in found):
+        return f"{place} should get the old {right}, but holds what this call writes there"
     expected = "should stay as it is" if right == place else f"should get {right}"
-    return f"{place} {expected}, but {'is unchanged' if held == place else f'holds {held}'}"
+    outcome = "is unchanged" if held == place and not is_late else f"holds {held}"
+    return f"{place} {expected}, but {outcome}"
 
 
-def _wrong_rows(golden: Golden, outputs: Arrays) -> Iterator[tuple[str, str, str]]:
-    """The first wrong row, the one that it should hold and the one that it holds."""
+def _wrong_rows(golden: Golden, outputs: Arrays) -> Iterator[tuple[str, str, str, bool]]:
+    """The first wrong row, the one that it should hold and the one that it holds.
+
+    Last comes whether reading the right source after it is overwritten gives the same.
+    """
     inputs = golden.inputs
     for field in (each for each in golden.op.outputs if each.role is Role.BYTES):
         got, want = outputs[field.name], golden.outputs[field.name]
@@ -202,7 +222,8 @@ def _wrong_rows(golden: Golden, outputs: Arrays) -> Iterator[tuple[str, str, str
         right, held = (list(_origins(inputs, sources, row, each[at])) for each in (want, got))
         if len(right) == len(held) == 1:
             place = _row_name(inputs, field.name, axes, [i for i in at if isinstance(i, int)], row)
-            yield place, right[0], held[0]
+            afterwards = _origins(inputs | {field.name: want}, sources, row, got[at])
+            yield place, right[0], held[0], right[0] in afterwards
 
 
 def _origins(

@@ -39,7 +39,7 @@ class Shrinker:
     def __init__(
         self, target: ProcessTarget, settings: Settings, start: Attempt, deadline: float
     ) -> None:
-        self.deadline, self._target, self._settings = deadline, target, settings
+        self._deadline, self._target, self._settings = deadline, target, settings
         self._best, self._start, self._op = start, start.result, start.golden.op
         self.calls: list[tuple[str, Attempt]] = []  # each with the name of what it changed
         self._tried: dict[int, Attempt] = {}
@@ -58,11 +58,12 @@ class Shrinker:
             cases = (case for case in self._op.standard_cases() if case.name == start.golden.name)
             if (case := next(cases, None)) and case.params and not start.golden.is_users_own:
                 self._shrink_parameters(case.params)
-            before = None
-            while before is not self._best:
-                before = self._best
+            outlines = []  # a cut that is undone to make a case realistic gives other values only
+            while (outline := _outline(self._inputs)) not in outlines:
+                outlines.append(outline)
                 self._shrink_arrays()
             if not self._op.chance:
+                self._raise_scalars()
                 self._simplify_values()
         return None if self._best is start else self._best
 
@@ -72,7 +73,9 @@ class Shrinker:
         def change(name: str, value: Any) -> bool:
             nonlocal params
             other = replace(params, **{name: value})
-            is_kept = self._try(name, lambda: self._op.typed(other.legal().inputs(Rng(0))))
+            # Its values are drawn anew, so a pass confirms nothing about a size.
+            edited = "" if type(value) is int else name
+            is_kept = self._try(edited, lambda: self._op.typed(other.legal().inputs(Rng(0))))
             params = other.legal() if is_kept else params
             return is_kept
 
@@ -107,6 +110,15 @@ class Shrinker:
             if field.other_types and array.dtype != field.dtype and is_real(array):
                 self._try(field.name, partial(_retyped, spec, self._inputs, field))
 
+    def _raise_scalars(self) -> None:
+        """The fault may be in how the least value is handled, which no smaller case can show."""
+        best = self._best
+        for name, size in sizes_of(self._op.spec, self._inputs).items():
+            if name in self._inputs and size <= 1:
+                raised = {name: np.array(size + 1, self._inputs[name].dtype)}
+                self._try(name, (self._inputs | raised).copy)
+                self._best = best
+
     def _simplify_values(self) -> None:
         """Few digits, for sums by hand, and bytes that show where each came from."""
         start = 1
@@ -130,7 +142,7 @@ class Shrinker:
 
     def _try(self, edited: str, make: Callable[[], Arrays], as_it_is: bool = False) -> bool:
         """Whether the case fails as before, in which event the search goes on from it."""
-        if monotonic() >= self.deadline:
+        if monotonic() >= self._deadline:
             raise _OutOfTime
         op, is_first = self._op, not self._tried
         # What is unusual may fail for a reason of its own, so an edit must not bring any in.
@@ -146,13 +158,16 @@ class Shrinker:
         except Exception:  # the values do not go together, as a generator or the reference finds
             return False
         if golden:
-            if _has_nan(golden) or _has_race(golden) > _has_race(self._best.golden):
+            had_race = _has_race(self._best.golden, self._best.outputs)
+            if _has_nan(golden) or _has_race(golden) > had_race:
                 return False
-            call = partial(self._target.call, timeout=max(self.deadline - monotonic(), 0.5))
+            call = partial(self._target.call, timeout=max(self._deadline - monotonic(), 0.5))
             made = attempt(self._target, golden, partial(call, golden))
             made = retried_in_float32(made, self._target, call)
-            if made.result.grade is Grade.ERROR and monotonic() >= self.deadline:
+            if made.result.grade is Grade.ERROR and monotonic() >= self._deadline:
                 raise _OutOfTime
+            if _has_race(golden, made.outputs) > had_race:
+                return False
             self._tried[key] = made
         made = self._tried[key]
         result, start = made.result, self._start
@@ -170,13 +185,21 @@ def _lower(size: int, fails: Callable[[int], bool]) -> None:
     low = min(size, _EVERY_SIZE + 1)
     if any(map(fails, range(1, low))):
         return
+    # Doubling keeps the calls small, and most thresholds lie at a power of two.
+    while (power := 1 << (low - 1).bit_length()) < size and not fails(power):
+        low = power + 1
+    size, middle = min(size, power), low
     while low < size:
-        # Doubling keeps the calls small, and a multiple of the unit is the likeliest to be legal.
-        middle = min(1 << (low - 1).bit_length(), (low + size) // 2)
         if fails(middle):
             size = middle
         else:
             low = middle + 1
+        middle = (low + size) // 2
+
+
+def _outline(inputs: Arrays) -> dict[str, object]:
+    """What shrinking lowers."""
+    return {n: (a.shape, a.dtype, is_real(a) or a.max(initial=0)) for n, a in inputs.items()}
 
 
 def _has_nan(golden: Golden) -> bool:
@@ -185,13 +208,15 @@ def _has_nan(golden: Golden) -> bool:
     return any(is_real(array) and np.isnan(array).any() for array in new)
 
 
-def _has_race(golden: Golden) -> bool:
+def _has_race(golden: Golden, answered: Arrays | None = None) -> bool:
     """Whether two indices name an entry of a pool that is written, which the reference allows."""
     inputs, spec = golden.inputs, golden.op.spec
     for index, pool in product(spec.inputs, spec.outputs):
         axes = _axes(pool, inputs)
         if index.indexes in axes and {index.name, pool.name} <= inputs.keys():
             is_written = differing_bytes(golden.outputs[pool.name], inputs[pool.name])
+            if answered and pool.name in answered:
+                is_written |= differing_bytes(answered[pool.name], inputs[pool.name])
             written = np.nonzero(is_written)[axes.index(index.indexes)]
             named, counts = np.unique(inputs[index.name], return_counts=True)
             if np.isin(named[counts > 1], written).any():
