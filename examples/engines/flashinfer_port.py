@@ -1,6 +1,7 @@
 """FlashInfer's paged attention with a custom mask, as a port.
 
-    kdtr check --impl examples/engines/flashinfer_port.py --profile realistic
+    kdtr check --impl examples/engines/flashinfer_port.py --profile realistic --timeout 300 \\
+        --pin q=bfloat16 --pin C=128
 
 Needs a GPU, nvcc and flashinfer-python 0.7.8.
 """
@@ -29,6 +30,10 @@ def verify_attn_gqa(
     if (q.dtype, q.shape[-1]) not in BUILDS:
         raise Unsupported("the type and head size are not among BUILDS")
     _, page_size, kv_heads, size = k_cache.shape
+    counts, live = num_nodes.tolist(), num_nodes > 0  # it has no padding requests
+    q, page_table, prefix_len, visibility, num_nodes = (
+        each[live] for each in (q, page_table.clamp(min=0), prefix_len, visibility, num_nodes)
+    )
     lengths = prefix_len + num_nodes
     pages = -(-lengths // page_size)
     masks = []
@@ -53,7 +58,6 @@ def verify_attn_gqa(
     )
     output, lse = wrapper.run(q[first(num_nodes, q.shape[1])], (k_cache, v_cache), return_lse=True)
     lse *= math.log(2)  # its logarithms are to base 2
-    counts = num_nodes.tolist()
     return {"output": list(output.split(counts)), "lse": list(lse.split(counts))}
 
 

@@ -1,6 +1,8 @@
 """FlashMLA's dense fp8 decoding kernel and FlashAttention-3's fp8 kernel, as a port.
 
-    kdtr check --impl examples/engines/fp8_port.py --profile realistic --case 'fp8-q-*'
+    check="kdtr check --impl examples/engines/fp8_port.py --profile realistic"
+    $check --op verify_attn_mla --pin q=float8_e4m3fn --pin C=576 --pin v_dim=512 --pin page_size=64
+    $check --op verify_attn_gqa --pin q=float8_e4m3fn --pin C=64,128,256
 
 Both know only a causal mask, so they take chains. Needs a Hopper GPU, and sglang-kernel 0.4.4 for
 MLA or vllm 0.22.0 for GQA. FA3_SPLITS=1 keeps FlashAttention-3 from splitting the keys.

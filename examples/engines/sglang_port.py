@@ -1,8 +1,12 @@
 """SGLang's Triton kernels for tree attention and the greedy walk, as a port.
 
-    kdtr check --impl examples/engines/sglang_port.py --profile realistic
+    check="kdtr check --impl examples/engines/sglang_port.py --profile realistic"
+    $check --op verify_attn_gqa --pin q=bfloat16 --pin C=128 --pin v_dim=128 \\
+        --pin H=8 --pin H_kv=2 --pin window=none,4 --pin softcap=none,2
+    $check --op verify_attn_mla --pin q=bfloat16 --pin C=576 --pin v_dim=512 --pin H=16
+    $check --op tree_accept
 
-Needs a GPU and sglang 1.0.1.
+Needs a GPU and sglang 1.0.1. Triton compiles a kernel for each head count, window and soft cap.
 """
 
 import torch
@@ -28,6 +32,7 @@ def verify_attn_gqa(
         raise Unsupported("its products need 16-bit types and heads larger than 16")
     page_size = k_cache.shape[1]
     keys, values = k_cache.flatten(0, 1), v_cache.flatten(0, 1)
+    page_table, prefix_len = page_table.clamp(min=0), prefix_len.where(num_nodes > 0, 0)
 
     # SGLang addresses the cache by token, and takes the nodes of all requests in one ragged list.
     prefix_slots, node_slots, masks = [], [], []

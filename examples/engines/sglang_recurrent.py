@@ -1,7 +1,9 @@
 """SGLang 1.0.1's Triton kernels for a tree of recurrent states, as a port. Needs a GPU.
 
-    kdtr check --impl examples/engines/sglang_recurrent.py --op verify_delta_rule
-    kdtr check --impl examples/engines/sglang_recurrent.py --op verify_conv --limit N=17
+    check="kdtr check --impl examples/engines/sglang_recurrent.py --profile realistic"
+    $check --op verify_delta_rule --pin q=bfloat16 --pin CK=128 --pin CV=128 \\
+        --pin H=2 --pin HV=4 --pin N=16
+    $check --op verify_conv --pin x=bfloat16 --pin C=512 --pin T=4 --pin N=8
 
 Triton compiles the convolution anew for each shape, unrolled over the nodes: minutes past N 65.
 """

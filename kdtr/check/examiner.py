@@ -25,8 +25,10 @@ from kdtr.check.settings import RULES, Settings
 from kdtr.check.targets.base import Target
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.check.targets.saved import SavedOutputs
+from kdtr.errors import InputError
 from kdtr.fixtures.bundles import Source
 from kdtr.fixtures.op import Golden
+from kdtr.fixtures.pins import as_texts, lacking, off_pins, pinned, values_in
 from kdtr.fixtures.profiles import sanitized, unusual_in
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade
@@ -52,9 +54,12 @@ class Outcome:
     answer: Answer | None = None  # what to diagnose
 
 
-def in_profile(golden: Golden, profile: str) -> Golden | None:
+def in_profile(golden: Golden | None, profile: str) -> Golden | None:
     """The case as that profile has it, or None if it leaves it out."""
-    return sanitized(golden) if profile == "realistic" and not golden.is_users_own else golden
+    if golden is None or profile != "realistic" or golden.is_users_own:
+        return golden
+    clean, op = sanitized(golden), golden.op
+    return None if clean and off_pins(op, clean.inputs) > off_pins(op, golden.inputs) else clean
 
 
 def is_trivial(golden: Golden) -> bool:
@@ -77,14 +82,26 @@ class Examiner:
         self._latest: tuple[str, Locator] | None = None  # ops run one after another
 
     def check(self, source: Source, is_stored: bool) -> Outcome | None:
-        """None if the profile leaves the case out."""
-        profile, original = self.settings.profile, source.golden().under(self.settings.rule)
-        if (golden := in_profile(original, profile)) is None:
+        """None if the profile or the pins leave the case out."""
+        settings, profile, target = self.settings, self.settings.profile, self.target
+        op = pinned(source.op, settings.pin)
+        record = target.record(source.id) if isinstance(target, SavedOutputs) else None
+        if record and (saved := record.result.pins) != as_texts(op.pins):
+            flags = " ".join(f"--pin {each}" for each in saved) or "no --pin"
+            raise InputError(f"the answer to {source.id} was saved with {flags}: pass the same")
+        dropped = lacking(op, target.ops[op.name]) if source.around else ()
+        dropped = record.result.dropped if record else dropped
+
+        def made() -> Golden | None:
+            golden = source.made(dropped)
+            return golden and replace(golden, op=op.under(settings.rule))
+
+        if not (original := made()) or not (golden := in_profile(original, profile)):
             return None
-        outcome = self.examine(golden, lambda: in_profile(source.golden(), profile))
-        if not isinstance(self.target, SavedOutputs):
+        outcome = self.examine(golden, lambda: in_profile(made(), profile))
+        outcome = replace(outcome, result=replace(outcome.result, dropped=dropped))
+        if not isinstance(target, SavedOutputs):
             return outcome
-        record = self.target.record(source.id)
         may_be_unsanitized = golden is not original and not (record and record.profile == profile)
         if may_be_unsanitized and self._fails(outcome.result):
             other = self.examine(original)
@@ -116,6 +133,7 @@ class Examiner:
         op, history = golden.op, self._history
         if excess := self.settings.excess(op, golden.inputs):
             skip = Result(op.name, golden.name, Grade.SKIPPED, excess, golden.about)
+            skip = replace(skip, pins=as_texts(op.pins))
             return Outcome(skip, Attempt(golden, skip), Attempt(golden, skip))
         if history and not history.target.is_running:
             history.calls.clear()
@@ -140,7 +158,9 @@ class Examiner:
         known = [*(field.name for field in op.inputs), *op.spec.type_options]
         unknown = unknown_names("parameter", self.target.ops[op.name], known) + first.result.unknown
         result = replace(made.result, unknown=unknown, trivial=is_trivial(golden))
-        result = replace(result, rules=self._rules_passed(made))
+        result = replace(result, rules=self._rules_passed(made), pins=as_texts(op.pins))
+        traits = {name: [x] for name, x in values_in(op.spec, golden.inputs).items()}
+        result = replace(result, traits=as_texts(traits))
         is_repeatable = is_repeatable and not result.borderline
         answer = self._locator(op.name).add(made)
         return Outcome(result, first, made, earlier, is_repeatable, answer)
@@ -157,7 +177,7 @@ class Examiner:
             return ()
         rules = []
         for rule in RULES if op.judges_by_rule else ():
-            golden = replace(made.golden, op=op.under(rule))
+            golden = replace(made.golden, op=replace(op, pins=made.golden.op.pins).under(rule))
             if not self._fails(attempt(self.target, golden, lambda: made.reply or {}).result):
                 rules.append(rule)
         return tuple(rules)
@@ -171,7 +191,7 @@ class Examiner:
             return passed
         case = self._cases(op.name).get(golden.name)
         # A user's own case may have a standard one's name, but is always in suite 1.
-        is_standard = case and (golden.suite > 1 or golden.about == case.about)
+        is_standard = case and not op.pins and (golden.suite > 1 or golden.about == case.about)
         other = with_other_contents(golden, case if is_standard else None)
         other = other and in_profile(other, self.settings.profile)
         if other is None or shapes(other.inputs) != shapes(golden.inputs):

@@ -18,10 +18,11 @@ from kdtr.fixtures.verdict import Grade
 
 PASSED, FAILED, UNJUDGED = 0, 1, 2
 SKIP = "skip"
-_NOT_REPORTED = "need", "needed", "lacks", "trivial", "rules", "location"  # fields of a result
+_NOT_REPORTED = "need", "needed", "lacks", "trivial", "rules", "dropped", "traits", "location"
 _ALL_DECLINED = (
     "the target has it, but declined every case that is not trivial. "
-    "Make one that it takes with `kdtr gen --from`, or choose other ops with --op"
+    "Give its sizes and types with --pin, make a case that it takes with `kdtr gen --from`, "
+    "or choose other ops with --op"
 )
 
 
@@ -72,6 +73,11 @@ class Report:
     @property
     def excused(self) -> list[Result]:
         return [r for r in self.results if self.settings.fails(r) and self.is_expected(r)]
+
+    @property
+    def pins(self) -> list[str]:
+        """Those of the run, and those that stored goldens were made around."""
+        return sorted({pin for result in self.results for pin in result.pins})
 
     @property
     def groups(self) -> list[Group]:
@@ -178,6 +184,7 @@ def to_json(report: Report) -> bytes:
         "require": settings.pass_line,
         "max_mass_lost": settings.max_mass_lost,
         "profile": settings.profile,
+        "pins": report.pins,
         "strict": settings.strict,
         "gaps": report.gaps,
         "counts": {

@@ -18,6 +18,8 @@ def retried_in_float32(made: Attempt, target: Target, call: Callable[[Golden], R
     if made.result.cause != ROUNDING:
         return made
     wide = {n: a.astype(np.float32) if is_real(a) else a for n, a in golden.inputs.items()}
+    if any(isinstance(x[0], str) and "float32" not in x for x in golden.op.pins.values()):
+        return made  # the port takes no float32
     again = attempt(target, golden, lambda: call(replace(golden, inputs=wide))).result
     if again.cause != ROUNDING:
         return made

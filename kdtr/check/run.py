@@ -19,6 +19,8 @@ from kdtr.check.selection import Selection
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import KdtrError
 from kdtr.fixtures.bundles import SUFFIX, Source, find_bundles, same_arrays, write_goldens
+from kdtr.fixtures.pinned_cases import refuse_impossible
+from kdtr.fixtures.pins import lacking
 from kdtr.fixtures.prefetch import prefetched
 
 FAILURES = Path("kdtr-failures")  # where plain cases are saved, as `stress` saves its own
@@ -57,6 +59,9 @@ class Run:
     def _examining(self) -> Iterator[None]:
         with self._report.settings.open_target() as target:
             self._report.target_ops = list(target.ops)
+            ops = {each.op.name: each.op for each in self._selection.sources if each.around}
+            for op in (ops[name] for name in ops if name in target.ops):
+                refuse_impossible(op, lacking(op, target.ops[op.name]))
             self._examiner = Examiner(target, self._report.settings)
             yield
 

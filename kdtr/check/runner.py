@@ -12,6 +12,7 @@ from kdtr.check.targets.base import Fault, Reply, Target, TargetError, Unsupport
 from kdtr.errors import InputError
 from kdtr.fixtures.compare import deduplicated
 from kdtr.fixtures.op import Arrays, Golden, Op
+from kdtr.fixtures.pins import lacking, off_pins
 from kdtr.fixtures.verdict import Grade, Verdict
 
 # The causes of a skip that bear on the verdict of a run.
@@ -77,6 +78,9 @@ class Result:
     lacks: tuple[str, ...] = ()  # the case's options that the target does not take
     trivial: bool = False  # whether it shows next to nothing, as a budget of 0 does
     rules: tuple[str, ...] = ()  # each other `--rule` under which a failure would pass
+    pins: tuple[str, ...] = ()  # those of its op, as `--pin` takes them
+    dropped: tuple[str, ...] = ()  # the options that a pinned case was made without
+    traits: tuple[str, ...] = ()  # the pins that its inputs would meet, with one value each
     location: Location | None = None
 
     @property
@@ -124,11 +128,13 @@ def severity(result: Result) -> tuple[int, float]:
 
 def attempt(target: Target, golden: Golden, call: Callable[[], Reply] | None = None) -> Attempt:
     """`call` replaces the plain call of the target."""
-    op, taken = golden.op, target.ops[golden.op.name]
+    op, absent = golden.op, lacking(golden.op, target.ops[golden.op.name])
     result = Result(op.name, golden.name, Grade.SKIPPED, about=golden.about)
     given = op.spec.options_in(golden.inputs)
-    if lacks := tuple(name for name in given if name not in taken):
+    if lacks := tuple(name for name in given if name in absent):
         return Attempt(golden, replace(result, detail=not_taken(op, lacks), lacks=lacks))
+    if broken := off_pins(op, golden.inputs):
+        return Attempt(golden, replace(result, detail=broken))
     reply = outputs = None
     try:
         reply = deduplicated(golden, call() if call else target.call(golden))

@@ -11,6 +11,7 @@ from kdtr.errors import InputError
 from kdtr.fixtures.bundles import COMPANION, SUFFIX, Source, find_bundles, standard_suite
 from kdtr.fixtures.folders import MANIFEST, read_manifest
 from kdtr.fixtures.op import NEWEST_SUITE
+from kdtr.fixtures.pinned_cases import suite_around
 from kdtr.fixtures.registry import known_ops
 from kdtr.spec.values import integer
 
@@ -41,13 +42,14 @@ def select(
     op_names: Collection[str],
     globs: Sequence[str],
     up_to: int | None,
+    pins: tuple[str, ...] = (),
     expected_failures: Path | None = None,
 ) -> Selection:
     """The cases of any of the ops that match any of the globs, and their companions.
 
     Either may be empty, for all.
     """
-    suite = _whole_suite(folder, seed)
+    suite = _whole_suite(folder, seed, pins)
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:
         raise InputError(f"{folder or 'the standard suite'} holds no case of {', '.join(op_names)}")
@@ -64,9 +66,9 @@ def select(
     return Selection(sources, folder, seed, entries, _unmatched(entries, suite), suite)
 
 
-def _whole_suite(folder: Path | None, seed: int | None) -> list[Source]:
+def _whole_suite(folder: Path | None, seed: int | None, pins: tuple[str, ...]) -> list[Source]:
     if folder is None:
-        return standard_suite(known_ops().values(), seed or 0)
+        return suite_around(known_ops().values(), pins, seed or 0)
     if seed is not None:
         raise InputError("--seed chooses the standard suite's inputs, so it cannot go with DIR")
     if folder.suffix == ".py" and not folder.is_dir():

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from kdtr.check.runner import Result, hint
@@ -17,6 +18,7 @@ from kdtr.check.targets.process import BUILTIN, ProcessTarget, python_target
 from kdtr.check.targets.saved import SavedOutputs
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Op
+from kdtr.fixtures.pins import off_pins, parse
 from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, TreeRule
@@ -39,6 +41,7 @@ class Settings:
     max_mass_lost: float | None = None
     profile: str = "full"
     limit: tuple[str, ...] = ()  # each is NAME=MAX
+    pin: tuple[str, ...] = ()  # each is NAME=VALUE[,VALUE...]
     strict: bool = False
 
     def __post_init__(self) -> None:
@@ -50,6 +53,9 @@ class Settings:
             raise InputError(f"{targets[0]} is empty")
         refuse_unknown("profile", [self.profile], PROFILES)
         _ = self._bounds
+        for (name, values), (limited, most) in product(parse(self.pin), self._bounds):
+            if name == limited and any(type(x) is int and x > most for x in values):
+                raise InputError(f"--pin gives {name} a value above --limit {name}={most}")
         refuse_unknown("require", [self.pass_line], PASS_LINES)
         refuse_unknown("rule", [self.rule], RULES)
         if self.max_mass_lost is not None and not 0 <= self.max_mass_lost <= 1:
@@ -103,12 +109,12 @@ class Settings:
         return bounds
 
     def excess(self, op: Op, inputs: Arrays) -> str:
-        """Which of the port's limits these inputs exceed, if any."""
+        """Which of the port's limits and pins these inputs break, if any."""
         sizes = Call(op.spec, inputs).sizes if self.limit else {}
         for name, most in self._bounds:
             if (name in sizes or name in op.spec.derived) and sizes[name] > most:
                 return f"above --limit {name}={most}"
-        return ""
+        return off_pins(op, inputs)
 
     def replay(self, result: Result, folder: Path | None, seed: int | None = None) -> str:
         """The shell command that runs this case again, from the same working folder."""

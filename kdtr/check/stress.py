@@ -26,6 +26,8 @@ from kdtr.check.runner import (
 )
 from kdtr.errors import InputError
 from kdtr.fixtures.op import Arrays, Golden, Op
+from kdtr.fixtures.pinned_cases import refuse_impossible
+from kdtr.fixtures.pins import lacking
 from kdtr.fixtures.profiles import sanitized_inputs
 from kdtr.fixtures.strategies import all_strategies
 from kdtr.fixtures.verdict import Grade
@@ -75,8 +77,7 @@ class Sweep:
     @property
     def lacks(self) -> tuple[str, ...]:
         """The options that the target does not take."""
-        taken = self.examiner.target.ops[self.op.name]
-        return tuple(name for name in self.op.spec.options if name not in taken)
+        return lacking(self.op, self.examiner.target.ops[self.op.name])
 
     def run(self, examples: int) -> Iterator[Result | Finding]:
         """Run `examples` from the op's strategies, up to the first failure or past them all.
@@ -87,8 +88,9 @@ class Sweep:
         if self.op.name not in self.examiner.target.ops:
             yield missing_op(self.op.name, "stress", examples)
             return
+        refuse_impossible(self.op, self.lacks)
         with _temporary_hypothesis_home():
-            searches = [_Search(self, *each) for each in all_strategies(self.op).items()]
+            searches = [_Search(self, *x) for x in all_strategies(self.op, self.lacks).items()]
             yield from map(self._confirm, self._take_turns(searches, examples))
         for search in searches:
             yield from search.tallies.values()
@@ -101,7 +103,8 @@ class Sweep:
         if not self.symptoms and self.ran < min(examples, refused):
             detail = (
                 f"only {self.ran:,} of {examples:,} examples ran, since the target does not take "
-                f"{refused:,} other draws; `kdtr check` judges the cases that it takes"
+                f"{refused:,} other draws; `kdtr check` judges the cases that it takes, and "
+                "suggests values for --pin"
             )
             yield replace(skip, detail=detail, cause=NO_VERDICT)
 
@@ -201,16 +204,20 @@ class _Search:
             inputs = sanitized_inputs(op, kept, kinds)
             if inputs is None or settings.excess(op, inputs):
                 return None
-            return op.golden(f"stress-{self.name}", about, inputs)
+            golden = op.golden(f"stress-{self.name}", about, inputs)
+            return None if op.pins and golden.reads_unused else golden
         except InputError:
-            if not is_cut:
+            if not is_cut and not op.pins:
                 raise
             return None  # the rest needs such an option, as an fp8 cache needs its scales
 
-    def _fails(self, drawn: Arrays) -> bool:
+    def _fails(self, drawn: Arrays | None) -> bool:
         sweep, examiner = self.sweep, self.sweep.examiner
         if self.smallest and time.monotonic() >= self.deadline:
             raise _EndOfTurn
+        if drawn is None:
+            sweep.refused += 1
+            self._miss({})
         golden = self._golden(drawn := sweep.op.typed(drawn))
         if golden is None:
             sweep.refused += 1

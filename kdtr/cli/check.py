@@ -103,10 +103,13 @@ def check(
     run, an expected failure is stale or --strict found a gap. Exits with 2 if the selected cases
     could not be judged.
     """
-    selected = partial(select, folder, seed, options["op_names"], globs, suite_number)
+    selected = partial(
+        select, folder, seed, options["op_names"], globs, suite_number, options["pin"]
+    )
     if listing:
         for source in selected().sources:
-            if options["profile"] != "realistic" or in_profile(source.golden(), "realistic"):
+            is_certain = options["profile"] != "realistic" and not source.around
+            if is_certain or in_profile(source.made(), options["profile"]):
                 say(source.id)
         return
     inputs = _inputs(folder, expected_failures, options["outputs"])
@@ -128,7 +131,9 @@ def check(
         for text in describe_ops(report.results, "case"):
             say(text)
         if left_out := len(selection.sources) - len(report.results) - report.not_run:
-            say(f"the realistic profile leaves out {counted(left_out, 'case')}")
+            causes = ["--pin"] * bool(settings.pin)
+            causes += ["the realistic profile"] * (settings.profile == "realistic")
+            say(f"{' or '.join(causes)} leaves out {counted(left_out, 'case')}")
 
 
 def _inputs(folder: Path | None, known: Path | None, outputs: str | None) -> dict[Path, str]:

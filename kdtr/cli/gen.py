@@ -11,7 +11,7 @@ from kdtr.check.examiner import in_profile
 from kdtr.check.formatting import printable
 from kdtr.check.selection import up_to_suite
 from kdtr.cli.destinations import GOLDEN_FOLDER
-from kdtr.cli.judging import chosen_ops, op_option, profile_option, suite_option
+from kdtr.cli.judging import chosen_ops, op_option, pin_option, profile_option, suite_option
 from kdtr.cli.text import counted, progress, say
 from kdtr.errors import InputError
 from kdtr.fixtures.bare_trees import read_tree
@@ -20,13 +20,14 @@ from kdtr.fixtures.bundles import (
     SUFFIX,
     Source,
     sha256,
-    standard_suite,
     unfinished,
     write_goldens,
 )
 from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
+from kdtr.fixtures.pinned_cases import refuse_impossible, suite_around
+from kdtr.fixtures.pins import off_pins, pinned
 from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.tree_cases import MAKERS, goldens_on
 from kdtr.fixtures.user_files import golden_from
@@ -38,6 +39,7 @@ from kdtr.fixtures.user_files import golden_from
 @click.option("--seed", type=int, help="The same seed gives the same files.  [default: 0]")
 @suite_option
 @profile_option
+@pin_option
 @click.option(
     "--from",
     "files",
@@ -73,6 +75,7 @@ def gen(
     seed: int | None,
     suite_number: int | None,
     profile: str,
+    pin: tuple[str, ...],
     files: tuple[Path, ...],
     more: tuple[Path, ...],
     name: str | None,
@@ -80,7 +83,7 @@ def gen(
     settings: tuple[str, ...],
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
-    ops = chosen_ops(op_names)
+    ops = [pinned(op, pin) for op in chosen_ops(op_names)]
     own = {"--set": settings or None, "--with": more or None, "--name": name, "--prefix": prefix}
     standard = {"--seed": seed, "--suite": suite_number, "--profile": profile != "full" or None}
     for flag, value in (standard if files else own).items():
@@ -95,14 +98,18 @@ def gen(
             if not is_argument and (parents := read_tree(file, prefix)):
                 if more or settings:
                     raise InputError(f"{'--with' if more else '--set'} cannot go with a bare tree")
-                _write_on_tree(folder, parents, name or prefix or case, op_names)
+                _write_on_tree(folder, parents, name or prefix or case, op_names, pin)
             elif len(set(op_names)) != 1:
                 raise InputError("--from needs exactly one --op, to say what the inputs are for")
             else:
                 golden, notes = golden_from(ops[0], case, [file, *more], prefix, settings)
+                if broken := off_pins(golden.op, golden.inputs):
+                    raise InputError(f"the inputs of {file} are {broken}")
                 _write_own(folder, golden, notes)
         return
-    sources = up_to_suite(standard_suite(ops, seed or 0), suite_number or NEWEST_SUITE)
+    for op in ops:
+        refuse_impossible(op)
+    sources = up_to_suite(suite_around(ops, pin, seed or 0), suite_number or NEWEST_SUITE)
     with (
         unfinished(folder, sources),
         prefetched(sources) as ready,
@@ -115,7 +122,7 @@ def gen(
 
 def _made(sources: Sequence[Source], profile: str, advance: Callable[[], None]) -> Iterator[Golden]:
     for source in sources:
-        if golden := in_profile(source.golden(), profile):
+        if golden := in_profile(source.made(), profile):
             yield golden
         advance()
 
@@ -137,11 +144,13 @@ def _case_names(files: Sequence[Path], name: str | None) -> dict[str, Path]:
     return named
 
 
-def _write_on_tree(folder: Path, parents: list[int], name: str, op_names: Sequence[str]) -> None:
+def _write_on_tree(
+    folder: Path, parents: list[int], name: str, op_names: Sequence[str], pins: Sequence[str]
+) -> None:
     if others := [op for op in op_names if op not in MAKERS]:
         raise InputError(f"--op {others[0]} takes no tree; these do: {', '.join(MAKERS)}")
     for op in chosen_ops(tuple(op_names or MAKERS)):
-        for golden in goldens_on(op, parents, name.rpartition("/")[2]):
+        for golden in goldens_on(pinned(op, pins), parents, name.rpartition("/")[2]):
             _write_own(folder, golden, [])
 
 
@@ -149,6 +158,10 @@ def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
     path = folder / f"{golden.id}{SUFFIX}"
     goldens, companion = [golden], path.with_stem(golden.name + COMPANION)
     inputs = COMPANIONS[golden.op.name](golden) if golden.op.name in COMPANIONS else None
+    if inputs is not None and (broken := off_pins(golden.op, golden.op.typed(inputs))):
+        raise InputError(
+            f"a wrong port could pass {golden.id} alone, and its companion is {broken}"
+        )
     if inputs is not None:
         second = golden.op.golden(companion.stem, golden.about, inputs)
         goldens = [replace(golden, has_companion=True), second]

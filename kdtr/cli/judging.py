@@ -54,6 +54,13 @@ profile_option = click.option(
     help="realistic: only the inputs that an engine sends. full: every legal input. kernel: also "
     "strided caches, 64-bit offsets, padding values and NaN inputs.",
 )
+pin_option = click.option(
+    "--pin",
+    multiple=True,
+    metavar="NAME=VALUE[,VALUE...]",
+    help="Make the cases around the only values that a port takes, of an axis (C=128), a scalar "
+    "(k=8) or an array's type (q=bfloat16); may be repeated.",
+)
 
 
 def chosen_ops(names: tuple[str, ...]) -> list[Op]:
@@ -82,6 +89,7 @@ def judging_options(command: Command) -> Command:
             help="Check this shell command, which speaks the protocol in `kdtr check --help`.",
         ),
         profile_option,
+        pin_option,
         click.option(
             "--limit",
             multiple=True,

@@ -14,6 +14,7 @@ from kdtr.cli.judging import chosen_ops, judging_options, reporting
 from kdtr.cli.text import describe_ops, progress, say
 from kdtr.errors import InputError
 from kdtr.fixtures.bundles import write_goldens
+from kdtr.fixtures.pins import pinned
 from kdtr.show.text import describe_golden
 
 
@@ -55,7 +56,13 @@ def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: 
             examiner = Examiner(target, settings)
             for op in chosen_ops(options["op_names"]):
                 with progress(op.name, examples) as advance:
-                    sweep = Sweep(examiner, op.under(settings.rule), seed, keep_going, advance)
+                    sweep = Sweep(
+                        examiner,
+                        pinned(op, settings.pin).under(settings.rule),
+                        seed,
+                        keep_going,
+                        advance,
+                    )
                     for found in sweep.run(examples):
                         if isinstance(found, Result):
                             report.results.append(found)

@@ -12,6 +12,7 @@ from kdtr.check.causes import Group, explanations
 from kdtr.check.formatting import describe_result, printable
 from kdtr.check.report import FAILED, PASSED, SKIP, Report
 from kdtr.check.runner import MISSING_OP, NO_VERDICT, Result, not_taken
+from kdtr.check.suggestion import suggested_pins
 from kdtr.fixtures.registry import known_ops
 from kdtr.fixtures.verdict import Grade, percent
 
@@ -79,6 +80,11 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
         lines.append(f"mass lost: up to {percent(max(worst.mass_lost, 1e-6))}, in {worst.case}")
     for why, count in _skips(op, results).items():  # `stress` counts no draw that it avoided
         lines.append(f"skipped {counted(count, noun)}: {why}" if count else f"not tried: {why}")
+    if dropped := dict.fromkeys(name for result in results for name in result.dropped):
+        lines.append(f"not tried: the target does not take {', '.join(dropped)}")
+    if pins := suggested_pins(results):
+        flags = " ".join(f"--pin {each}" for each in pins)
+        lines.append(f"the target declined most cases; to make them at its sizes, pass {flags}")
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
     lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)
@@ -125,6 +131,8 @@ def verdict(report: Report, noun: str) -> str:
         text += f"; all realistic {noun}s passed"
     profile = "" if settings.profile == "full" else f", profile {settings.profile}"
     text += f" (target {settings.target}, require {settings.pass_line}{profile})."
+    if report.pins:
+        text += f" This holds only for the pins {' '.join(report.pins)}."
     if len(claimed) < len(report.results) and ops and ops == set(report.target_ops):
         text += " The port has no other ops."
     return text

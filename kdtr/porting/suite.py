@@ -1,7 +1,7 @@
 """The goldens as tests in a port's own pytest suite."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
@@ -32,6 +32,7 @@ def pytest_cases(
     max_mass_lost: float | None = None,
     profile: str = Settings.profile,
     limit: Mapping[str, int] | Sequence[str] = (),
+    pin: Mapping[str, Any] | Sequence[str] = (),
     strict: bool = False,
     save_outputs: StrPath | None = None,
     expected_failures: StrPath | None = None,
@@ -42,18 +43,27 @@ def pytest_cases(
     """A class with one test for each case. Give it a name that starts with `Test`.
 
     The arguments are those of `kdtr check`; `command` is `--exec`, and `folder` is DIR.
-    `limit` is a mapping such as `{"N": 128}`, or strings such as `"N=128"`.
+    `limit` is a mapping such as `{"N": 128}`, or strings such as `"N=128"`. So is `pin`:
+    `{"q": "bfloat16", "page_size": [16, 64]}`, or `"page_size=16,64"`.
     """
     import pytest
 
     if isinstance(limit, Mapping):
         limit = [f"{name}={most}" for name, most in limit.items()]
-    limit, ops, cases = ([each] if isinstance(each, str) else each for each in (limit, ops, cases))
+    if isinstance(pin, Mapping):
+        listed = {
+            n: x if isinstance(x, Collection) and type(x) is not str else [x]
+            for n, x in pin.items()
+        }
+        pin = [f"{name}={','.join(map(str, values))}" for name, values in listed.items()]
+    limit, pin, ops, cases = ([x] if isinstance(x, str) else x for x in (limit, pin, ops, cases))
     impl, outputs = (None if each is None else str(each) for each in (impl, outputs))
-    given: dict[str, Any] = locals() | {"limit": tuple(limit)}
+    given: dict[str, Any] = locals() | {"limit": tuple(limit), "pin": tuple(pin)}
     settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
     refuse_unknown("ops", ops, list(known_ops()))
-    selection = select(_path(folder), seed, ops, cases, suite, _path(expected_failures))
+    selection = select(
+        _path(folder), seed, ops, cases, suite, settings.pin, _path(expected_failures)
+    )
     sources = selection.sources
     last_of = {source.op.name: source for source in sources}
     if idle := [op for op in ops if op not in last_of]:
@@ -108,7 +118,11 @@ def pytest_cases(
             if case is sources[-1] and not sample(sources).judged:
                 fail(["nothing was judged: every case was skipped"])
             if result is None:
-                pytest.skip("the realistic profile leaves it out")
+                pytest.skip(
+                    "the pins leave it out"
+                    if pin and profile != "realistic"
+                    else "the realistic profile leaves it out"
+                )
             for name in result.unknown + report.unknown_ops:
                 warnings.warn(printable(f"{op}: unknown {name}"), stacklevel=1)
             alone = replace(report, results=[result])

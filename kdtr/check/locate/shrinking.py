@@ -56,7 +56,8 @@ class Shrinker:
             if not any(tries):
                 return None
             cases = (case for case in self._op.standard_cases() if case.name == start.golden.name)
-            if (case := next(cases, None)) and case.params and not start.golden.is_users_own:
+            is_standard = not (start.golden.is_users_own or self._op.pins)
+            if (case := next(cases, None)) and case.params and is_standard:
                 self._shrink_parameters(case.params)
             outlines = []  # a cut that is undone to make a case realistic gives other values only
             while (outline := _outline(self._inputs)) not in outlines:
@@ -159,7 +160,7 @@ class Shrinker:
             return False
         if golden:
             had_race = _has_race(self._best.golden, self._best.outputs)
-            if _has_nan(golden) or _has_race(golden) > had_race:
+            if golden.reads_unused or _has_race(golden) > had_race:
                 return False
             call = partial(self._target.call, timeout=max(self._deadline - monotonic(), 0.5))
             made = attempt(self._target, golden, partial(call, golden))
@@ -200,12 +201,6 @@ def _lower(size: int, fails: Callable[[int], bool]) -> None:
 def _outline(inputs: Arrays) -> dict[str, object]:
     """What shrinking lowers."""
     return {n: (a.shape, a.dtype, is_real(a) or a.max(initial=0)) for n, a in inputs.items()}
-
-
-def _has_nan(golden: Golden) -> bool:
-    """Whether the reference read a slot that the case had filled as unused."""
-    new = (array for name, array in golden.outputs.items() if name not in golden.inputs)
-    return any(is_real(array) and np.isnan(array).any() for array in new)
 
 
 def _has_race(golden: Golden, answered: Arrays | None = None) -> bool:

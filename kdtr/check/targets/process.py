@@ -79,7 +79,11 @@ class ProcessTarget:
 
     def call(self, golden: Golden, layout: str = "", timeout: float = float("inf")) -> Reply:
         meta = {"meta/op": golden.op.name} | ({"meta/layout": layout} if layout else {})
-        request = encode_parts({**meta, **{f"in/{n}": each for n, each in golden.inputs.items()}})
+        # A command gets no option that is built into it. Our own child needs it for the shapes.
+        unnamed = {*golden.op.pins}.difference(self.ops.get(golden.op.name, ()))
+        built_in = () if self.takes_views else unnamed.intersection(golden.op.spec.options)
+        given = {f"in/{n}": each for n, each in golden.inputs.items() if n not in built_in}
+        request = encode_parts({**meta, **given})
         if self._child is None:
             self._start()
         timeout = min(timeout, self._timeout)
