@@ -93,6 +93,7 @@ def test_the_rows_of_every_op_are_remade(spec):
         ),
         ("draft_topk k=8", "thread-quota block-quota long-row last-lost-at-k-32"),
         ("draft_tree k=8", "width-cap tokens-rank-8-bits topk-thread topk-block topk-long-row"),
+        ("kv_compact page_size=16 cache=bfloat16", "page-per-tile page-size whole-halves"),
         ("verify_delta_rule CK=128 CV=128", "k-tail v-tail"),
     ],
 )
