@@ -22,6 +22,8 @@ HEADS = [
     Heads("bfloat16", "bfloat16", 288, 256, True),
     Heads("bfloat16", "bfloat16", 128, 128, False),
     Heads("bfloat16", "float8_e4m3fn", 128, 128, False),
+    Heads("bfloat16", "float8_e4m3fn", 576, 512, True, fp8_query=True),
+    Heads("bfloat16", "float8_e4m3fn", 112, 112, False, fp8_query=True),
     Heads("float16", "float16", 64, 64, False),
     Heads("float16", "float8_e5m2", 96, 96, False),
     Heads("bfloat16", "bfloat16", 192, 128, False),
@@ -36,8 +38,11 @@ HEADS = [
 def attention_kernels(target):
     found = [choice.general_kernel(heads) for heads in HEADS]
     for heads in HEADS:
-        for tiling in choice.tilings(heads, target, False) + choice.tilings(heads, target, True):
-            found += [tiling.kernel, merge_kernel(heads, tiling)]
+        for portable in False, True:
+            tilings = choice.tilings(heads, target, portable)
+            for tiling in tilings:  # of transposed.cu's, the one with the most registers
+                if "transposed" not in tiling.kernel.path or tiling is tilings[-1]:
+                    found += [tiling.kernel, merge_kernel(heads, tiling)]
     return list(dict.fromkeys(found))
 
 

@@ -64,14 +64,15 @@ class PeerInputs:
 
         def gather(cache: Tensor) -> Tensor:
             rows = cache.view(torch.uint8)[table].view(cache.dtype)
-            return rows.flatten(1, 2).transpose(1, 2).to(self.q.dtype).contiguous()
+            return rows.flatten(1, 2).transpose(1, 2).bfloat16().contiguous()
 
         keys = gather(self.keys)
         return keys, keys[..., : self.value_size] if self.is_mla else gather(self.values)
 
     def folded_q(self) -> Tensor:
         """[B, H_kv, N * group, C]."""
-        return self.q.unflatten(2, (self.kv_heads, -1)).transpose(1, 2).flatten(2, 3).contiguous()
+        q = self.q.bfloat16().unflatten(2, (self.kv_heads, -1))
+        return q.transpose(1, 2).flatten(2, 3).contiguous()
 
     def unfolded(self, output: Tensor) -> Tensor:
         rows = output.reshape(self.batch, self.kv_heads, self.nodes, -1, output.shape[-1])
@@ -88,7 +89,7 @@ class PeerInputs:
             of_keys[..., self.prefix : self.end] = positions.mT
             seen &= of_keys > positions - self.window
         seen = seen[:, None, :, first:].repeat_interleave(self.heads // self.kv_heads, dim=2)
-        return torch.where(seen, 0.0, -torch.inf).to(self.q.dtype)
+        return torch.where(seen, 0.0, -torch.inf).bfloat16()
 
     def _in_float64(self, masked: bool) -> tuple[Tensor, Tensor]:
         keys, values = (each[:, :, self.first : self.end].double() for each in self.gathered())

@@ -1,4 +1,4 @@
-"""Workloads of the attention ops: bfloat16 queries, real trees, random values, shuffled pages."""
+"""Workloads of the attention ops: real trees, random values, shuffled pages."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -38,26 +38,26 @@ def gqa(
 
 
 def _workload(params: AttentionParams, shape: dict[str, Any], **variant: Any) -> Workload:
-    """`variant` holds other parameters, with "fp8" for a cache of e4m3fn, or `ragged`."""
+    """`variant` holds other parameters, `ragged`, and "fp8" for a `cache` or `q` of e4m3fn."""
     variant = {name: value for name, value in variant.items() if value is not None}
     shape = {"batch": params.B, "nodes": params.N} | shape | variant
     if "cache" in variant:
         variant |= {"cache": "float8_e4m3fn", "scales": (FP8_SCALE, FP8_SCALE)}
-    ragged = variant.pop("ragged", False)
+    ragged, fp8_q = variant.pop("ragged", False), bool(variant.pop("q", None))
     p = replace(params, **{"page_size": 64, "scale": params.C**-0.5, "fill": plain} | variant)
     keys, size = p.B * (min(p.prefix, p.window or p.prefix) + p.N), p.C + p.v_dim
     row = (p.C if p.is_mla else p.H_kv * size) * (1 if p.cache else 2)
     return Workload(
         p.op,
         shape,
-        partial(_argument_sets, p, ragged),
-        operations=2 * keys * p.N * p.H * size,
+        partial(_argument_sets, p, ragged, fp8_q),
+        operations=keys * p.N * p.H * size * (1 if fp8_q else 2),  # fp8 has twice the rate
         bytes_moved=keys * row + 2 * p.B * p.N * p.H * size,
         sample=_sample,
     )
 
 
-def _argument_sets(p: AttentionParams, ragged: bool) -> Iterable[Arguments]:
+def _argument_sets(p: AttentionParams, ragged: bool, fp8_q: bool) -> Iterable[Arguments]:
     """A ragged batch has the same total length, spread from almost nothing to almost twice."""
     inputs = replace(p, B=1, N=1, prefix=0).inputs(Rng(0))  # for its scalars and options
     shares = (2 * np.arange(p.B) + 1) / p.B if ragged else np.ones(p.B)
@@ -73,6 +73,8 @@ def _argument_sets(p: AttentionParams, ragged: bool) -> Iterable[Arguments]:
     if p.is_mla:  # values are keys too, so they are scaled up only where the queries are 0
         inputs["q"][..., :8] = 0
         gains = {"kv_cache": np.where(np.arange(p.C) < 8, 8 * TREE_VALUE_SCALE, 1)}
+    if fp8_q:
+        inputs |= {"q": inputs["q"].astype(p.cache), "q_scale": np.ones((), np.float32)}
     entries, slots = np.divmod(prefix_len[:, None] + np.arange(p.N), p.page_size)
     nodes = np.take_along_axis(table, entries, 1), slots
     stored = (p.cache, FP8_SCALE) if p.cache else (p.dtype, 1)
@@ -122,10 +124,18 @@ OTHER_HEADS = [  # each with its window
     ((32, 8, 192, 128), None),
     ((32, 4, 512, 512), None),
 ]
+MISTRAL_4 = AttentionParams("verify_attn_mla", 2, 24, 32, C=320, values=256, prefix=6000)
 OTHER_SHAPES = (1, 33, 4096), (8, 33, 8192)
 
+TYPES: tuple[dict[str, Any], ...] = {}, {"cache": "fp8"}, {"cache": "fp8", "q": "fp8"}
+
 WORKLOADS = [
-    *(mla(*shape, cache=cache) for cache in (None, "fp8") for shape in MLA_SHAPES),
-    *(gqa(*shape, cache=cache) for cache in (None, "fp8") for shape in GQA_SHAPES),
+    *(mla(*shape, **types) for types in TYPES for shape in MLA_SHAPES),
+    *(gqa(*shape, **types) for types in TYPES for shape in GQA_SHAPES),
     *(gqa(*shape, heads, window=window) for heads, window in OTHER_HEADS for shape in OTHER_SHAPES),
+    # One of eight ranks of Kimi K2 in SGLang, whose pages hold one token.
+    *(mla(16, nodes, 8, 20_000, page_size=1) for nodes in (5, 8, 9, 12, 16, 17)),
+    *(mla(1, 9, 8, 150_000, page_size=1, **types) for types in TYPES),
+    *(gqa(1, 23, 70_000, (16, 2, 256, 256), **types) for types in TYPES),
+    _workload(MISTRAL_4, {"heads": "32 of 320/256", "prefix": MISTRAL_4.prefix}),
 ]

@@ -209,15 +209,17 @@ def test_the_default_workspace_is_one_for_each_capture(cupy):
     golden = case(mla(8), BUSY)
     arguments = upload(golden.inputs)
     out = call(golden, arguments)
-    pool, size = cupy.get_default_memory_pool(), gpu.attention_workspace_size(512)
-    before = pool.used_bytes()
+    pool = cupy.get_default_memory_pool()
+    before, used = pool.used_bytes(), []
     with cupy.cuda.Stream() as stream:
-        for captures in (1, 2):
+        for _ in range(2):
             stream.begin_capture()
             for _ in range(3):
                 call(golden, arguments, out=out)
             graph = stream.end_capture()
-            assert (pool.used_bytes() - before) // size == captures
+            used.append(pool.used_bytes() - before)
+        assert 0 < used[0] <= gpu.attention_workspace_size(512) + 512  # the pool rounds up
+        assert used[1] == 2 * used[0]
         pool.free_all_blocks()
         out.lse.fill(0)
         graph.launch(stream)

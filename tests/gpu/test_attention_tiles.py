@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_path")]
 
 BF16, F16 = ml_dtypes.bfloat16, np.float16
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+FP8_Q = {"cache": E4M3, "q_scale": 0.5}
 
 
 def slow(*values):
@@ -39,6 +40,8 @@ def golden(heads, prefixes, nodes, dtype=BF16, cache=None, page_size=64, **optio
     if cache:
         inputs |= {name: a.astype(cache) for name, a in inputs.items() if name.endswith("_cache")}
         inputs |= {"k_scale": 0.75, "v_scale": 3.0}
+    if "q_scale" in options:
+        inputs["q"] = inputs["q"].astype(E4M3)
     return OPS[heads["op"]].golden("", "", inputs)
 
 
@@ -58,11 +61,24 @@ def test_head_sizes_and_row_tiles(size, v_dim, nodes, cache):
 
 
 @pytest.mark.hardware
-@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (256, 256), (240, 144), (256, 64)])
-def test_every_tiling_whichever_the_rule_would_choose(monkeypatch, attention_path, sizes):
-    expected = golden(gqa(12, 2, sizes[0]), (1500, 0, 131), (33, 0, 9), v_dim=sizes[1])
-    heads = Heads("bfloat16", "bfloat16", *sizes, False)
-    for tiling in choice.tilings(heads, device_properties(0), attention_path == "portable"):
+@pytest.mark.parametrize("types", [{}, {"cache": E4M3}, FP8_Q], ids=["16-bit", "cache", "q"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [(64, 64), (128, 128), (256, 256), (240, 144), (80, 208), (320, 256), (576, 512)],
+)
+def test_every_kind_of_tiling_whichever_the_rule_would_choose(
+    monkeypatch, attention_path, key, value, types
+):
+    """Of transposed.cu's many heights, the two largest. The portable path is also sm_80's."""
+    shape = mla(6, key, value) if key > 256 else gqa(12, 2, key) | {"values": value}
+    expected = golden(shape, (1500, 0, 131), (33, 0, 9), **types)
+    cache = np.dtype(types.get("cache", BF16)).name
+    heads = Heads("bfloat16", cache, key, value, key > 256, fp8_query=types is FP8_Q)
+    card, portable = device_properties(0), attention_path == "portable"
+    found = choice.tilings(heads, card, portable)
+    found = [each for each in found if "transposed" not in each.kernel.path or each in found[-2:]]
+    found += choice.tilings(heads, card._replace(capability=80), True)[-1:] * portable
+    for tiling in found:
         monkeypatch.setattr(choice, "tilings", lambda *_, only=tiling: [only])
         check(expected)
 
@@ -71,6 +87,7 @@ def test_every_tiling_whichever_the_rule_would_choose(monkeypatch, attention_pat
     ("size", "dtype", "options"),
     [
         (96, BF16, {"sinks": np.linspace(-3, 9, 8, dtype=np.float32), "softcap": 2.5}),
+        (80, BF16, FP8_Q),
         slow(64, F16, {"window": 300}),
         slow(128, BF16, {"v_dim": 80}),
         slow(128, F16, {"page_size": 1}),
@@ -78,8 +95,11 @@ def test_every_tiling_whichever_the_rule_would_choose(monkeypatch, attention_pat
 )
 def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
     """Hopper's narrow consumer gets all, some and none of its 8 rows."""
-    every = choice.tilings
-    monkeypatch.setattr(choice, "tilings", lambda *target: every(*target)[-1:])
+    every = choice.hopper_tilings
+    monkeypatch.setattr(choice, "hopper_tilings", lambda *target: every(*target)[-1:])
+    monkeypatch.setattr(
+        choice, "estimated_time", lambda *plan: "hopper" not in plan[-1].kernel.path
+    )
     check(golden(gqa(8, 2, size), (700, 0, 131), (35, 33, 9), dtype, **options))
 
 

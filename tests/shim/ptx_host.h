@@ -9,6 +9,7 @@ inline bool ge_no_ftz(float a, float b) { return to_double(a) >= to_double(b); }
 inline float max_no_ftz(float a, float b) { return b != b || ge_no_ftz(a, b) ? a : b; }
 inline float to_float(float16 value) { return host::bit_cast<_Float16>(value.bits); }
 inline float to_float(bfloat16 value);
+inline float to_float(float8_e4m3fn value);
 inline float fast_exp2(float value) { return value < -126 ? 0.0f : std::exp2(value); }
 
 inline u32 pack(float16, float low, float high) {
@@ -23,10 +24,10 @@ inline u32 pack(bfloat16, float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
-inline u32 prmt(u32 word, u32 selector) {
+inline u32 prmt(u32 low, u32 high, u32 selector) {
   u32 bytes = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
-    const u32 byte = word >> selector % 4 * 8 & 0xff;
+    const u32 byte = (u64(high) << 32 | low) >> selector % 8 * 8 & 0xff;
     bytes |= (selector & 8 ? byte / 128 * 0xff : byte) << 8 * i;
   }
   return bytes;
@@ -93,50 +94,75 @@ inline host::Barrier& numbered(int index, int threads) {
 inline void named_barrier(int index, int threads) { numbered(index, threads).wait(); }
 inline void named_barrier_arrive(int index, int threads) { numbered(index, threads).pass(); }
 
+inline bool named_barrier_any(int index, int threads, bool vote) {
+  static bool votes[host::kMaxThreads];
+  static int yes[16];
+  yes[index] += vote - std::exchange(votes[threadIdx.x], vote);
+  named_barrier(index, threads);
+  const bool any = yes[index];
+  named_barrier(index, threads);
+  return any;
+}
+
 inline void prefetch_l2(const void* at) { *static_cast<const volatile char*>(at); }
 
 inline const Vector<u16>* gather_rows(u32 row) {
   return host::gather(*reinterpret_cast<const Vector<u16>*>(dynamic_shared() + row));
 }
 
-inline void ldmatrix(u32 (&to)[4], u32 row) {
+template <int kCount>
+void ldmatrix(u32 (&to)[kCount], u32 row) {
   const Vector<u16>* rows = gather_rows(row);
   const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) std::memcpy(&to[i], &rows[8 * i + lane / 4].at[lane % 4 * 2], 4);
+  for (int i = 0; i < kCount; ++i) std::memcpy(&to[i], &rows[8 * i + lane / 4].at[lane % 4 * 2], 4);
 }
 
-inline void ldmatrix_trans(u32 (&to)[4], u32 row) {
+template <int kCount>
+void ldmatrix_trans(u32 (&to)[kCount], u32 row) {
   const int lane = threadIdx.x % 32;
   const Vector<u16>* rows = gather_rows(row) + lane % 4 * 2;
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < kCount; ++i)
     to[i] = rows[8 * i].at[lane / 4] | u32(rows[8 * i + 1].at[lane / 4]) << 16;
 }
 
-// Every value of a 16-bit type, indexed by its bits.
+// Every value of a narrow type, indexed by its bits. Tensor cores keep subnormal inputs.
 template <typename T>
-[[UNSANITIZED]] const float* float_table() {
-  static float table[1 << 16];
+[[UNSANITIZED]] const double* value_table() {
+  static double table[1 << 8 * sizeof(T)];
   static int filled;
-  for (; filled < 1 << 16; ++filled) table[filled] = to_float(T{u16(filled)});
+  for (; filled < 1 << 8 * sizeof(T); ++filled)
+    table[filled] = to_double(to_float(T{decltype(T::bits)(filled)}));
   return table;
+}
+
+// A row of an mma's left operand or a column of its right one, from two words of each of four
+// lanes.
+template <typename T>
+[[UNSANITIZED]] void unpack_row(const u32* words, int lane_step, int half_step, double* to) {
+  constexpr int kInWord = 4 / sizeof(T);
+  const double* value_of = value_table<T>();
+  for (int word = 0; word < 8; ++word) {
+    const T* values =
+        reinterpret_cast<const T*>(words + word % 4 * lane_step + word / 4 * half_step);
+    for (int i = 0; i < kInWord; ++i) to[word * kInWord + i] = value_of[values[i].bits];
+  }
 }
 
 template <typename T>
 [[UNSANITIZED]] void mma(T, float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  const float* value_of = float_table<T>();
-  struct Operands {
-    float a[8], b[4];
-  } mine;
-  for (int i = 0; i < 8; ++i) mine.a[i] = value_of[u16(a[i / 2] >> i % 2 * 16)];
-  for (int i = 0; i < 4; ++i) mine.b[i] = value_of[u16((i < 2 ? b0 : b1) >> i % 2 * 16)];
-  const Operands* lanes = host::gather(mine);
+  struct Words {
+    u32 a[4], b[2];
+  };
+  const Words* lanes = host::gather(Words{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   const int lane = threadIdx.x % 32;
+  double rows[2][32], columns[2][32];
+  for (int i = 0; i < 2; ++i) {
+    unpack_row<T>(lanes[lane / 4 * 4].a + i, 6, 2, rows[i]);
+    unpack_row<T>(lanes[(lane % 4 * 2 + i) * 4].b, 6, 1, columns[i]);
+  }
   for (int i = 0; i < 4; ++i) {
-    const Operands* row = lanes + lane / 4 * 4;
-    const Operands* column = lanes + (lane % 4 * 2 + i % 2) * 4;
-    for (int k = 0; k < 4; ++k) {
-      const float *left = row[k].a + i / 2 * 2, *right = column[k].b;
-      acc[i] += left[0] * right[0] + left[1] * right[1] + left[4] * right[2] + left[5] * right[3];
-    }
+    double sum = 0;
+    for (u32 k = 0; k < 32 / sizeof(T); ++k) sum += rows[i / 2][k] * columns[i % 2][k];
+    acc[i] += sum;
   }
 }

@@ -29,7 +29,13 @@ def attention_workspace_size(v_dim: int, device: int | None = None) -> int:
     if device is not None:
         device = integer("device", device, 0, cuda.runtime.getDeviceCount() - 1)
     target = device_properties(cuda.Device(device).id)
-    served = [Heads("float16", "float16", *each) for each in TENSOR_CORE_SIZES if each[1] == v_dim]
+    types = ("bfloat16", False), ("float8_e4m3fn", False), ("float8_e4m3fn", True)
+    served = [
+        Heads("bfloat16", cache, key_size, v_dim, is_mla, fp8_query=fp8_query)
+        for cache, fp8_query in types
+        for key_size, value_size, is_mla in TENSOR_CORE_SIZES
+        if value_size == v_dim
+    ]
     sizes = (
         workspace_size(heads, tiling)
         for heads in served
@@ -68,7 +74,7 @@ def verify_attn_mla(
     workspace: CudaArray | None = None,
     portable: bool = False,
 ) -> Attention[CupyArray]:
-    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit types with C 576, v_dim 512."""
+    """`kdtr.reference.verify_attn_mla`, on tensor cores for 16-bit or fp8 types and usual sizes."""
     return _attend(VERIFY_ATTN_MLA, locals())
 
 
@@ -96,5 +102,5 @@ def verify_attn_gqa(
     workspace: CudaArray | None = None,
     portable: bool = False,
 ) -> Attention[CupyArray]:
-    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit types and usual sizes."""
+    """`kdtr.reference.verify_attn_gqa`, on tensor cores for 16-bit or fp8 types and usual sizes."""
     return _attend(VERIFY_ATTN_GQA, locals())

@@ -5,6 +5,7 @@ from kdtr.gpu.attention.params import Heads, Params, type_defines
 from kdtr.gpu.attention.portable import portable_tilings
 from kdtr.gpu.attention.stream_k import Tiling, estimated_time, tiled_launches
 from kdtr.gpu.attention.tensor_maps import tensor_maps
+from kdtr.gpu.attention.transposed import transposed_tilings
 from kdtr.gpu.runtime.arrays import is_aligned, require_alignment
 from kdtr.gpu.runtime.device import DeviceProperties, device_properties
 from kdtr.gpu.runtime.kernel import Kernel
@@ -23,6 +24,7 @@ TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA
 NEVER_GENERAL = {(64, 64), (128, 128), (256, 256), (576, 512)}
 GENERAL_CHANNELS = 256
 SHORT_WINDOW_KEYS = 256
+SM_120_SHARED_BYTES = 100 << 10
 LEAST_HOPPER_SCALE = 1e-30  # that path needs a scale that is positive, even once flushed
 
 
@@ -33,9 +35,17 @@ def general_kernel(heads: Heads) -> Kernel:
 def tilings(heads: Heads, target: DeviceProperties, portable: bool) -> list[Tiling]:
     """Those of the best tensor-core path that serves these heads, if any does."""
     sizes = heads.key_size, heads.value_size, heads.values_in_keys
-    if heads.dtype == "float32" or heads.fp8_query or sizes not in TENSOR_CORE_SIZES:
+    if heads.dtype == "float32" or sizes not in TENSOR_CORE_SIZES:
         return []
-    return ([] if portable else hopper_tilings(heads, target)) or portable_tilings(heads, target)
+    if target.capability == 90:
+        found = hopper_tilings(heads, target)
+        if heads.cache_bytes == 1:  # 16-bit tiles and the queries don't fit its shared memory
+            found = found + transposed_tilings(heads, target, wgmma=True)
+        if found and not portable:
+            return found
+        # A Hopper card stands in for sm_120 in tests and benchmarks, so it takes the same plan.
+        target = target._replace(shared_bytes=SM_120_SHARED_BYTES)
+    return portable_tilings(heads, target) + transposed_tilings(heads, target, wgmma=False)
 
 
 def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
@@ -49,8 +59,6 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
         return [plan.launch(general_kernel(heads), grid, 32, p=params.struct)]
     tiling = min(found, key=lambda each: estimated_time(plan, params, each))
-    if not tiling.kernel.architecture:
-        return tiled_launches(plan, params, tiling)
     maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
     return tiled_launches(plan, params, tiling, maps=maps)
 

@@ -6,6 +6,7 @@
 // keys and values into one pipeline of tiles, so the next segment's loads overlap the end of this
 // one. The other one to three warpgroups are the consumers, with 64 rows each, and take over most
 // of the producers' registers. If TILE_ROWS is 8 more than that, a narrow consumer comes last.
+// Float8 queries meet the keys as they are, and only the values are widened.
 //
 // Two overlaps keep the tensor cores busy during the softmax. The consumers take turns to issue
 // wgmmas (ping-pong), so that one's softmax runs during another's wgmmas. And with OVERLAP, which
@@ -15,13 +16,13 @@
 // VALUES_IN_KEYS; NARROW_REGISTERS, 0 without that consumer.
 
 #include "attention/narrow_consumer.cuh"
-#include "attention/tile_loader.cuh"
+#include "attention/widen_tile.cuh"
 
 constexpr int kProducers = LOADER_WARPS / kWarpgroupWarps;
 constexpr int kConsumers = TILE_ROWS / kWarpgroupRows;
 constexpr bool kNarrow = NARROW_REGISTERS > 0;
-constexpr int kKeySteps = KEY_SIZE / 16;
-constexpr int kValueColumns = panels(VALUE_SIZE) * kPanelChannels;
+constexpr int kKeySteps = ceil_div(KEY_SIZE * sizeof(QueryElement), 32);
+constexpr int kValueColumns = kValuePanels * kPanelChannels;
 constexpr int kQueryPanelBytes = kWarpgroupRows * kPanelRowBytes;
 
 using OutputAcc = Fragment[kValueColumns / 8];
@@ -35,18 +36,20 @@ struct Pipeline {
 
 // Each consumer's queries lie after the pipeline's stages.
 __device__ inline u32 query_tile(int consumer) {
-  return tile_memory() + STAGES * kTileBytes + consumer * panels(KEY_SIZE) * kQueryPanelBytes;
+  return tile_memory() + STAGES * kTileBytes + consumer * kKeyPanels * kQueryPanelBytes;
 }
 
 __device__ inline void producer(const AttentionParams& p, const StreamK& sk, const TensorMaps& maps,
                                 const Pipeline& pipe) {
-  const TileLoader loader{p, maps, kFloat8 ? pipe.float8_full : pipe.full, warp_index()};
+  const TileLoader loader{p, maps, warp_index()};
   PipeState state;
   u32 query_phase = 1;
   const auto acquire = [&] {
-    pipe.empty.wait({state.stage, state.phase ^ 1});  // passes at once on a stage's first use
+    pipe.empty.wait(state.previous_lap());
     return state.advance();
   };
+  const auto& keys_arrived = KEY_SPREAD > 1 ? pipe.float8_full : pipe.full;
+  const auto& values_arrived = VALUE_SPREAD > 1 ? pipe.float8_full : pipe.full;
   for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
     const int end = segment.end, kv_head = segment.kv_head;
@@ -58,31 +61,37 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
       constexpr int kRows = kWarpgroupRows / LOADER_WARPS;
       const int row = i * kWarpgroupRows + loader.warp * kRows;
       constexpr int kFirstPart = VALUES_IN_KEYS ? VALUE_SIZE : KEY_SIZE;
-      const u32 rope = query_tile(i) + panels(kFirstPart) * kQueryPanelBytes;
-      copy_queries<kRows, kFirstPart>(p, p.q, segment, row, query_tile(i));
+      const u32 rope = query_tile(i) + kValuePanels * kQueryPanelBytes;
+      copy_queries<kWarpgroupRows, kRows, kFirstPart>(p, p.q, segment, row, query_tile(i));
       if (VALUES_IN_KEYS)
-        copy_queries<kRows, KEY_SIZE - kFirstPart>(p, p.q_rope, segment, row, rope);
+        copy_queries<kWarpgroupRows, kRows, KEY_SIZE - kFirstPart>(p, p.q_rope, segment, row, rope);
     }
     if (kNarrow && loader.warp < 2) {
       const int row = kConsumers * kWarpgroupRows + loader.warp * kNarrowRows / 2;
-      copy_queries<kNarrowRows / 2, KEY_SIZE, kNarrowRows>(p, p.q, segment, row,
+      copy_queries<kNarrowRows, kNarrowRows / 2, KEY_SIZE>(p, p.q, segment, row,
                                                            query_tile(kConsumers));
     }
     pipe.queries_full.arrive_after_copies({});
 
     // A float8 tile is widened two tiles after its load began.
     PipeState behind = state;
-    const auto widen_keys = [&] { loader.widen<KEY_SIZE>(behind.advance(), pipe.full); };
-    const auto widen_values = [&] { loader.widen<VALUE_SIZE>(behind.advance(), pipe.full); };
+    const auto widen_next = [&](bool values) {
+      const PipeState stage = behind.advance();
+      if (!values && KEY_SPREAD == 1) return;
+      pipe.float8_full.wait(stage);
+      values ? widen_tile<VALUE_SIZE>(stage, loader.warp)
+             : widen_tile<KEY_SIZE>(stage, loader.warp);
+      pipe.full.arrive(stage);
+    };
     for (int key = segment.begin; key < end + kFloat8 * TILE_KEYS; key += TILE_KEYS) {
       const auto page = next_page;
       const bool loads = !kFloat8 || key < end, widens = kFloat8 && key > segment.begin;
       next_page = loader.page(request, key + TILE_KEYS);
-      if (loads) loader.keys(acquire(), request, kv_head, key, page);
-      if (widens) widen_keys();
+      if (loads) loader.load<false>(keys_arrived, acquire(), request, kv_head, key, page, [] {});
+      if (widens) widen_next(false);
       if (VALUES_IN_KEYS) continue;
-      if (loads) loader.values(acquire(), request, kv_head, key, page);
-      if (widens) widen_values();
+      if (loads) loader.load<true>(values_arrived, acquire(), request, kv_head, key, page, [] {});
+      if (widens) widen_next(true);
     }
   });
   cp_async_wait_all();
@@ -105,7 +114,8 @@ __device__ inline void issue_qk(const Queries& queries, u32 keys, Scores& scores
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < kKeySteps; ++i)
-    wgmma<TILE_KEYS, false>(scores, queries.step(i), tile_descriptor(keys, step_offset(i)), i > 0);
+    wgmma<false>(QueryElement{}, scores, queries.step(i), tile_descriptor(keys, step_offset(i)),
+                 i > 0);
   wgmma_commit();
 }
 
@@ -118,7 +128,7 @@ __device__ inline void issue_pv(const Probs& probs, u32 values, OutputAcc& acc) 
 #pragma unroll
     for (int c = 0; c < kValueColumns; c += kColumns) {
       const int offset = c / kPanelChannels * kPanelBytes + k * 16 * kPanelRowBytes;
-      wgmma<kColumns, true>(acc + c / 8, probs[k], tile_descriptor(values, offset), true);
+      wgmma_values<kColumns>(acc + c / 8, probs[k], tile_descriptor(values, offset));
     }
   }
   wgmma_commit();
@@ -146,7 +156,7 @@ struct Consumer {
     OnlineSoftmax softmax;
     softmax.silence_padding(p, segment, tile_row);
     OutputAcc acc = {};
-    prefetch_mask(p, segment, tile_row);
+    prefetch_mask(p, segment, tile_row + lane_index() % kWarpRows);
     pipe.queries_full.wait({0, query_phase});
     query_phase ^= 1;
     if (warp_uniform(real_rows) > int(index) * kWarpgroupRows) {
@@ -252,9 +262,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_gqa(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ Pipeline pipe;
-  pipe.full.init(kProducers), pipe.float8_full.init(kProducers);
-  pipe.queries_full.init(kProducers);
-  pipe.empty.init(kConsumers + kNarrow), pipe.queries_empty.init(kConsumers + kNarrow);
+  constexpr int kConsumerWarps = THREADS / kWarpSize - LOADER_WARPS;
+  pipe.full.init(LOADER_WARPS), pipe.float8_full.init(LOADER_WARPS);
+  pipe.queries_full.init(LOADER_WARPS);
+  pipe.empty.init(kConsumerWarps), pipe.queries_empty.init(kConsumerWarps);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();

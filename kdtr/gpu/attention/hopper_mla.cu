@@ -1,5 +1,5 @@
-// MLA tree attention for sm_90a, with warp specialization. One persistent CTA runs on each SM, and
-// takes 64 rows through its range of the keys (see stream_k.cuh).
+// MLA tree attention for sm_90a and a 16-bit cache, with warp specialization. One persistent CTA
+// runs on each SM, and takes 64 rows through its range of the keys (see stream_k.cuh).
 //
 // Warpgroup 0 computes Q K^T and the softmax. It holds most of Q in registers, which leaves room in
 // shared memory for three whole tiles of keys. It passes the probabilities P through shared memory
@@ -10,7 +10,7 @@
 // next tile into its stage. Warpgroup 0 loads a segment's queries, while the others still store the
 // previous segment's output.
 
-#include "attention/tile_loader.cuh"
+#include "attention/hopper.cuh"
 
 constexpr int kWarpgroupChannels = VALUE_SIZE / 2;
 static_assert(TILE_ROWS == TILE_KEYS, "the query tile takes one stage of the pipeline");
@@ -21,7 +21,7 @@ using OutputAcc = Fragment[kWarpgroupChannels / 8];
 constexpr int kLastPanel = kTileBytes - kPanelBytes;
 
 struct SharedStorage {
-  Mbarriers<STAGES> full, float8_full;
+  Mbarriers<STAGES> full;
   Mbarriers<1> factors_ready;  // `rescale`, or at a segment's end the inverse row sums
   float rescale[TILE_ROWS];
 };
@@ -57,7 +57,7 @@ __device__ inline void stash_last_queries(u32 tile) {
 
 __device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& scores) {
   const auto multiply = [&](const auto& left, int step) {
-    wgmma<TILE_KEYS, false>(scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
+    wgmma<false>(Element{}, scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
   };
   wgmma_fence();
 #pragma unroll
@@ -90,10 +90,10 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
   PipeState state;
   for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
-    copy_queries<kWarpRows, VALUE_SIZE>(p, p.q, segment, tile_row, state.tile());
-    copy_queries<kWarpRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, tile_row,
-                                                   state.tile() + kLastPanel);
-    prefetch_mask(p, segment, tile_row);
+    copy_queries<TILE_ROWS, kWarpRows, VALUE_SIZE>(p, p.q, segment, tile_row, state.tile());
+    copy_queries<TILE_ROWS, kWarpRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, tile_row,
+                                                              state.tile() + kLastPanel);
+    prefetch_mask(p, segment, tile_row + lane_index() % kWarpRows);
     OnlineSoftmax softmax;
     softmax.silence_padding(p, segment, tile_row);
     const KeyBounds bounds(p, segment);
@@ -134,8 +134,8 @@ __device__ inline void issue_pv(u32 tile, int channel, OutputAcc& acc) {
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_KEYS / 16; ++k) {
-    wgmma<kWarpgroupChannels, true>(acc, tile_descriptor(tile, kLastPanel + k * 32),
-                                    tile_descriptor(values, k * 16 * kPanelRowBytes), true);
+    wgmma_values<kWarpgroupChannels>(acc, tile_descriptor(tile, kLastPanel + k * 32),
+                                     tile_descriptor(values, k * 16 * kPanelRowBytes));
   }
   wgmma_commit();
 }
@@ -145,7 +145,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   const int warp = warp_index() - kWarpgroupWarps;
   const int tile_row = warp % kWarpgroupWarps * kWarpRows;
   const int channel = warp / kWarpgroupWarps * kWarpgroupChannels;
-  const TileLoader loader{p, maps, kFloat8 ? shared.float8_full : shared.full, warp};
+  const TileLoader loader{p, maps, warp};
   PipeState state;
   u32 factors_phase = 0;
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
@@ -158,11 +158,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     const Request request = segment.request;
     const int end = segment.end;
     const auto load_keys = [&](PipeState into, PageTable::Entry page, int key) {
-      if (key < end) loader.keys(into, request, 0, key, page);
-    };
-    // Float8 keys are widened two tiles ahead, while P V runs.
-    const auto widen = [&](PipeState stage, int key) {
-      if (kFloat8 && key < end) loader.widen<KEY_SIZE>(stage, shared.full);
+      if (key < end) loader.load<false>(shared.full, into, request, 0, key, page, [] {});
     };
 
     const int begin = segment.begin;
@@ -170,17 +166,14 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) pages[i] = loader.page(request, begin + i * TILE_KEYS);
     // The queries' stage needs no mbarrier, but the phases must keep in step.
-    if (kFloat8) shared.float8_full.arrive(state);
     shared.full.arrive(state.advance());
     PipeState ahead = state;
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i)
       load_keys(ahead.advance(), pages[i], begin + i * TILE_KEYS);
-    widen(state, begin);
     kHandOver.sync();
     kHandOver.sync();  // after the first Q K^T, the queries' stage is free
     load_keys(ahead, pages[STAGES - 1], begin + (STAGES - 1) * TILE_KEYS);
-    widen(state.next(), begin + TILE_KEYS);
 
     OutputAcc acc = {};
     float factor[2];
@@ -191,7 +184,6 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
       rescale_output(acc, factor);
       kHandOver.sync();
       issue_pv(state.tile(), channel, acc);
-      widen(state.next().next(), key + 2 * TILE_KEYS);
       wgmma_wait<0>();
       wgmma_fence_operand(acc);
       kPvWarps.sync();
@@ -206,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.full.init(2), shared.float8_full.init(2), shared.factors_ready.init(1);
+  shared.full.init(LOADER_WARPS), shared.factors_ready.init(kWarpgroupWarps);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();

@@ -16,7 +16,7 @@ constexpr int kNarrowPanelBytes = kNarrowRows * kPanelRowBytes;
 template <typename Pipeline>
 class NarrowConsumer {
   static constexpr int kTileRow = TILE_ROWS - kNarrowRows;
-  static constexpr int kKeyBlocks = TILE_KEYS / kWarpgroupRows, kValueBlocks = panels(VALUE_SIZE);
+  static constexpr int kKeyBlocks = TILE_KEYS / kWarpgroupRows, kValueBlocks = kValuePanels;
   using Scores = Fragment[kKeyBlocks];
   using OutputAcc = Fragment[kValueBlocks];
 
@@ -31,7 +31,7 @@ class NarrowConsumer {
   PipeState state;
   u32 query_phase = 0;
 
-  __device__ u32 probs() const { return queries + panels(KEY_SIZE) * kNarrowPanelBytes; }
+  __device__ u32 probs() const { return queries + kKeyPanels * kNarrowPanelBytes; }
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
   __device__ static int own_index(int half) { return warp() * kWarpRows + fragment_row(half); }
   __device__ static void sync() { NamedBarrier<1>{1}.sync(); }
@@ -56,11 +56,12 @@ class NarrowConsumer {
 
   __device__ void issue_kq(u32 keys, Scores& scores) const {
 #pragma unroll
-    for (int i = 0; i < KEY_SIZE / 16 * kKeyBlocks; ++i) {
+    for (int i = 0; i < ceil_div(KEY_SIZE * sizeof(QueryElement), 32) * kKeyBlocks; ++i) {
       const int step = i / kKeyBlocks, block = i % kKeyBlocks;
       const int offset = step_offset(step) + block * kWarpgroupRows * kPanelRowBytes;
-      narrow_wgmma<false>(scores[block], tile_descriptor(keys, offset),
-                          tile_descriptor(queries, step_offset(step, kNarrowRows)), step > 0);
+      narrow_wgmma<QueryElement, false>(scores[block], tile_descriptor(keys, offset),
+                                        tile_descriptor(queries, step_offset(step, kNarrowRows)),
+                                        step > 0);
     }
   }
 
@@ -69,8 +70,8 @@ class NarrowConsumer {
     for (int i = 0; i < TILE_KEYS / 16 * kValueBlocks; ++i) {
       const int step = i / kValueBlocks, block = i % kValueBlocks;
       const int offset = block * kPanelBytes + step * 16 * kPanelRowBytes;
-      narrow_wgmma<true>(acc[block], tile_descriptor(values, offset),
-                         tile_descriptor(probs(), step_offset(step, kNarrowRows)), true);
+      narrow_wgmma<Element, true>(acc[block], tile_descriptor(values, offset),
+                                  tile_descriptor(probs(), step_offset(step, kNarrowRows)), true);
     }
   }
 
@@ -159,7 +160,7 @@ class NarrowConsumer {
     const KeyBounds bounds(p, segment);
     OnlineSoftmax softmax;
     OutputAcc acc = {};
-    prefetch_mask(p, segment, kTileRow);
+    prefetch_mask(p, segment, kTileRow + lane_index() % kNarrowRows);
     pipe.queries_full.wait({0, query_phase});
     query_phase ^= 1;
     if (warp_uniform(has_rows)) {
@@ -167,7 +168,7 @@ class NarrowConsumer {
         Scores scores = {};
         consume(scores, [&](u32 keys) { issue_kq(keys, scores); });
         if (key + TILE_KEYS >= bounds.end) pipe.queries_empty.arrive({});
-        soft_cap(p, scores);
+        soft_cap(p.cap_scale, scores);
         if (key + TILE_KEYS > bounds.unmasked_end) mask(segment, key, scores);
         update(scores, softmax, acc);
         consume(acc, [&](u32 values) { issue_vp(values, acc); });

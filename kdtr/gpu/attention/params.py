@@ -42,6 +42,11 @@ class Heads(NamedTuple):
     softcap: bool = False
     fp8_query: bool = False
 
+    @property
+    def cache_bytes(self) -> int:
+        """Of one cached value, where tensor cores serve."""
+        return 2 if self.cache_dtype == self.dtype else 1
+
 
 def type_defines(heads: Heads) -> tuple[tuple[str, int | str], ...]:
     return (

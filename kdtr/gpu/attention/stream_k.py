@@ -25,6 +25,7 @@ STREAM_K = c_struct(
 
 ELEMENT_BYTES = 2
 LSE_BYTES = 4
+RESERVED_SHARED_BYTES = 2 << 10  # for each CTA: the driver's share, and the kernel's variables
 OVERHEAD_KEYS = 128  # a row tile's prologue and epilogue take about as long as this many keys
 RIDGE = 250  # the roofline's ridge point: below this many FLOPs a byte, memory sets the pace
 MOST_UNSPLIT_TILES = 4  # a work unit of so few tiles ends sooner than its parts' merge would
@@ -51,6 +52,19 @@ def tile_defines(
 ) -> tuple[tuple[str, int | str], ...]:
     sizes = {"KEY_SIZE": heads.key_size, "VALUE_SIZE": heads.value_size, "THREADS": threads}
     return (*type_defines(heads), *(sizes | {"TILE_ROWS": rows, "TILE_KEYS": keys} | more).items())
+
+
+def loader_defines(
+    heads: Heads, warps: int, stages: int, tma: bool = True, spreads: tuple[int, int] = (1, 1)
+) -> dict[str, int]:
+    return {
+        "LOADER_WARPS": warps,
+        "STAGES": stages,
+        "TMA": int(tma),
+        "KEY_SPREAD": spreads[0],
+        "VALUE_SPREAD": spreads[1],
+        "VALUES_IN_KEYS": int(heads.values_in_keys),
+    }
 
 
 def merge_kernel(heads: Heads, tiling: Tiling) -> Kernel:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kdtr.gpu.runtime.arrays import ArrayView
-from kdtr.gpu.runtime.device import checked, driver, using
+from kdtr.gpu.runtime.device import checked, device_properties, driver, using
 from kdtr.gpu.runtime.launch import c_struct, filled
 from kdtr.gpu.runtime.plan import VECTOR_BYTES
 
@@ -64,7 +64,7 @@ def _shape(cache: ArrayView) -> tuple[int, ...]:
 def tensor_maps(keys: ArrayView, values: ArrayView, tile_keys: int, device: int) -> Any:
     """The kernels' `TensorMaps`, whose `box_rows` is 0 if rows must be copied with cp.async."""
     box_rows = math.gcd(keys.shape[1], tile_keys)
-    if box_rows >= LEAST_BOX_ROWS:
+    if box_rows >= LEAST_BOX_ROWS and device_properties(device).has_tma:
         maps = [_encoded(c.pointer, _shape(c), c.strides, box_rows, device) for c in (keys, values)]
         if all(each is not None for each in maps):
             return filled(TENSOR_MAPS, keys=maps[0], values=maps[1], box_rows=box_rows)

@@ -69,18 +69,20 @@ struct Ints {
   }
 };
 
-template <int kLength>
-struct IntByFlag {
-  using Type = int;
+template <bool kFirst, typename First, typename Second>
+struct Choice {
+  using Type = First;
 };
-template <>
-struct IntByFlag<sizeof "1"> {
-  using Type = i64;
+template <typename First, typename Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
 };
+template <bool kFirst, typename First, typename Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
 
 // Declares the integers of the argument `name`: int32, or int64 if the launcher defines
 // INT64_<name> as 1. Choosing at run time would cost the small kernels up to a fifth of their time.
-#define INTS(name) Ints<IntByFlag<sizeof EXPANDED_TEXT(INT64_##name)>::Type> name
+#define INTS(name) Ints<Choose<sizeof EXPANDED_TEXT(INT64_##name) == sizeof "1", i64, int>> name
 #define EXPANDED_TEXT(macro) TEXT(macro)
 #define TEXT(tokens) #tokens
 
@@ -88,7 +90,9 @@ __device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
 
 __device__ inline double minus_infinity() { return __longlong_as_double(0xfff0000000000000ull); }
 
-__device__ inline int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+__device__ constexpr int ceil_div(int value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
 
 template <typename T>
 __device__ inline T clamp(T value, T low, T high) {

@@ -104,13 +104,27 @@ class DeviceProperties(NamedTuple):
     sm_count: int
     shared_bytes: int  # of one SM
 
+    @property
+    def has_tma(self) -> bool:
+        """Those cards also have PDL, and `setmaxnreg` under their own target, such as sm_90a."""
+        return self.capability >= 90
+
+
+def _compiler_capabilities() -> Any:
+    from cuda.bindings import nvrtc
+
+    return checked(nvrtc.nvrtcGetSupportedArchs())
+
 
 @functools.cache
 def device_properties(device: int) -> DeviceProperties:
     handle = load_cupy().cuda.Device(device)
     attributes = handle.attributes
+    capability = int(handle.compute_capability)
+    if capability > 90 and capability not in _compiler_capabilities():
+        capability = 89  # CuPy then compiles for an older card, and the driver translates
     return DeviceProperties(
-        int(handle.compute_capability),
+        capability,
         attributes["MultiProcessorCount"],
         attributes["MaxSharedMemoryPerMultiprocessor"],
     )

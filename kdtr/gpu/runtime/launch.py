@@ -56,9 +56,8 @@ def filled(struct: np.dtype[np.void], **members: Any) -> Struct:
 
 @functools.cache
 def _supports_pdl(device: int) -> bool:
-    """Later GPUs have the feature too, but it has only been tried on Hopper."""
     version = load_cupy().cuda.runtime.driverGetVersion()
-    return device_properties(device).capability == 90 and version >= LEAST_PDL_DRIVER
+    return device_properties(device).has_tma and version >= LEAST_PDL_DRIVER
 
 
 @functools.lru_cache(maxsize=4096)

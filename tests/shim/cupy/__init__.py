@@ -18,7 +18,7 @@ from cuda.bindings import driver
 from kdtr.gpu.runtime import kernel, launch
 
 HEADER = Path(__file__).parent.parent / "cuda_host.h"
-PTX, HOPPER_PTX = map(HEADER.with_name, ("ptx_host.h", "hopper_ptx_host.h"))
+PTX, ASYNC_PTX = map(HEADER.with_name, ("ptx_host.h", "async_ptx_host.h"))
 HOPPER = os.environ.get("KDTR_SHIM_HOPPER") == "1"
 SHARED_BYTES = (228 if HOPPER else 100) << 10
 FLAGS = [
@@ -29,7 +29,7 @@ FLAGS = [
         "-fcf-protection=none",
         "-DFLUSH_SUBNORMALS",
     ),
-    *(f'-DHOST_PTX="{PTX}"', f'-DHOST_HOPPER_PTX="{HOPPER_PTX}"'),
+    *(f'-DHOST_PTX="{PTX}"', f'-DHOST_ASYNC_PTX="{ASYNC_PTX}"'),
 ]
 ENTRY = """
 extern "C" bool launch(const unsigned* shape, char** arguments, const size_t* sizes) {{
@@ -127,7 +127,7 @@ class RawKernel:
         options = [option for option in options if option.startswith(("-std", "-D"))]
         code = HEADER.read_text().replace("#pragma once", "") + code + ENTRY.format(name=name)
         digest = hashlib.sha256(
-            repr((code, options, PTX.read_text(), HOPPER_PTX.read_text())).encode()
+            repr((code, options, PTX.read_text(), ASYNC_PTX.read_text())).encode()
         ).hexdigest()
         library = Path(os.environ["KDTR_SHIM_BUILD"]) / f"{name}-{digest[:16]}.so"
         if not library.exists():

@@ -52,3 +52,14 @@ __device__ inline void named_barrier(int index, int threads) {
 __device__ inline void named_barrier_arrive(int index, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(index), "r"(threads) : "memory");
 }
+
+// Waits at that barrier, and returns whether any thread voted true.
+__device__ inline bool named_barrier_any(int index, int threads, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(index), "r"(threads), "r"(u32(vote))
+      : "memory");
+  return any;
+}

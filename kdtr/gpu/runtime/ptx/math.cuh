@@ -43,11 +43,19 @@ __device__ inline u32 pack(float16, float low, float high) {
   return pair;
 }
 
-// Each of the selector's four nibbles picks a byte of `word`, or with its top bit that byte's sign.
-__device__ inline u32 prmt(u32 word, u32 selector) {
+// Each of the selector's four nibbles picks a byte of the two words, or with its top bit that
+// byte's sign.
+__device__ inline u32 prmt(u32 low, u32 high, u32 selector) {
   u32 bytes;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(bytes) : "r"(word), "r"(selector));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
+}
+
+// For sm_89 and later.
+__device__ inline u32 e4m3_pair_to_float16(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
 }
 
 // Multiplies two pairs of the unnamed argument's type. Adding -0 changes nothing, and sm_80 has

@@ -1,6 +1,6 @@
 // mbarrier: a barrier in shared memory, given by its address, on which arriving and waiting are
 // separate steps. It synchronises producer and consumer warps.
-// Included through hopper_ptx.cuh.
+// Included through async_ptx.cuh.
 
 // A phase completes after `count` arrivals, and then the next one begins.
 __device__ inline void mbarrier_init(u32 mbarrier, int count) {
@@ -34,11 +34,15 @@ __device__ inline bool mbarrier_test(u32 mbarrier, u32 parity) {
   return done;
 }
 
-// Blocks until the phase with this parity has completed.
+// Blocks until the phase with this parity has completed. Before sm_90, that takes polling.
 __device__ inline void mbarrier_wait(u32 mbarrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
       "@!done bra again; }" ::"r"(mbarrier),
       "r"(parity)
       : "memory");
+#else
+  while (!mbarrier_test(mbarrier, parity)) __nanosleep(20);
+#endif
 }

@@ -1,5 +1,5 @@
 // The Tensor Memory Accelerator (TMA): one thread starts the copy of a whole box of a tensor.
-// Included through hopper_ptx.cuh.
+// Included through async_ptx.cuh.
 
 // The dynamic shared memory, aligned to 1,024 bytes as the 128-byte swizzle of TMA and wgmma needs.
 __device__ inline char* aligned_shared() {

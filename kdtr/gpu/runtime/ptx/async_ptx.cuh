@@ -1,5 +1,5 @@
-// The PTX wrappers for sm_90a. Kernels include this file rather than its parts, so that a host
-// build can replace them all with the header that HOST_HOPPER_PTX names.
+// The PTX wrappers for asynchronous pipelines. Kernels include this file rather than its parts, so
+// that a host build can replace them all with the header that HOST_ASYNC_PTX names.
 #pragma once
 
 #include "runtime/ptx/ptx.cuh"
@@ -14,5 +14,5 @@ struct alignas(64) TensorMap {
 #include "runtime/ptx/tma.cuh"
 #include "runtime/ptx/wgmma.cuh"
 #else
-#include HOST_HOPPER_PTX
+#include HOST_ASYNC_PTX
 #endif

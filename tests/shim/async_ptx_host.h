@@ -1,4 +1,4 @@
-// Host versions of the wrappers that hopper_ptx.cuh includes, written from the PTX manual. TMA
+// Host versions of the wrappers that async_ptx.cuh includes, written from the PTX manual. TMA
 // loads and wgmmas complete as late as they may, so that a missing wait gives a wrong result.
 
 #include <map>
@@ -92,77 +92,91 @@ void wgmma_wait() {
 }
 
 // The operand in shared memory that a wgmma descriptor describes.
+template <typename T>
 struct SharedOperand {
+  static constexpr u32 kSize = 32 / sizeof(T);
+
   u64 descriptor;
   const char* memory = dynamic_shared();
   size_t bytes = host::shared.size();
-  const float* value_of = float_table<ELEMENT>();
+  const double* value_of = value_table<T>();
 
-  // The 16 elements of row or column `index`.
+  // The elements of row or column `index`.
   template <bool kTrans>
-  [[UNSANITIZED]] void read(u32 index, float (&to)[16]) const {
+  [[UNSANITIZED]] void read(u32 index, double* to) const {
     const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
               stride = (descriptor >> 32 & 0x3fff) * 16;
 #pragma GCC unroll 16
-    for (u32 k = 0; k < 16; ++k) {
-      u32 at = start + index / 8 * stride + index % 8 * 16 + k / 8 * leading + k % 8 * 2;
+    for (u32 k = 0; k < kSize; ++k) {
+      const u32 byte = k * sizeof(T);
+      u32 at = start + index / 8 * stride + byte / 16 * leading +
+               (kTrans ? k % 8 * 16 + index % 8 * 2 : index % 8 * 16 + byte % 16);
       if (descriptor >> 62) {
         at = start + (kTrans ? index / 64 * leading + index % 64 * 2 + k / 8 * stride + k % 8 * 128
-                             : index / 8 * stride + index % 8 * 128 + k * 2);
+                             : index / 8 * stride + index % 8 * 128 + byte);
         at ^= at >> 3 & 0x70;
       }
-      if (at + sizeof(u16) > bytes) host::fail("a wgmma reads past the end of shared memory");
-      to[k] = value_of[*reinterpret_cast<const u16*>(memory + at)];
+      if (at + sizeof(T) > bytes) host::fail("a wgmma reads past the end of shared memory");
+      to[k] = value_of[reinterpret_cast<const T*>(memory + at)->bits];
     }
   }
 };
 
 // Adds a column's products with this lane's two rows to its two accumulators.
-[[UNSANITIZED]] inline void add_products(float& upper, float& lower, const float (&rows)[2][16],
-                                         const float (&column)[16]) {
-  float first = upper, second = lower;
-  for (int k = 0; k < 16; ++k) first += rows[0][k] * column[k], second += rows[1][k] * column[k];
+template <int kSize>
+[[UNSANITIZED]] void add_products(float& upper, float& lower, const double (&rows)[2][kSize],
+                                  const double (&column)[kSize]) {
+  double first = upper, second = lower;
+  for (int k = 0; k < kSize; ++k) first += rows[0][k] * column[k], second += rows[1][k] * column[k];
   upper = first, lower = second;
 }
 
 // `left(half, row)` writes one of this lane's two rows of the left operand.
-template <int kColumns, bool kTransB, typename Left>
+template <int kColumns, bool kTransB, typename T, typename Left>
 void issue_wgmma(float (*acc)[4], Left left, u64 b, bool add) {
   auto& groups = wgmma_groups[threadIdx.x];
   if (groups.empty()) groups.emplace_back();
-  groups.back().push_back([=, right = SharedOperand{b}] {
-    float rows[2][16], column[16];
+  groups.back().push_back([=, right = SharedOperand<T>{b}] {
+    double rows[2][32 / sizeof(T)], column[32 / sizeof(T)];
     left(0, rows[0]), left(1, rows[1]);
     for (int i = 0; i < kColumns / 4; ++i) {
       float *pair = acc[i / 2] + i % 2, upper = add ? pair[0] : 0, lower = add ? pair[2] : 0;
-      right.read<kTransB>(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
+      right.template read<kTransB>(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
       add_products(upper, lower, rows, column);
       pair[0] = upper, pair[2] = lower;
     }
   });
 }
 
-template <int kColumns, bool kTransB>
-void wgmma(float (*acc)[4], const u32 (&a)[4], u64 b, bool add) {
-  using Words = Vector<ELEMENT>;
-  const Words* lanes = host::gather(host::bit_cast<Words>(uint4{a[0], a[1], a[2], a[3]}));
-  lanes += threadIdx.x % 32 / 4 * 4;
-  const auto left = [held = std::vector<Words>(lanes, lanes + 4)](int half, float (&to)[16]) {
-    for (int k = 0; k < 16; ++k) to[k] = to_float(held[k % 8 / 2].at[k / 8 * 4 + half * 2 + k % 2]);
+template <int kColumns, bool kTransB, typename T>
+void any_wgmma(float (*acc)[4], const u32* a, u64 b, bool add) {
+  const uint4* lanes = host::gather(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
+  const auto left = [held = std::vector<uint4>(lanes, lanes + 4)](int half, double* to) {
+    unpack_row<T>(&held[0].x + half, 4, 2, to);
   };
-  issue_wgmma<kColumns, kTransB>(acc, left, b, add);
+  issue_wgmma<kColumns, kTransB, T>(acc, left, b, add);
 }
 
-template <int kColumns, bool kTransB, bool kTransA = false>
-void wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
+template <int kColumns, bool kTransB, typename T, bool kTransA = false>
+void any_wgmma(float (*acc)[4], u64 a, u64 b, bool add) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  const auto left = [=](int half, float (&to)[16]) {
-    SharedOperand{a}.read<kTransA>(row + 8 * half, to);
+  const auto left = [=](int half, double* to) {
+    SharedOperand<T>{a}.template read<kTransA>(row + 8 * half, to);
   };
-  issue_wgmma<kColumns, kTransB>(acc, left, b, add);
+  issue_wgmma<kColumns, kTransB, T>(acc, left, b, add);
 }
 
-template <bool kTransA>
+template <typename T, bool kTransA>
 void narrow_wgmma(float (&acc)[4], u64 a, u64 b, bool add) {
-  wgmma<8, false, kTransA>(&acc, a, b, add);
+  any_wgmma<8, false, T, kTransA>(&acc, a, b, add);
+}
+
+template <bool kTransB, typename T, int kFragments, typename Left>
+void wgmma(T, float (&acc)[kFragments][4], Left a, u64 b, bool add) {
+  any_wgmma<8 * kFragments, kTransB, T>(acc, a, b, add);
+}
+
+template <int kColumns, typename Left>
+void wgmma_values(float (*acc)[4], Left a, u64 b) {
+  any_wgmma<kColumns, true, ELEMENT>(acc, a, b, true);
 }
