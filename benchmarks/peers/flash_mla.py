@@ -6,8 +6,8 @@ import torch
 from sgl_kernel.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from torch import Tensor
 
-from benchmarks.peers.attention import PeerInputs
-from benchmarks.peers.cascade import bound_and_cascade
+from benchmarks.peers.attention import NotApplicableError, PeerInputs
+from benchmarks.peers.cascade import Unmasked, bound_and_cascade
 
 
 def _planned(inputs: PeerInputs, end: int) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -30,5 +30,11 @@ def _planned(inputs: PeerInputs, end: int) -> Callable[[], tuple[Tensor, Tensor]
     return call
 
 
-# Its planner sets the splits, and the kernel refuses a plan for any other number of them.
-PEERS = {"verify_attn_mla": bound_and_cascade("FlashMLA", lambda inputs: [_planned])}
+def _settings(inputs: PeerInputs) -> list[Unmasked]:
+    """Its planner sets the splits, and the kernel refuses a plan for any other number of them."""
+    if (inputs.page_size, inputs.key_size) != (64, 576):
+        raise NotApplicableError
+    return [_planned]
+
+
+PEERS = {"verify_attn_mla": bound_and_cascade("FlashMLA", _settings)}
