@@ -48,7 +48,7 @@ def kernel(takes=TAKES, factor=1):
     return "--impl", "port.py", "--op", "verify_attn_gqa"
 
 
-FEW = "--case", "fp8-e*", "--case", "page-?", "--case", "window-4", "--case", "v-dim*"
+FEW = [f"--case={name}" for name in ("fp8-e4m3fn", "fp8-e5m2", "page-?", "window-4", "v-dim*")]
 
 
 @pytest.mark.parametrize(
