@@ -111,7 +111,12 @@ def load_port(impl: str) -> dict[str, PortFunction]:
         module, memory = builtin_port()
     else:
         is_path = impl.endswith(".py") or os.sep in impl
-        module = _import_file(Path(impl)) if is_path else _import_module(impl)
+        # Python would take cached bytecode for that of an edit of the same size and second.
+        setting, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        try:
+            module = _import_file(Path(impl)) if is_path else _import_module(impl)
+        finally:
+            sys.dont_write_bytecode = setting
         memory = memory_for(getattr(module, "KDTR_ARRAYS", "numpy"))
     ops = OPS if impl == BUILTIN else known_ops()
     functions = {

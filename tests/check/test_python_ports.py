@@ -1,5 +1,6 @@
 """Real ports, each in a real child process."""
 
+import os
 import sys
 
 import numpy as np
@@ -63,6 +64,13 @@ def test_an_exception_restarts_only_a_port_that_may_use_a_gpu(tmp_path, top, pro
     results = grades(port, build_golden(), build_golden())
     assert [result.grade for result in results] == ["error"] * 2
     assert len({int(result.log) for result in results}) == processes
+
+
+def test_an_edit_of_the_same_size_and_time_is_judged(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    for shift, grade in (0, "exact"), (1, "wrong"):
+        os.utime(port := write_port(tmp_path, f"out['tokens'][0, 0] += {shift}"), (1, 1))
+        assert grades(port, build_golden())[0].grade == grade
 
 
 def test_a_hang_costs_one_case(tmp_path):
