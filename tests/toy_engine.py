@@ -65,7 +65,13 @@ def verify(model, cache, root, tokens, fault):
     offsets = range(SIZE) if fault == "slot" else [len(path) - 1 for path in PATHS]
     mask = torch.where(visible, 0, torch.finfo(model.dtype).min).to(model.dtype)[None, None]
     positions = torch.tensor([[root + offset for offset in offsets]])
-    return model(torch.tensor([tokens]), mask, positions, cache).logits[0]
+    factor, layers = 20 if fault == "key-scale" else 1, model.base_model.layers
+    for layer in layers:
+        layer.self_attn.scaling *= factor
+    logits = model(torch.tensor([tokens]), mask, positions, cache).logits[0]
+    for layer in layers:
+        layer.self_attn.scaling /= factor
+    return logits
 
 
 def commit(model, cache, path, bonus, fault):

@@ -16,6 +16,7 @@ from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 
 _REPLAY = "--model or --server, with "
 _ROWS = _REPLAY + "`tokens`, and `target_log_probs` or a greedy `target_predict`"
+_MORE = "a longer trace, or a run in float32: too many rows are off to clear this stage"
 _NEEDS = {
     Stage.POSITIONS: "`tokens` and `positions`",
     Stage.DRAFT: "--drafter, with `top_token_ids` and `top_log_probs`",
@@ -47,6 +48,7 @@ class Audit:
     def __init__(self, *, chain_first: bool = False) -> None:
         self.acceptance = Acceptance()
         self.checked: set[Stage] = set()
+        self.in_doubt: set[Stage] = set()  # which a replay could neither clear nor blame
         self.notes: list[str] = []
         self.error = "the audit did not finish"
         self.requests = self.steps = 0
@@ -189,9 +191,9 @@ class Audit:
     @property
     def unchecked(self) -> list[Unchecked]:
         judged = self.checked | {finding.stage for finding, _ in self.findings}
-        given = _REPLAY * (Stage.OUTPUT in self.checked)  # which only a replay judges
+        given = _REPLAY * (Stage.OUTPUT in self.checked | self.in_doubt)  # only a replay judges it
         return [
-            Unchecked(stage, needs.removeprefix(given))
+            Unchecked(stage, _MORE if stage in self.in_doubt else needs.removeprefix(given))
             for stage, needs in _NEEDS.items()
             if stage not in judged
         ]

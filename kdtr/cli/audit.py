@@ -97,6 +97,7 @@ def _replay(result: Audit, requests: list[History], flags: dict[str, Any]) -> No
 
         found = replay(requests, progress=advance, **flags)
     result.add(found.findings, found.checked)
+    result.in_doubt = found.in_doubt
     result.notes += found.notes
     wrong = {node for node, error in found.errors.items() if error > 1}
     for finding in found.findings:

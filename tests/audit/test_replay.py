@@ -1,7 +1,7 @@
 """Replays of tiny seeded models: sound engines pass, and planted faults get their stage."""
 
 import json
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +12,7 @@ from toy_engine import quantize, replayed, run
 from kdtr import InputError
 from kdtr.audit.replay.local import _linear_dtype
 from kdtr.audit.replay.server import Server
+from kdtr.audit.report import Audit
 
 pytestmark = pytest.mark.slow
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "presence_penalty": 0.2}
@@ -176,6 +177,34 @@ def test_an_fp8_engine_is_held_to_the_types_that_it_logs(audit, family, key):
     assert stages(audit(family=family, fp8=key, edit=logged)) == []
     assert stages(audit("uncompacted", family=family, fp8=key, edit=logged)) == ["commit"]
     assert f"`{key}`" in audit(family=family, fp8=key).findings[0].detail
+
+
+@pytest.fixture
+def noisy(audit):
+    """A mixture of experts with an fp8 cache, whose rows have the widest tolerances."""
+
+    def logged(records):
+        return [records[0] | {"kv_cache_dtype": "fp8_e4m3"}, *records[1:]]
+
+    return partial(audit, family="deepseek_v3", fp8="kv_cache_dtype", edit=logged)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("fault", "words"), [(None, ""), ("causal", "mask is causal"), ("key-scale", "rows are wrong")]
+)
+def test_a_short_noisy_trace_shows_its_fault(noisy, seed, fault, words):
+    result = noisy(fault, seed=seed, steps=12 if fault == "causal" else 8)
+    assert stages(result) == ["verify"] * bool(fault)
+    assert words in result.findings[0].detail if fault else not result.in_doubt
+
+
+def test_a_stage_with_too_little_evidence_is_unchecked(noisy):
+    result, report = noisy("key-scale", steps=2), Audit()
+    report.add(result.findings, result.checked)
+    report.in_doubt = result.in_doubt
+    assert not result.findings
+    assert all("longer trace" in report.to_json()["needs"][each] for each in ("verify", "commit"))
 
 
 @pytest.mark.parametrize(

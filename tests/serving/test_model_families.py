@@ -120,7 +120,7 @@ def test_the_audit_is_clean_and_finds_each_planted_fault(served):
     assert served.findings() == []
     for fault in FAULTS[served.name] if served.server.device == "cpu" else ():
         served.server.plant(fault)
-        served.run(PROMPTS[1:2], 100 if "fp8" in served.name else 16)  # where rounding hides more
+        served.run(PROMPTS[1:2], 16)
         served.server.plant("")
         assert served.findings(), fault
 

@@ -15,6 +15,7 @@ from kdtr.audit.trace import History, Step
 
 NODES = 256  # replayed for each cause, up to the first faulty step and again after it
 UNEXPLAINED = 0.2  # the share of the outliers that a cause may leave, as experts flip
+PROVING_TREES = 3  # a cause is proof only if it explains outliers in this many trees
 HIDDEN_ALIKE, REPLACED_ALIKE = 0.5, 0.3  # correlations. Another token adds an effect of its own
 
 
@@ -74,9 +75,28 @@ def find_cause(sizes: dict[Row, float], first: Row, target: Target, logs: bool) 
     return next(filter(None, causes), None)
 
 
+def proving_cause(sizes: dict[Row, float], first: Row, target: Target) -> Cause | None:
+    """One that explains errors of log-probs so well that they are a fault, however few they are.
+
+    A cause may flip an expert as rounding did, but by chance it does not halve the median error.
+    """
+    steps = _window(first.history, first.step, NODES)
+    rows = [row for row in sizes if row.step in steps and row.node is not None]
+    if len({row.step for row in rows if sizes[row] > row.tolerance}) < PROVING_TREES:
+        return None
+    median = float(np.median([sizes[row] for row in rows]))
+    return _best_fit(sizes, first, steps, target, logs=True, below=median / 2)
+
+
 def _best_fit(
-    sizes: dict[Row, float], first: Row, steps: list[Step], target: Target, logs: bool
+    sizes: dict[Row, float],
+    first: Row,
+    steps: list[Step],
+    target: Target,
+    logs: bool,
+    below: float = np.inf,
 ) -> Cause | None:
+    """The median error under the cause must be less than `below`."""
     rows = [row for row in sizes if row.step in steps and row.node is not None]
     outliers = sum(sizes[row] > row.tolerance for row in rows)
     if outliers < (1 if logs else 2):
@@ -90,7 +110,7 @@ def _best_fit(
         if scores := _replayed(cause, steps, rows, target):
             errors = [_error(cause, row, scores, index, logs) for index, row in enumerate(rows)]
             left = sum(e > row.tolerance for e, row in zip(errors, rows, strict=True))
-            if left <= UNEXPLAINED * outliers:
+            if left <= UNEXPLAINED * outliers and np.median(errors) < below:
                 fits.append((sum(errors), cause))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None
 

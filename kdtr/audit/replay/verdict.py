@@ -1,13 +1,19 @@
 """From the measured rows to findings: whether there is a fault, and in which stage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kdtr.audit.findings import Finding, Stage
 from kdtr.audit.replay import sampling
-from kdtr.audit.replay.causes import find_cause, follows_last_commit, likely_stage
+from kdtr.audit.replay.causes import (
+    Cause,
+    find_cause,
+    follows_last_commit,
+    likely_stage,
+    proving_cause,
+)
 from kdtr.audit.replay.outliers import Errors, judge, set_tolerances
 from kdtr.audit.replay.rows import MARGIN, Row
 from kdtr.audit.replay.target import Target
@@ -23,6 +29,7 @@ SAME_MODEL = "Are the model, `dtype`, `kv_cache_dtype` and `linear_dtype` the en
 class Replayed:
     findings: list[Finding] = field(default_factory=list)
     checked: set[Stage] = field(default_factory=set)
+    in_doubt: set[Stage] = field(default_factory=set)  # neither cleared nor shown to be at fault
     notes: list[str] = field(default_factory=list)
     step: Step | None = None  # the first faulty one
     errors: dict[int, float] = field(default_factory=dict)  # by node, in tolerances
@@ -48,6 +55,8 @@ def judge_rows(rows: list[Row], target: Target) -> Replayed:
             result.checked.add(Stage.PICK)
         if row.committed is not None and row.gap is not None:
             result.checked.add(Stage.OUTPUT)
+    result.in_doubt &= result.checked
+    result.checked -= result.in_doubt
     return result
 
 
@@ -65,21 +74,33 @@ def _judge_type(rows: list[Row], target: Target, result: Replayed) -> None:
     tokens = judge(by_tokens, {row: row.rounded_gap for row in by_tokens}, usual, proof)
     # A node tells more of the stage than a token of the prefill or of a step with no tree.
     tokens.wrong.sort(key=lambda row: not row.step.tokens or row.node is None)
+    cause = None
+    if not (logs.wrong or tokens.wrong) and (nodes := [r for r in logs.outliers if r.step.tokens]):
+        [(request, _)] = Counter(row.history.request for row in nodes).most_common(1)
+        nodes = [row for row in nodes if row.history.request is request]
+        if cause := proving_cause(by_logs, nodes[0], target):
+            logs = logs._replace(wrong=nodes)
     if not logs.wrong and set(tokens.wrong[:1]) & set(logs.outliers):  # the logits came first
         logs = logs._replace(wrong=sorted(logs.outliers, key=lambda row: row.step.index))
     if logs.wrong or tokens.wrong:
         errors = logs if logs.wrong else tokens
-        result.findings.append(_finding(errors, target, errors is logs))
+        result.findings.append(_finding(errors, target, errors is logs, cause))
         result.step = errors.wrong[0].step
         own = (row for row in errors.sizes if row.step is result.step and row.node is not None)
         result.errors = {r.node or 0: errors.sizes[r] / max(r.tolerance, 1e-9) for r in own}
         return
+    if logs.in_doubt or tokens.in_doubt:
+        result.in_doubt |= {Stage.VERIFY, Stage.COMMIT}
+    if tokens.in_doubt:
+        result.in_doubt |= {Stage.PICK, Stage.OUTPUT}
     if lone := {row: each.sizes[row] for each in (tokens, logs) for row in each.outliers}:
         worst = max(lone, key=lone.__getitem__)
+        why = "rounding can flip an expert." if target.has_experts else "they are few and near."
+        if logs.in_doubt or tokens.in_doubt:
+            why = "rounding seldom moves so many, but the trace is too short to tell."
         result.notes.append(
             f"{len(lone)} of {len(rows)} rows are off by more, at most by {lone[worst]:.2g} "
-            f"({_place(worst)}). That is no proof of a fault: "
-            + ("rounding can flip an expert." if target.has_experts else "they are few and near.")
+            f"({_place(worst)}). That is no proof of a fault: {why}"
         )
     ties: dict[object, Row] = {}
     for row in by_tokens:
@@ -102,7 +123,7 @@ def _place(row: Row) -> str:
     return f"request {request!r}, " * (request is not None) + f"step {row.step.index}"
 
 
-def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
+def _finding(errors: Errors, target: Target, logs: bool, cause: Cause | None) -> Finding:
     first, sizes = errors.wrong[0], errors.sizes
     if logs:
         detail = f"a log-prob is {sizes[first]:.3g} from the model's"
@@ -114,7 +135,7 @@ def _finding(errors: Errors, target: Target, logs: bool) -> Finding:
         f", where rounding explains {first.tolerance:.2g}. "
         f"{len(errors.outliers)} of {len(sizes)} rows are wrong. "
     )
-    if cause := find_cause(sizes, first, target, logs):
+    if cause := cause or find_cause(sizes, first, target, logs):
         stage, why = (
             cause.stage,
             f"Around this step, a replay gives the engine's numbers if {cause.detail}",
