@@ -26,6 +26,7 @@ HEADS = [
     Heads("bfloat16", "float8_e4m3fn", 112, 112, False, fp8_query=True),
     Heads("float16", "float16", 64, 64, False),
     Heads("float16", "float8_e5m2", 96, 96, False),
+    Heads("bfloat16", "bfloat16", 100, 100, False),
     Heads("bfloat16", "bfloat16", 192, 128, False),
     Heads("bfloat16", "bfloat16", 256, 256, False, softcap=True),
     Heads("bfloat16", "bfloat16", 512, 512, False),

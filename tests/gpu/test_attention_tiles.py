@@ -64,16 +64,17 @@ def test_head_sizes_and_row_tiles(size, v_dim, nodes, cache):
 @pytest.mark.parametrize("types", [{}, {"cache": E4M3}, FP8_Q], ids=["16-bit", "cache", "q"])
 @pytest.mark.parametrize(
     ("key", "value"),
-    [(64, 64), (128, 128), (256, 256), (240, 144), (80, 208), (320, 256), (576, 512)],
+    [(64, 64), (128, 128), (256, 256), (240, 144), (80, 208), (320, 256), (512, 512), (576, 512)],
 )
 def test_every_kind_of_tiling_whichever_the_rule_would_choose(
     monkeypatch, attention_path, key, value, types
 ):
     """Of transposed.cu's many heights, the two largest. The portable path is also sm_80's."""
-    shape = mla(6, key, value) if key > 256 else gqa(12, 2, key) | {"values": value}
+    is_mla = key in (320, 576)
+    shape = mla(6, key, value) if is_mla else gqa(12, 2, key) | {"values": value}
     expected = golden(shape, (1500, 0, 131), (33, 0, 9), **types)
     cache = np.dtype(types.get("cache", BF16)).name
-    heads = Heads("bfloat16", cache, key, value, key > 256, fp8_query=types is FP8_Q)
+    heads = Heads("bfloat16", cache, key, value, is_mla, fp8_query=types is FP8_Q)
     card, portable = device_properties(0), attention_path == "portable"
     found = choice.tilings(heads, card, portable)
     found = [each for each in found if "transposed" not in each.kernel.path or each in found[-2:]]
@@ -107,6 +108,8 @@ def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
     ("heads", "dtype", "cache", "page_size"),
     [
         (gqa(10, 1, 96), BF16, E4M3, 64),
+        (gqa(3, 3, 100), BF16, None, 64),
+        slow(gqa(8, 2, 120) | {"values": 68}, F16, None, 16),
         (mla(3), BF16, E4M3, 64),
         (mla(5, 288, 256), BF16, E4M3, 64),
         *(

@@ -56,19 +56,24 @@ void shared_add(u32* first, u32 index, u32 amount) {
 
 // A cp.async fills its destination with NaN at once and completes as late as it may. That exposes
 // both a copy issued while its destination is in use and a missing wait.
-using Copies = std::vector<std::pair<u32, Vector<char>>>;
+struct Copy {
+  u32 to, size;
+  char bytes[16];
+};
+using Copies = std::vector<Copy>;
 static Copies copies_in_flight[host::kMaxThreads];
 
-inline void cp_async(u32 to, const void* from, bool valid) {
-  const Vector<char> bytes = valid ? *static_cast<const Vector<char>*>(from) : Vector<char>{};
-  copies_in_flight[threadIdx.x].push_back({to, bytes});
-  std::memset(dynamic_shared() + to, 0xff, sizeof bytes);
+template <int kBytes = 16>
+void cp_async(u32 to, const void* from, bool valid) {
+  if (to % kBytes || (valid && u64(from) % kBytes)) host::fail("a misaligned cp.async");
+  Copy& copy = copies_in_flight[threadIdx.x].emplace_back(Copy{to, kBytes});
+  if (valid) std::memcpy(copy.bytes, from, kBytes);
+  std::memset(dynamic_shared() + to, 0xff, kBytes);
 }
 
 inline void complete_copies(Copies& copies) {
-  for (const auto& [to, bytes] : std::exchange(copies, {})) {
-    *reinterpret_cast<Vector<char>*>(dynamic_shared() + to) = bytes;
-  }
+  for (const Copy& copy : std::exchange(copies, {}))
+    std::memcpy(dynamic_shared() + copy.to, copy.bytes, copy.size);
 }
 
 static std::deque<Copies> copy_groups[host::kMaxThreads];

@@ -1,5 +1,7 @@
 """Chooses the kernel for an attention call."""
 
+import math
+
 from kdtr.gpu.attention.hopper import hopper_tilings
 from kdtr.gpu.attention.params import Heads, Params, type_defines
 from kdtr.gpu.attention.portable import portable_tilings
@@ -13,7 +15,7 @@ from kdtr.gpu.runtime.launch import Launch
 from kdtr.gpu.runtime.plan import VECTOR_BYTES, Plan
 
 # The sizes of keys and values that tensor cores serve, and whether those are MLA's.
-_GQA_RANGE = range(64, 257, 16)
+_GQA_RANGE = range(64, 257, 4)
 TENSOR_CORE_SIZES = {(key, value, False) for key in _GQA_RANGE for value in _GQA_RANGE} | {
     (512, 512, False),
     (576, 512, True),
@@ -37,9 +39,11 @@ def tilings(heads: Heads, target: DeviceProperties, portable: bool) -> list[Tili
     sizes = heads.key_size, heads.value_size, heads.values_in_keys
     if heads.dtype == "float32" or sizes not in TENSOR_CORE_SIZES:
         return []
+    if heads.cache_bytes == 1 and not heads.has_whole_blocks:
+        return []
     if target.capability == 90:
         found = hopper_tilings(heads, target)
-        if heads.cache_bytes == 1:  # 16-bit tiles and the queries don't fit its shared memory
+        if heads.cache_bytes == 1:  # with a 16-bit cache, the Hopper kernels are quicker
             found = found + transposed_tilings(heads, target, wgmma=True)
         if found and not portable:
             return found
@@ -52,12 +56,14 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
     params = Params(plan)
     heads = params.heads
     portable = portable or params.base_2_scale < LEAST_HOPPER_SCALE
-    portable = portable or _is_short_window(plan, params)
-    found = tilings(heads, device_properties(plan.device), portable)
+    target = device_properties(plan.device)
+    found = tilings(heads, target, portable)
     if not found or not _rows_fit_tensor_cores(plan, params):
         rows = plan.sizes["B"] * plan.sizes["N"] * plan.sizes["H"]
         grid = (rows, -(-heads.value_size // GENERAL_CHANNELS))
         return [plan.launch(general_kernel(heads), grid, 32, p=params.struct)]
+    if _is_short_window(plan, params):
+        found = portable_tilings(heads, target) or found
     tiling = min(found, key=lambda each: estimated_time(plan, params, each))
     maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
     return tiled_launches(plan, params, tiling, maps=maps)
@@ -76,4 +82,7 @@ def _rows_fit_tensor_cores(plan: Plan, params: Params) -> bool:
         for name in names:
             require_alignment(name, plan[name], VECTOR_BYTES)
     split_fits = not heads.values_in_keys or params.q.shape[-1] == heads.value_size
-    return split_fits and all(is_aligned(plan[name], VECTOR_BYTES) for name in names)
+    rows = (plan[name] for name in names)
+    return split_fits and all(
+        is_aligned(a, math.gcd(a.shape[-1] * a.itemsize, VECTOR_BYTES)) for a in rows
+    )

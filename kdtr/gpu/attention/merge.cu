@@ -9,7 +9,7 @@
 
 #include "attention/stream_k.cuh"
 
-constexpr int kVectorSize = Vector<Element>::kSize;
+constexpr int kVectorSize = kPieceChannels;
 constexpr int kRowVectors = VALUE_SIZE / kVectorSize;
 constexpr int kPartsAtOnce = 6;
 
@@ -24,7 +24,7 @@ struct MergedRow {
     for (float& each : acc) each *= rescale;
   }
 
-  __device__ void add(const float (&lse)[kPartsAtOnce], const Vector<u32> (&parts)[kPartsAtOnce]) {
+  __device__ void add(const float (&lse)[kPartsAtOnce], const OutputPiece (&parts)[kPartsAtOnce]) {
     float new_max = row_max;
 #pragma unroll
     for (float each : lse) new_max = max(new_max, each);
@@ -35,7 +35,7 @@ struct MergedRow {
       row_sum += weight;
 #pragma unroll
       for (int c = 0; c < kVectorSize; ++c)
-        acc[c] += weight * to_float(Element{u16(parts[i].at[c / 2] >> c % 2 * 16)});
+        acc[c] += weight * to_float(Element{u16(parts[i].pairs[c / 2] >> c % 2 * 16)});
     }
   }
 
@@ -55,10 +55,13 @@ struct MergedRow {
     }
   }
 
-  __device__ uint4 output() const {
+  __device__ OutputPiece output() const {
     const float factor = reciprocal_or_zero(row_sum);
-    const auto pair = [&](int i) { return pack(Element{}, acc[i] * factor, acc[i + 1] * factor); };
-    return {pair(0), pair(2), pair(4), pair(6)};
+    OutputPiece piece;
+#pragma unroll
+    for (int c = 0; c < kVectorSize; c += 2)
+      piece.pairs[c / 2] = pack(Element{}, acc[c] * factor, acc[c + 1] * factor);
+    return piece;
   }
 };
 
@@ -86,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     MergedRow merged;
     for (int first = sharer; first <= cuts && vector < end; first += kPartsAtOnce << log2_sharers) {
       float lse[kPartsAtOnce];
-      Vector<u32> parts[kPartsAtOnce] = {};
+      OutputPiece parts[kPartsAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const int part = first + (i << log2_sharers);
@@ -94,15 +97,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
         if (part > cuts) continue;
         const int row = sk.partial_row(boundary.first_group + part, part == 0, cta_rank, tile_row);
         lse[i] = sk.partial_lse[row];
-        parts[i] = load_vector(reinterpret_cast<const u32*>(sk.partial_output + row * VALUE_SIZE +
-                                                            column * kVectorSize));
+        parts[i] =
+            reinterpret_cast<const OutputPiece*>(sk.partial_output)[row * kRowVectors + column];
       }
       merged.add(lse, parts);
     }
     merged.combine(warp_vectors);
     if (sharer > 0 || vector >= end) continue;
     const i64 row = p.output_row(boundary.request, sk.kv_head(boundary.unit), first_row + tile_row);
-    reinterpret_cast<uint4*>(p.output)[row * kRowVectors + column] = merged.output();
+    reinterpret_cast<OutputPiece*>(p.output)[row * kRowVectors + column] = merged.output();
     if (column == 0) p.lse[row] = (merged.row_max + log2f(merged.row_sum)) * kLn2;
   }
 }

@@ -43,6 +43,11 @@ class Heads(NamedTuple):
     fp8_query: bool = False
 
     @property
+    def has_whole_blocks(self) -> bool:
+        """Of 16 channels, as `transposed.cu` and every float8 kernel need."""
+        return self.key_size % 16 == self.value_size % 16 == 0
+
+    @property
     def cache_bytes(self) -> int:
         """Of one cached value, where tensor cores serve."""
         return 2 if self.cache_dtype == self.dtype else 1

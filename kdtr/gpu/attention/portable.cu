@@ -11,7 +11,8 @@
 #include "attention/softmax.cuh"
 #include "attention/tile_loader.cuh"
 
-constexpr int kKeySteps = KEY_SIZE / 16, kValueSteps = VALUE_SIZE / 16, kTileSteps = TILE_KEYS / 16;
+constexpr int kKeySteps = ceil_div(KEY_SIZE, 16), kValueSteps = ceil_div(VALUE_SIZE, 16);
+constexpr int kTileSteps = TILE_KEYS / 16;
 static_assert(STAGES == 2 && LOADER_WARPS * kWarpRows == TILE_ROWS);
 
 using Operand = u32[4];

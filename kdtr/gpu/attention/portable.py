@@ -36,7 +36,7 @@ def _layouts(heads: Heads) -> list[_Layout]:
         return [_Layout(64, 64, 2), _Layout(128, 64, 1)]
     if size > 64:
         return [_Layout(64, 128, 2), _Layout(128, 128, 1)]
-    return [_Layout(64, 128, 3), _Layout(64, 64, 4)]
+    return [_Layout(64, 64, 4)]
 
 
 def _tilings(heads: Heads, layout: _Layout, target: DeviceProperties) -> list[Tiling]:

@@ -113,7 +113,7 @@ struct OnlineSoftmax {
 };
 
 // The epilogue: normalises the warp's rows and stores them from `column` on. The transpose gives
-// each lane a fragment's 8 columns, so that every store is 16 bytes.
+// each lane a fragment's 8 columns, so that a store is up to 16 bytes.
 template <int kFragments>
 __device__ inline void store_rows(const AttentionParams& p, const StreamK& sk,
                                   const Segment& segment, int tile_row, int column,
@@ -133,10 +133,14 @@ __device__ inline void store_rows(const AttentionParams& p, const StreamK& sk,
         words[i] = pack(Element{}, scaled(sum[2 * half]), scaled(sum[2 * half + 1]));
       }
       transpose<1>(words);
-      const int vector = first + lane_index() % kRowLanes;
-      uint4* to = reinterpret_cast<uint4*>(output) + vector;
-      if (exists && (VALUE_SIZE % 64 == 0 || column + 8 * vector < VALUE_SIZE))
-        *to = {words[0], words[1], words[2], words[3]};
+      const int channel = 8 * (first + lane_index() % kRowLanes);
+#pragma unroll
+      for (int c = 0; c < 8; c += kPieceChannels) {
+        OutputPiece piece;
+        memcpy(&piece, words + c / 2, sizeof piece);
+        if (exists && (VALUE_SIZE % 64 == 0 || column + channel + c < VALUE_SIZE))
+          *reinterpret_cast<OutputPiece*>(output + channel + c) = piece;
+      }
     }
   }
 }

@@ -16,6 +16,16 @@
 
 #include "attention/params.cuh"
 
+// Rows move in pieces of 16 bytes, or of 8 if their size is no multiple of 16, as with heads of
+// 100.
+__device__ constexpr int piece_bytes(int row_bytes) { return row_bytes % 16 ? 8 : 16; }
+
+constexpr int kPieceChannels = piece_bytes(VALUE_SIZE * sizeof(Element)) / sizeof(Element);
+
+struct alignas(kPieceChannels * sizeof(Element)) OutputPiece {
+  u32 pairs[kPieceChannels / 2];
+};
+
 // The work unit that is split where a CTA group's range begins, if any.
 struct alignas(16) SplitBoundary {
   int request, unit;

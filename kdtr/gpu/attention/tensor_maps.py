@@ -38,6 +38,8 @@ def _encoded(
     strides = [stride if size > 1 else VECTOR_BYTES for size, stride in axes[1:]]
     if not all(0 < n <= MOST_SIZE for n in shape) or not all(0 < n < STRIDE_LIMIT for n in strides):
         return None
+    if any(each % VECTOR_BYTES for each in (pointer, *strides)):
+        return None
     cu = driver()
     with using(device):
         answer = cu.cuTensorMapEncodeTiled(

@@ -24,10 +24,14 @@ __device__ inline void copy_rows(Tile tile, int first_row, const void* my_row) {
     const u32 to = address + swizzled(first_row + i + lane / 8, vector);
 #pragma unroll
     for (int start = 0; start < kRowBytes; start += kPanelRowBytes) {
-      const int at = start + vector * 16;
-      const bool exists = start + kPanelRowBytes <= kRowBytes || at < kRowBytes;
-      cp_async(to + start * kTileRows * kSpread, reinterpret_cast<const void*>(row + at),
-               exists && row != 0);
+#pragma unroll
+      for (int piece = 0; piece < 16; piece += piece_bytes(kRowBytes)) {
+        const int at = start + vector * 16 + piece;
+        const bool exists = start + kPanelRowBytes <= kRowBytes || at < kRowBytes;
+        cp_async<piece_bytes(kRowBytes)>(to + start * kTileRows * kSpread + piece,
+                                         reinterpret_cast<const void*>(row + at),
+                                         exists && row != 0);
+      }
     }
   }
 }

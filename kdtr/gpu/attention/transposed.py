@@ -153,5 +153,7 @@ def _tiling(layout: _Layout) -> Tiling | None:
 
 @functools.cache
 def transposed_tilings(heads: Heads, target: DeviceProperties, wgmma: bool) -> list[Tiling]:
+    if not heads.has_whole_blocks:
+        return []
     layouts = (_Layout(heads, target, wgmma, rows) for rows in range(8, MOST_ROWS + 1, 8))
     return [tiling for layout in layouts if (tiling := _tiling(layout))]

@@ -2,7 +2,8 @@
 //
 // A warp takes a block of 16 keys for all rows. A wgmma reads the queries from shared memory.
 // mma.sync needs them in registers, so for a wide head kKeyParts warps share a block, and each
-// takes every kKeyParts-th step of the channels. Defined by the launcher: SCORE_BATCH.
+// takes every kKeyParts-th step of the channels.
+// Defined by the launcher: SCORE_BATCH.
 #pragma once
 
 #include "attention/transposed_softmax.cuh"

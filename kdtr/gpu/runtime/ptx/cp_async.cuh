@@ -20,12 +20,18 @@ __device__ inline void shared_add(u32* first, u32 index, u32 amount) {
                : "memory");
 }
 
-// Starts a 16-byte copy from global to shared memory. If not `valid`, it reads nothing and writes
-// zeros.
+// Starts a copy of 16 or 8 bytes from global to shared memory. If not `valid`, it reads nothing and
+// writes zeros.
+template <int kBytes = 16>
 __device__ inline void cp_async(u32 to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  const int bytes = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 __device__ inline void prefetch_l2(const void* at) {
