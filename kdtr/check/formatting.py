@@ -32,10 +32,10 @@ def describe_need(result: Result) -> str:
 def describe_location(location: Location) -> list[str]:
     conditions = " and ".join(location.only_when)
     findings = {
-        "only when": conditions and f"{conditions} ({location.counts})",
+        "seen only when": conditions and f"{conditions} ({location.counts})",
         "where": location.where,
         "values": location.how,
-        "copied": location.copied,
+        "copied": "" if location.plain else location.copied,
     }
     return [f"{label}: {text}" for label, text in findings.items() if text]
 
@@ -65,5 +65,6 @@ def describe_result(result: Result) -> str:
         lines.append(f"replay: {result.replay}")
     if result.location and result.location.plain:
         lines.append(f"plain case: {result.location.plain}")
+        lines += [f"  copied: {result.location.copied}"] * bool(result.location.copied)
         lines += [f"saved: {result.location.saved}"] * bool(result.location.saved)
     return "\n".join(lines)

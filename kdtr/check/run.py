@@ -93,7 +93,7 @@ class Run:
         located: dict[str, Location] = {}
         for group in group_by_cause(failures):
             found = self._examiner.located(lead := group.results[0])
-            located |= {each.id: found.location for each in group.results}
+            located |= {each.id: replace(found.location, copied="") for each in group.results}
             plain = describe_plain(found.plain) if found.plain else ""
             saved = self._save(found.plain) if found.plain and found.is_shrunk else ""
             located[lead.id] = replace(found.location, plain=plain, saved=saved)

@@ -11,6 +11,7 @@ from standard_goldens import goldens
 
 from kdtr import container
 from kdtr.check.locate.conditions import Facts, only_when
+from kdtr.check.locate.declared import derived
 from kdtr.check.locate.places import copied_row, errors_of, where
 from kdtr.check.matching import Answer
 from kdtr.cli import main
@@ -85,10 +86,32 @@ def test_a_fault_is_located_and_its_plain_case_fails_only_that_port(run, name):
     assert report["groups"][0]["only_when"] == conditions
     assert place in (report["groups"][0]["where"] or "")
     assert "plain case: with " in output
+    assert "copied: " not in output.partition("plain case: ")[0]
     (saved,) = Path("kdtr-failures").glob("*/*.kdtr")
     assert max(np.size(each) for each in container.load(saved).values()) <= 513
     run("kdtr-failures")
     run("kdtr-failures", edit=("import math", "import math"), status=0)
+
+
+def test_a_bound_that_new_draws_break_is_weakened(run, monkeypatch):
+    # Without shrinking, these cases alone would put the bound at 128.
+    monkeypatch.setattr("kdtr.check.locate.Shrinker.shrink", lambda _: None)
+    monkeypatch.setattr("kdtr.check.locate.conditions.CHANCE", 0.5)
+    edit = ":length]:\n            history", ": min(length, 32)]:\n            history"
+    names = "default", "every-length", "root-only", "taps-2", "path-150"
+    _, report = run(*(f"--case=commit_conv/{name}" for name in names), edit=edit)
+    assert report["groups"][0]["only_when"] == ["commit_len > 32"]
+
+
+def test_derived_quantities_count_only_what_is_read():
+    arrays = {
+        "page_table": np.array([[5, 1, 2, 0], [5, 1, 3, 0], [5, 1, 2, 0]]),
+        "prefix_len": np.array([6, 6, 6]),
+        "num_nodes": np.array([2, 1, 0]),
+    }
+    for window, keys, shared in (100, [8, 7, 0], [2, 2, 0]), (4, [5, 4, 0], [1, 1, 0]):
+        found = derived(arrays | {"window": np.array(window)}, page_size=2)
+        assert (found["keys read"].tolist(), found["shared pages"].tolist()) == (keys, shared)
 
 
 def test_a_row_from_an_overwritten_source_is_not_called_unchanged():
@@ -142,7 +165,7 @@ def test_saved_outputs_are_located_without_a_call(run):
         ["bias is given"],
         "only at depth 0",
     )
-    assert "confirmed" not in output
+    assert "seen only when: bias is given" in output
 
 
 def test_stress_locates_its_failure(run):
@@ -163,7 +186,7 @@ def test_stress_locates_its_failure(run):
 def test_a_condition_needs_evidence(failing, probes, conditions):
     cases = [(Facts(ranges={"N": (n, n)}), n in failing) for n in range(1, 40)]
     probed = [(Facts(ranges={"N": (n, n)}), fails, "N") for n, fails in probes]
-    assert only_when(cases, probed)[0] == conditions
+    assert tuple(each.text for each in only_when(cases, probed)[0]) == conditions
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """Says where a fault lies without a mutant, from the op's declaration and the target's answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from time import monotonic
 
 import numpy as np
 
 from kdtr.check.diagnosis import Evidence
-from kdtr.check.locate.conditions import Facts, facts_of, only_when
+from kdtr.check.locate.conditions import Condition, Facts, facts_of, only_when
 from kdtr.check.locate.places import Errors, copied_row, errors_of, how, where
 from kdtr.check.locate.plain import is_brief
 from kdtr.check.locate.shrinking import Shrinker
@@ -113,18 +113,40 @@ class Locator:
         if start and isinstance(self._target, ProcessTarget) and monotonic() < deadline:
             shrinker = Shrinker(self._target, self._settings, start, deadline)
             plain = shrinker.shrink()
-            for edited, made in shrinker.calls:
-                self._add_probe(made, edited, start.result)
-        passes = [each for each in self._seen if not each.fails]
-        own = [each for each in self._seen if each.fails and kin(each.result) == kin(failure)]
+            self._add_refutations(shrinker, start.result)
+        own, passes = self._calls(failure)
         location = _location(own, passes)
         alike = [each for each in own if each.result.symptom == failure.symptom]
         if location == Location() and len(alike) < len(own):  # as when there are two bugs
             location = _location(alike, passes)
-        brief = start if start and start.outputs and is_brief(start.golden) else None
-        return Found(location, plain or brief, is_shrunk=plain is not None)
+        shown = plain or (start if start and start.outputs and is_brief(start.golden) else None)
+        # A row's indices mean something only in the case that is printed with them.
+        answers = sorted(filter(None, (each.answer for each in own)), key=lambda each: each.size)
+        first = [each for each in answers if each.golden.id == failure.id]
+        if shown:
+            first = [Answer(shown.golden, shown.outputs, failure.grade)] if shown.outputs else []
+        copied = copied_row(first + answers[:_MOST_TRACED]) if first else ""
+        return Found(replace(location, copied=copied), shown, is_shrunk=plain is not None)
 
-    def _add_probe(self, made: Attempt, edited: str, like: Result) -> None:
+    def _calls(self, like: Result) -> tuple[list[_Seen], list[_Seen]]:
+        """The failures of its kin, and the passes."""
+        own = [each for each in self._seen if each.fails and kin(each.result) == kin(like)]
+        return own, [each for each in self._seen if not each.fails]
+
+    def _add_refutations(self, shrinker: Shrinker, like: Result) -> None:
+        """A failure that breaks a condition gives a weaker one, which is then tried in turn."""
+        tried: set[str] = set()
+        while True:
+            while shrinker.calls:
+                self._add_probe(*shrinker.calls.pop(0), like)
+            own, passes = self._calls(like)
+            if not (untried := [c for c in _conditions(own, passes)[0] if c.text not in tried]):
+                return
+            tried.add(untried[0].text)
+            failed = sorted((x.result for x in own if x.edited is None), key=lambda x: x.size)
+            shrinker.refute(untried[0], [each.case for each in failed])
+
+    def _add_probe(self, edited: str, made: Attempt, like: Result) -> None:
         """A failure of another kind says nothing of this one."""
         if self._settings.fails(made.result):
             made = made.noting(need=like.need, needed=like.needed)
@@ -133,18 +155,22 @@ class Locator:
         self.add(made, edited)
 
 
-def _location(failures: list[_Seen], passes: list[_Seen]) -> Location:
+def _conditions(failures: list[_Seen], passes: list[_Seen]) -> tuple[list[Condition], str]:
     calls = [*failures, *passes]
     cases = [(each.facts, each.fails) for each in calls if each.edited is None]
     probes = [(each.facts, each.fails, each.edited) for each in calls if each.edited is not None]
+    return only_when(cases, probes)
+
+
+def _location(failures: list[_Seen], passes: list[_Seen]) -> Location:
+    conditions, counts = _conditions(failures, passes)
     errors = [each.errors for each in failures if each.edited is None]
     probed = [each.errors for each in failures if each.edited is not None and each.errors]
-    answers = sorted(filter(None, (each.answer for each in failures)), key=lambda each: each.size)
     return Location(
-        *only_when(cases, probes),
+        tuple(each.text for each in conditions),
+        counts,
         where(list(filter(None, errors)), probed) if any(errors) else "",
         how(errors, probed),
-        copied_row(answers[:_MOST_TRACED]),
     )
 
 

@@ -1,13 +1,13 @@
 """Finds the sizes, types, options and values that set an op's failing cases apart."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, count
 
 import numpy as np
 
-from kdtr.check.locate.declared import depths, real_entries, sizes_of
+from kdtr.check.locate.declared import DERIVED, derived, real_entries, sizes_of
 from kdtr.fixtures.compare import Array
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.profiles import some_requests
@@ -17,10 +17,9 @@ from kdtr.spec.values import is_real
 MOST_CONDITIONS = 3
 # Hundreds of conditions are tried, so one counts only if chance would give it this seldom.
 CHANCE = 1e-4
-SHARP = 3 / 4  # of the cases that meet the conditions must fail, unless those are confirmed
+SHARP = 3 / 4  # of the cases that meet the conditions must fail, unless those are sturdy
 _MAGNITUDES = 4, 16, 64, 256, 2**12, 2**16
 _MOST_EXACT = 4  # a larger bound may depend on the values, so it is loosened
-_FEW = 8  # failures, which may all be cases of one family
 _MOST_VALUES = 64
 _MOST_READ = 2**20  # elements of an array whose values are looked at
 
@@ -39,11 +38,14 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class _Condition:
+class Condition:
     text: str
     names: tuple[str, ...]
     test: Callable[[Facts], bool]
     seen: str = ""  # the nearest failure, if the bound is looser than that
+    contrary: int | None = None  # a value of its name that just breaks it
+    # An option, a type or a least size. The others too often only come with the cause.
+    is_sturdy: bool = False
 
     def holds(self, facts: Facts) -> bool:
         """A condition on an option's values leaves it to another that the option is given."""
@@ -67,13 +69,14 @@ def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
             facts.note(each.name, f"has {8 * dtype.itemsize} bits")
     for name, size in sizes.items():
         facts.ranges[name] = size, size
-        facts.note(name, "is not a power of two", size & size - 1)
-        for unit in 2, 4, 8, 16, 32, 64, 128:
-            facts.note(name, f"is {'not ' * bool(size % unit)}a multiple of {unit}")
+        facts.statements |= dict.fromkeys(_divisibility(name, size), (name,))
     arrays = {n: a for n, a in (golden.outputs | inputs).items() if a.size <= _MOST_READ}
+    quantities = derived(arrays, sizes.get("page_size"))
     if requests is not None and requests.size and spec.batch in sizes:
         arrays = some_requests(spec, arrays, requests)
+        quantities = {name: values[requests] for name, values in quantities.items()}
     _note_values(facts, spec, arrays)
+    facts.ranges |= {name: (int(x.max()),) * 2 for name, x in quantities.items() if x.size}
     for one, other in _comparable(spec):
         if one in facts.ranges and other in facts.ranges:
             (low, high), size = facts.ranges[one], facts.ranges[other][0]
@@ -82,6 +85,13 @@ def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
             if size in (low, high):  # shrinking makes sizes equal, so it cannot confirm that
                 facts.statements[f"{one} == {other}"] = ()
     return facts
+
+
+def _divisibility(name: str, size: int) -> Iterator[str]:
+    if size & size - 1:
+        yield f"{name} is not a power of two"
+    for unit in 2, 4, 8, 16, 32, 64, 128:
+        yield f"{name} is {'not ' * bool(size % unit)}a multiple of {unit}"
 
 
 def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
@@ -114,8 +124,6 @@ def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
             else:  # of ids and indices, only the width can matter
                 for bits in range(7, max(int(values.max()), 0).bit_length()):
                     facts.note(name, f">= {2**bits}")
-    if (found := depths(arrays)) is not None and found.size:
-        facts.ranges["depth"] = (int(found.max()),) * 2
 
 
 def _comparable(spec: OpSpec) -> Iterator[tuple[str, str]]:
@@ -130,73 +138,74 @@ def _comparable(spec: OpSpec) -> Iterator[tuple[str, str]]:
 
 def only_when(
     cases: Sequence[tuple[Facts, bool]], probes: Sequence[tuple[Facts, bool, str]]
-) -> tuple[tuple[str, ...], str]:
+) -> tuple[list[Condition], str]:
     """The conditions that all failures meet, and a sentence on the evidence for them.
 
     Each call comes with whether it failed. A probe also names what it changed in a failing case.
     """
     failures = [f for f, fails in cases if fails] + [f for f, fails, _ in probes if fails]
     passes = [facts for facts, fails in cases if not fails]
-    count = len(cases) - len(passes)
-    if not count or not passes:
-        return (), ""
+    failed = len(cases) - len(passes)
+    if not failed or not passes:
+        return [], ""
     shared = list(_shared(failures))
-    cures = [(facts, name) for facts, fails, name in probes if not fails]
-    confirmed = {
-        each: names
-        for each in shared
-        if (names := [name for f, name in cures if name in each.names and not each.holds(f)])
-    }
+    cured = [(facts, name) for facts, fails, name in probes if not fails]
+    cures = {c: [f for f, name in cured if name in c.names and not c.holds(f)] for c in shared}
     # Of two that the cases do not tell apart, the one that explains more of the probes comes first.
-    shared.sort(key=lambda each: sum(each.holds(f) for f, _ in cures) * (each in confirmed))
-    shared.sort(key=lambda each: each not in confirmed)
-    chosen, left = _chosen(shared, confirmed, count, passes)
-    if count < SHARP * (count + left):
-        # These cannot be the chance bounds of a few failures.
-        plain = [each for each in shared if each.text.endswith(" is given") and not probes]
-        sure = [each for each in shared if each in confirmed]
-        chosen, left = _chosen(sure + plain, confirmed, count, passes)
+    shared.sort(key=lambda c: sum(c.holds(f) for f, _ in cured) if cures[c] else math.inf)
+    chosen, left = _chosen(shared, cures, failed, passes)
+    if is_partial := failed < SHARP * (failed + left):
+        sure = (c for c in shared if cures[c] or (c.text.endswith(" is given") and not probes))
+        chosen, left = _chosen([c for c in sure if c.is_sturdy], cures, failed, passes)
     if not chosen:
-        return (), ""
-    notes = [f"{count:,} of {count + left:,} such cases fail"]
+        return [], ""
+    notes = [f"{failed:,} of {failed + left:,} such cases failed"]
     notes[0] += f", and none of the other {len(passes) - left:,}"
-    if changed := dict.fromkeys(confirmed[each][0] for each in chosen if each in confirmed):
-        notes.append(f"confirmed by changing {', '.join(changed)}")
     notes += [each.seen for each in chosen if each.seen]
-    if count < SHARP * (count + left):
-        notes.append("that alone does not make a case fail")
-    if any(each not in confirmed for each in chosen) and count < _FEW:
-        notes.append("so few may have more in common by chance")
-    return tuple(each.text for each in chosen), "; ".join(notes)
+    if is_partial and left:
+        notes.append("something else matters too")
+        if any(each.contrary for each in chosen):
+            notes[-1] += ", so other inputs may fail below a bound"
+    return chosen, "; ".join(notes)
 
 
-def _shared(failures: list[Facts]) -> Iterator[_Condition]:
+def _shared(failures: list[Facts]) -> Iterator[Condition]:
     """What every failure meets, the simplest first."""
 
-    def statement(text: str, names: tuple[str, ...]) -> _Condition:
-        return _Condition(text, names, lambda facts: text in facts.statements)
+    def statement(text: str, names: tuple[str, ...]) -> Condition:
+        contrary = None
+        if " of " in text:
+            sizes = count(min(each.ranges[names[0]][0] for each in failures))
+            contrary = next(n for n in sizes if text not in _divisibility(names[0], n))
+        is_sturdy = text.endswith((" is given", " bits")) or "float" in text
+        return Condition(text, names, lambda f: text in f.statements, "", contrary, is_sturdy)
 
-    def bounds(name: str) -> Iterator[_Condition]:
+    def bounds(name: str) -> Iterator[Condition]:
         """Other values may fail sooner than those seen, so each goes out to a power of two."""
         least = min(each.ranges[name][1] for each in failures)
         most = max(each.ranges[name][0] for each in failures)
         low = least if least <= _MOST_EXACT else 2 ** ((least - 1).bit_length() - 1) + 1
         high = most if most <= _MOST_EXACT else 2 ** (most - 1).bit_length()
-        yield _Condition(
+        yield Condition(
             f"{name} > {low - 1}" if low > _MOST_EXACT else f"{name} >= {low}",
-            (name,),
+            DERIVED.get(name, (name,)),
             lambda f: name in f.ranges and f.ranges[name][1] >= low,
-            f"the least {name} seen to fail is {least:,}" * (low != least),
+            f"the least {name} that failed is {least:,}" * (low != least),
+            contrary=low - 1,
+            is_sturdy=True,
         )
-        yield _Condition(
+        if name in DERIVED:  # no draw can be made to exceed such a bound
+            return
+        yield Condition(
             f"{name} <= {high}",
             (name,),
             lambda f: name in f.ranges and f.ranges[name][0] <= high,
-            f"the greatest {name} seen to fail is {most:,}" * (high != most),
+            f"the greatest {name} that failed is {most:,}" * (high != most),
+            contrary=high + 1,
         )
 
-    common = [statement(*each) for each in failures[0].statements.items()]
-    common = [each for each in common if all(map(each.test, failures))]
+    first = failures[0].statements.items()
+    common = [statement(*x) for x in first if all(x[0] in each.statements for each in failures)]
     yield from (each for each in common if " of " not in each.text)
     for name in failures[0].ranges:
         if all(name in each.ranges for each in failures):
@@ -205,18 +214,19 @@ def _shared(failures: list[Facts]) -> Iterator[_Condition]:
 
 
 def _chosen(
-    shared: list[_Condition], confirmed: Container[_Condition], failures: int, passes: list[Facts]
-) -> tuple[list[_Condition], int]:
+    shared: list[Condition], cures: dict[Condition, list[Facts]], failures: int, passes: list[Facts]
+) -> tuple[list[Condition], int]:
     """In turn, the condition that rules out the most passes; and how many passes meet them all."""
-    chosen: list[_Condition] = []
+    chosen: list[Condition] = []
     every = passes
     while passes and len(chosen) < MOST_CONDITIONS:
         scores = {}
         for each in shared:
             left = sum(map(each.holds, passes))
             odds = log_chance(failures, failures + left, failures + len(passes))
-            is_sure = each in confirmed
-            if odds < math.log(CHANCE) or (is_sure and 2 * left <= len(passes)):
+            is_sure = any(all(other.holds(f) for other in chosen) for f in cures[each])
+            is_telling = left < len(passes) if " is given" in each.text else 2 * left <= len(passes)
+            if odds < math.log(CHANCE) or (is_sure and is_telling):
                 # What was changed and mattered goes ahead of what only came with it.
                 scores[each] = (len(passes) - left) * (1 + is_sure / 2)
         if not scores:

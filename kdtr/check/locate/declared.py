@@ -26,6 +26,29 @@ def real_entries(spec: OpSpec, field: Field, shape: tuple[int, ...], arrays: Arr
     return real
 
 
+# Quantities that are no argument, each with the arguments through which it can be changed.
+DERIVED = {
+    "depth": ("num_nodes", "N"),
+    "keys read": ("prefix_len", "num_nodes", "N"),
+    "shared pages": ("B", "prefix_len"),
+}
+
+
+def derived(arrays: Arrays, page_size: int | None) -> dict[str, Array]:
+    """Each request's value of those quantities that the arrays have."""
+    found = {} if (tree := depths(arrays)) is None else {"depth": tree.max(axis=1, initial=0)}
+    if page_size and {"page_table", "prefix_len", "num_nodes"} <= arrays.keys():
+        table, nodes = arrays["page_table"], arrays["num_nodes"]
+        prefix = arrays["prefix_len"].astype(np.int64) * (nodes > 0)
+        first = (prefix + 1 - arrays["window"]).clip(0) if "window" in arrays else 0 * prefix
+        spans = zip(table, first // page_size, prefix // page_size, strict=True)
+        pages = [np.unique(row[start:end]) for row, start, end in spans]
+        ids, readers = np.unique(np.concatenate([table[:0, 0], *pages]), return_counts=True)
+        found["keys read"] = prefix - first + nodes
+        found["shared pages"] = np.array([np.isin(own, ids[readers > 1]).sum() for own in pages])
+    return found
+
+
 def depths(arrays: Arrays) -> Array | None:
     """[B, N]: each node's depth, and 0 in padding, if the arrays hold trees."""
     tree = arrays.get("parents", arrays.get("visibility"))

@@ -184,11 +184,12 @@ def _patterns(
 
 
 def copied_row(answers: Sequence[Answer]) -> str:
-    """For an op that moves bytes, a row that came from the wrong place, or else did not move."""
-    found = [row for each in answers for row in _wrong_rows(each.golden, each.outputs)]
-    if not found:
+    """For an op that moves bytes, a row of the first answer that came from the wrong place."""
+    rows = [list(_wrong_rows(each.golden, each.outputs)) for each in answers]
+    if not rows or not rows[0]:
         return ""
-    place, right, held, is_late = min(found, key=lambda row: (row[0] == row[2], row[3]))
+    found = [row for each in rows for row in each]
+    place, right, held, is_late = min(rows[0], key=lambda row: (row[0] == row[2], row[3]))
     if is_late and all(row[3] for row in found):
         return f"{place} should get the old {right}, but holds what this call writes there"
     expected = "should stay as it is" if right == place else f"should get {right}"

@@ -3,23 +3,24 @@
 The calls that pass are evidence too: each shows a parameter that matters, and its threshold.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from kdtr.check.locate.conditions import Condition, facts_of
 from kdtr.check.locate.declared import sizes_of
 from kdtr.check.rounding import retried_in_float32
 from kdtr.check.runner import Attempt, attempt
 from kdtr.check.settings import Settings
 from kdtr.check.targets.process import ProcessTarget
 from kdtr.fixtures.compare import Array, differing_bytes
-from kdtr.fixtures.op import Arrays, Golden
+from kdtr.fixtures.op import Arrays, Case, Golden
 from kdtr.fixtures.params import Params
 from kdtr.fixtures.profiles import sanitized_inputs
 from kdtr.fixtures.rng import Rng
@@ -29,6 +30,8 @@ from kdtr.spec.values import is_real
 
 ABOUT = "A failing case, made plain by `kdtr check`."
 _EVERY_SIZE = 8  # up to here each size is tried, since some go together only in whole groups
+_DRAWS = 12  # against each condition
+_REFUTING_SECONDS = 1.5  # which shrinking leaves
 
 
 class _OutOfTime(Exception):
@@ -39,10 +42,13 @@ class Shrinker:
     def __init__(
         self, target: ProcessTarget, settings: Settings, start: Attempt, deadline: float
     ) -> None:
-        self._deadline, self._target, self._settings = deadline, target, settings
+        self._end, self._target, self._settings = deadline, target, settings
+        self._deadline = max(deadline - _REFUTING_SECONDS, (monotonic() + deadline) / 2)
         self._best, self._start, self._op = start, start.result, start.golden.op
         self.calls: list[tuple[str, Attempt]] = []  # each with the name of what it changed
         self._tried: dict[int, Attempt] = {}
+        is_standard = not (start.golden.is_users_own or self._op.pins)
+        self._cases = {case.name: case for case in self._op.standard_cases() if is_standard}
 
     @property
     def _inputs(self) -> Arrays:
@@ -55,9 +61,7 @@ class Shrinker:
             tries = (self._try("", self._inputs.copy, as_it_is) for as_it_is in (False, True))
             if not any(tries):
                 return None
-            cases = (case for case in self._op.standard_cases() if case.name == start.golden.name)
-            is_standard = not (start.golden.is_users_own or self._op.pins)
-            if (case := next(cases, None)) and case.params and is_standard:
+            if (case := self._cases.get(start.golden.name)) and case.params:
                 self._shrink_parameters(case.params)
             outlines = []  # a cut that is undone to make a case realistic gives other values only
             while (outline := _outline(self._inputs)) not in outlines:
@@ -67,6 +71,33 @@ class Shrinker:
                 self._raise_scalars()
                 self._simplify_values()
         return None if self._best is start else self._best
+
+    def refute(self, condition: Condition, failed: Sequence[str]) -> None:
+        """Look for a failure that breaks the condition, among new draws of the failed cases."""
+        self._deadline, best = self._end, self._best
+        name, value = condition.text.split()[0], condition.contrary
+        if value is None and not condition.text.endswith(" is given"):
+            return
+
+        def draw(case: Case | None, seed: int) -> Arrays:
+            inputs = best.golden.inputs
+            if case and (p := case.params):
+                p = p.without([name]) if value is None else p.around({name: value})
+                inputs = self._op.typed(p.legal().inputs(Rng(seed)))
+            elif case:
+                inputs = self._op.typed(case.make(Rng(seed)))
+            if value is None:
+                return _without(inputs, name)
+            if name in sizes_of(self._op.spec, inputs):
+                return _resized(self._op.spec, inputs, name, False, value)
+            return _clipped(inputs, name, value) if name in inputs else inputs
+
+        cases = islice(cycle([self._cases.get(each) for each in failed]), _DRAWS)
+        with suppress(_OutOfTime):
+            for seed, case in enumerate(cases, 1):
+                fails = self._try("", partial(draw, case, seed))
+                if fails and not condition.holds(facts_of(self._best.golden)):
+                    break
 
     def _shrink_parameters(self, params: Params) -> None:
         """A row of parameters gives a sound case at any size, as cutting arrays cannot."""
