@@ -94,13 +94,14 @@ def test_a_fault_is_located_and_its_plain_case_fails_only_that_port(run, name):
 
 
 def test_a_bound_that_new_draws_break_is_weakened(run, monkeypatch):
-    # Without shrinking, these cases alone would put the bound at 128.
+    # Without shrinking, these cases alone would put the bound at 4,096.
     monkeypatch.setattr("kdtr.check.locate.Shrinker.shrink", lambda _: None)
     monkeypatch.setattr("kdtr.check.locate.conditions.CHANCE", 0.5)
-    edit = ":length]:\n            history", ": min(length, 32)]:\n            history"
-    names = "default", "every-length", "root-only", "taps-2", "path-150"
-    _, report = run(*(f"--case=commit_conv/{name}" for name in names), edit=edit)
-    assert report["groups"][0]["only_when"] == ["commit_len > 32"]
+    monkeypatch.setattr("kdtr.check.locate.conditions._note_values", lambda *_: None)
+    edit = "total + bias\n", "total + bias * (np.arange(len(bias)) < 512)\n"
+    names = "bias", "bias-8192", "root-only*", "padded-requests", "junk", "x-B1-*"
+    _, report = run(*(f"--case=verify_conv/{name}" for name in names), edit=edit)
+    assert "C > 512" in report["groups"][0]["only_when"]
 
 
 def test_derived_quantities_count_only_what_is_read():

@@ -13,7 +13,8 @@ ONLY_ON_A_GPU = dict.fromkeys(
     pytest.mark.hardware,
 )
 ONLY_ON_A_GPU |= dict.fromkeys(
-    ("every-key", "fp8-q-every-key", "fp8-q-long-sum", "fp8-q-tiny-long-sum"), pytest.mark.hardware
+    ("every-key", "every-key-narrow", "fp8-q-every-key", "fp8-q-long-sum", "fp8-q-tiny-long-sum"),
+    pytest.mark.hardware,
 )
 CASES = [
     pytest.param(op, case, id=f"{op.name}/{case.name}", marks=ONLY_ON_A_GPU.get(case.name, ()))

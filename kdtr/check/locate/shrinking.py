@@ -101,12 +101,13 @@ class Shrinker:
 
     def _shrink_parameters(self, params: Params) -> None:
         """A row of parameters gives a sound case at any size, as cutting arrays cannot."""
+        options = {f.name: f.metadata["of"] for f in fields(params) if "option" in f.metadata}
 
         def change(name: str, value: Any) -> bool:
             nonlocal params
             other = replace(params, **{name: value})
             # Its values are drawn anew, so a pass confirms nothing about a size.
-            edited = "" if type(value) is int else name
+            edited = "" if type(value) is int else options.get(name) or name
             is_kept = self._try(edited, lambda: self._op.typed(other.legal().inputs(Rng(0))))
             params = other.legal() if is_kept else params
             return is_kept
