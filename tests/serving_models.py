@@ -34,7 +34,7 @@ SETTINGS = {
     "qwen3_5": HYBRID,
     "qwen3_5_moe_text": HYBRID
     | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
-    "gpt_oss": {"intermediate_size": 64},
+    "gpt_oss": {"intermediate_size": 64, "swiglu_limit": 7.0},
     "gemma2": GEMMA | {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": 5.0},
     "gemma3": GEMMA,
     "gemma4_text": GEMMA4,
