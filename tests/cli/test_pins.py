@@ -78,18 +78,23 @@ def test_the_rows_of_every_op_are_remade(spec):
         assert len(source.op.pins) == len(pins)
 
 
+# Page ids past 2^16 need gigabytes at these sizes. With a bfloat16 q, such an lse is `valid`.
+ATTENTION_HIDDEN = """row-tail page-size- page-row page-per-tile page-ids merge-in-bfloat16
+    fp8-q fp8-weights fp8-offset fp8-sums fp8-dots float16-subnormals"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "hidden"),
     [
-        # What needs other sizes or types. Page ids past 2^16 need gigabytes at these.
+        # What needs other sizes or types.
         (
             "verify_attn_gqa q=bfloat16 C=128 page_size=16",
-            "row-tail page-size- page-row page-ids fp8-q fp8-weights fp8-offset fp8-sums",
+            ATTENTION_HIDDEN,
         ),
         (
             "verify_attn_mla q=bfloat16 C=576 v_dim=512 page_size=64",
-            "row-tail page-size- page-row page-ids fp8-q fp8-weights fp8-offset fp8-sums",
+            ATTENTION_HIDDEN,
         ),
         ("draft_topk k=8", "thread-quota block-quota long-row last-lost-at-k-32"),
         ("draft_tree k=8", "width-cap tokens-rank-8-bits topk-thread topk-block topk-long-row"),
