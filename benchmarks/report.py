@@ -32,12 +32,12 @@ def speed_up(row: Row, path: str = "kdtr", bound: bool = False) -> float | None:
 
 def over_bfloat16(row: Row, rows: list[Row]) -> float | None:
     """Of kdtr with an fp8 cache over itself with a bfloat16 one."""
-    times = {
-        each["shape"].get("cache"): each["microseconds"].get("kdtr")
-        for each in rows
-        if each["op"] == row["op"] and each["shape"] | {"cache": "fp8"} == row["shape"]
-    }
-    return times[None] / times["fp8"] if times.get(None) and times.get("fp8") else None
+    plain = {name: value for name, value in row["shape"].items() if name not in ("cache", "q")}
+    for each in rows:
+        if each is not row and (each["op"], each["shape"]) == (row["op"], plain):
+            wide, narrow = (side["microseconds"].get("kdtr") for side in (each, row))
+            return wide / narrow if wide and narrow else None
+    return None
 
 
 RATIOS: Ratios = {
@@ -54,7 +54,7 @@ def is_attention(row: Row) -> bool:
 
 def section(row: Row) -> str:
     if "cache" in row["shape"]:
-        return f"{row['op']}, fp8"
+        return f"{row['op']}, fp8" + " q" * ("q" in row["shape"])
     is_other = row["op"] == "verify_attn_gqa" and "heads" in row["shape"]
     return row["op"] + ", other heads" * is_other
 
@@ -136,8 +136,9 @@ def plot_attention(rows: list[Row], device: str, path: Path) -> None:
         ("speed-up", "over the fastest exact peer", {"c": ORANGE, "marker": "D", "s": 18}),
         ("portable over unmasked", "portable path, over no mask", {"c": GREY, "marker": "x"}),
     ):
-        values = [RATIOS[name](row) or float("nan") for row in rows]
-        axes.scatter(values, labels, label=legend, zorder=2, **style)
+        if any(values := list(map(RATIOS[name], rows))):
+            values = [value or float("nan") for value in values]
+            axes.scatter(values, labels, label=legend, zorder=2, **style)
     axes.axvline(1, color=GREY, zorder=1)
     axes.set(xlim=(0, None), ylim=(-1, len(rows)), xlabel=f"kdtr's speed-up ({device})")
     axes.set_ylabel("shape, as in the first column of its table")

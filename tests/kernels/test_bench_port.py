@@ -190,7 +190,7 @@ def test_ports_on_a_gpu(tmp_path, torch, name):
     (port := tmp_path / "port.py").write_text(GPU_PORT.format(arrays, answer))
     rows = bench(tmp_path, int(in_graph is None), "--impl", port)
     taken = [row for row in rows if row["port"]["grade"] != "skipped"]
-    assert [row["shape"]["batch"] for row in taken] == [1, 8, 64]
+    assert [row["shape"]["batch"] for row in taken] == [1, 8, 64, 12, 12]
     for row in taken:
         if in_graph is None:
             assert (row["port"]["grade"], row["port"]["microseconds"]) == ("wrong", None)
