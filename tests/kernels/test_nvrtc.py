@@ -27,7 +27,7 @@ BUILDS = [
     pytest.param(
         kernel, target, compiler, id=f"{compiler}-sm_{target.capability}-{kernel.name}-{i}"
     )
-    for compiler, targets in (("installed", GPUS), ("oldest", [HOPPER]))
+    for compiler, targets in (("installed", GPUS), ("oldest", [HOPPER._replace(compiler=(12, 0))]))
     for target in targets
     for i, kernel in enumerate(kernels(target))
 ]

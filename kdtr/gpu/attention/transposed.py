@@ -45,7 +45,7 @@ class _Layout(NamedTuple):
 
     @property
     def float8_mma(self) -> bool:
-        return self.heads.fp8_query and self.target.capability >= 89
+        return self.heads.fp8_query and (self.wgmma or self.target.has_float8_mma)
 
     @property
     def key_steps(self) -> int:

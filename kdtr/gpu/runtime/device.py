@@ -103,6 +103,11 @@ class DeviceProperties(NamedTuple):
     capability: int  # 90 for sm_90
     sm_count: int
     shared_bytes: int  # of one SM
+    compiler: tuple[int, int] = (13, 0)  # NVRTC's version
+
+    @property
+    def has_float8_mma(self) -> bool:
+        return self.capability >= 89 and self.compiler >= (12, 4)
 
     @property
     def has_tma(self) -> bool:
@@ -110,21 +115,18 @@ class DeviceProperties(NamedTuple):
         return self.capability >= 90
 
 
-def _compiler_capabilities() -> Any:
-    from cuda.bindings import nvrtc
-
-    return checked(nvrtc.nvrtcGetSupportedArchs())
-
-
 @functools.cache
 def device_properties(device: int) -> DeviceProperties:
+    from cuda.bindings import nvrtc
+
     handle = load_cupy().cuda.Device(device)
     attributes = handle.attributes
     capability = int(handle.compute_capability)
-    if capability > 90 and capability not in _compiler_capabilities():
-        capability = 89  # CuPy then compiles for an older card, and the driver translates
+    if capability not in checked(nvrtc.nvrtcGetSupportedArchs()):
+        capability = min(capability, 89)  # CuPy compiles for an older card; the driver translates
     return DeviceProperties(
         capability,
         attributes["MultiProcessorCount"],
         attributes["MaxSharedMemoryPerMultiprocessor"],
+        nvrtc.nvrtcVersion()[1:],
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from cuda.bindings import driver
+from cuda.bindings import driver, nvrtc
 
 from kdtr.gpu.runtime import kernel, launch
 
@@ -192,5 +192,7 @@ driver.cuDeviceGet = driver.cuDevicePrimaryCtxRetain = lambda device: (*SUCCESS,
 driver.cuLaunchKernelEx = _launch_kernel
 driver.cuFuncSetAttribute = _set_shared_limit
 driver.cuTensorMapEncodeTiled = _encode_map
+nvrtc.nvrtcVersion = lambda: (0, 13, 0)
+nvrtc.nvrtcGetSupportedArchs = lambda: (0, [80, 90])
 launch.BoundLaunch = _KnownLaunch
 kernel._compile_with_nvrtc = kernel._compile_with_cupy

@@ -7,15 +7,23 @@ __device__ inline char* aligned_shared() {
   return aligned_memory;
 }
 
+// sm_120 makes a function call of a copy to the cluster's memory. Compilers older than that card
+// know no other kind.
+#if __CUDA_ARCH__ > 900
+#define TMA_SPACE "shared::cta"
+#else
+#define TMA_SPACE "shared::cluster"
+#endif
+
 // Starts a TMA copy of the box at these coordinates to shared memory. Its bytes count towards the
 // mbarrier's `mbarrier_expect_tx`.
 __device__ inline void tma_load(u32 to, const TensorMap& map, int channel, int head, int slot,
                                 int page, u32 mbarrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-      "l"(&map), "r"(channel), "r"(head), "r"(slot), "r"(page), "r"(mbarrier)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." TMA_SPACE
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+               "l"(&map), "r"(channel), "r"(head), "r"(slot), "r"(page), "r"(mbarrier)
+               : "memory");
 }
 
 __device__ inline void prefetch_tensormap(const TensorMap& map) {
