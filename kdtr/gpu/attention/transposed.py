@@ -123,7 +123,7 @@ def _tiling(layout: _Layout) -> Tiling | None:
         return None
 
     spare_blocks = (registers[3] - layout.value_need(value_batch)) // (2 * heads.cache_bytes)
-    value_ahead = value_batch if wgmma else 1 + spare_blocks
+    value_ahead = 2 * (value_batch - 1) if wgmma else 1 + spare_blocks
     threads = sum(layout.teams) * TEAM_WARPS * WARP_THREADS
     shared_bytes = own_bytes + stages * stage_bytes
     defines = tile_defines(
