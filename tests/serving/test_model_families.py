@@ -98,6 +98,9 @@ def served(request, device, tmp_path_factory):
     flags["cuda_graph_bs_decode"], faults = 4, "cpu-state-tracking cpu-padding"
     if device == "cuda":
         flags["tp_size"] = 1
+        if family == "gpt_oss":  # SGLang takes its weights' type from the config
+            model.config.dtype = "bfloat16"
+            model.config.save_pretrained(paths[0])
     if "kv_cache_dtype" in flags:  # Triton's interpreter has no bfloat16
         flags["dtype"] = "float16" if device == "cpu" else "bfloat16"
         faults += " cpu-fp8 kv-scales"

@@ -161,7 +161,8 @@ def test_a_thousand_mixed_requests_are_right_and_leak_no_slot(gqa):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("kimi_k2", {"max_running_requests": 6}),  # chooses its sizes
+        # It chooses its sizes. A larger batch of experts would need sglang-kernel.
+        ("kimi_k2", {"max_running_requests": 4}),
         ("qwen3", {"speculative_num_draft_tokens": 3, "disable_overlap_schedule": True}),
     ],
 )
