@@ -9,7 +9,7 @@ from kdtr.check import kernel_profile, unusual
 from kdtr.check.history import History, shapes, with_other_contents, with_other_scalar
 from kdtr.check.locate import Found, Locator
 from kdtr.check.matching import Answer
-from kdtr.check.rounding import retried_in_float32
+from kdtr.check.rounding import retried
 from kdtr.check.runner import (
     NO_VERDICT,
     Attempt,
@@ -152,7 +152,7 @@ class Examiner:
             else:
                 made = unusual.explained(first, self.target, self.settings)
         if history:
-            made = retried_in_float32(made, self.target, self.target.call)
+            made = retried(made, self.target, self.target.call)
         if history and again and first.result.grade is not Grade.SKIPPED:
             history.add(golden, again)
         known = [*(field.name for field in op.inputs), *op.spec.type_options]

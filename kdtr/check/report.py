@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kdtr import __version__
 from kdtr.check.causes import Group, group_by_cause
 from kdtr.check.formatting import describe_need
-from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result, unknown_names
+from kdtr.check.runner import DECLINED, MISSING_OP, NO_VERDICT, Result, not_taken, unknown_names
 from kdtr.check.selection import matches
 from kdtr.check.settings import PASS_LINES, Settings
 from kdtr.check.targets.saved import UNREAD
@@ -126,8 +126,9 @@ class Report:
         gaps = {"unknown name": list(self.unknown_ops)}
         for result in self.results:
             is_skip = result.grade is Grade.SKIPPED and result.cause not in (MISSING_OP, NO_VERDICT)
+            dropped = result.dropped and [not_taken(known_ops()[result.op], result.dropped)]
             kinds = {
-                SKIP: [result.detail] * is_skip,
+                SKIP: [*[result.detail] * is_skip, *dropped],
                 "missing answer": [result.case] * self._unread(result),
                 "unchecked output": result.unchecked,
                 "unknown name": result.unknown,

@@ -12,6 +12,7 @@ from kdtr.fixtures.bundles import COMPANION, SUFFIX, Source, find_bundles, stand
 from kdtr.fixtures.folders import MANIFEST, read_manifest
 from kdtr.fixtures.op import NEWEST_SUITE
 from kdtr.fixtures.pinned_cases import suite_around
+from kdtr.fixtures.pins import parse
 from kdtr.fixtures.registry import known_ops
 from kdtr.spec.values import integer
 
@@ -49,6 +50,7 @@ def select(
 
     Either may be empty, for all.
     """
+    parse(pins, tuple(op_names))
     suite = _whole_suite(folder, seed, pins)
     sources = [source for source in suite if not op_names or source.op.name in op_names]
     if not sources:

@@ -73,6 +73,7 @@ class Sweep:
     refused: int = 0  # draws outside the limits, the profile or the target's options
     declined: Counter[str] = field(default_factory=Counter)  # draws, by the kind of reason
     reasons: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    draws: list[Result] = field(default_factory=list)  # declined ones too, to suggest pins from
 
     @property
     def lacks(self) -> tuple[str, ...]:
@@ -233,7 +234,7 @@ class _Search:
         sweep.seen.add(key)
         kept = golden if size_of(golden) <= _MOST_REMEMBERED_BYTES else None
         outcome = examiner.examine(golden, lambda: kept)
-        result = outcome.result
+        sweep.draws.append(result := outcome.result)
         if result.grade is Grade.SKIPPED:
             sweep.declined[kind := without_numbers(result.detail)] += 1
             sweep.reasons.setdefault(kind, result.detail)

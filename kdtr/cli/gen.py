@@ -14,7 +14,7 @@ from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, op_option, pin_option, profile_option, suite_option
 from kdtr.cli.text import counted, progress, say
 from kdtr.errors import InputError
-from kdtr.fixtures.bare_trees import read_tree
+from kdtr.fixtures.bare_trees import holds_a_list, read_tree
 from kdtr.fixtures.bundles import (
     COMPANION,
     SUFFIX,
@@ -27,7 +27,7 @@ from kdtr.fixtures.companions import COMPANIONS
 from kdtr.fixtures.folders import MANIFEST, read_manifest, write_manifest
 from kdtr.fixtures.op import NEWEST_SUITE, Golden
 from kdtr.fixtures.pinned_cases import refuse_impossible, suite_around
-from kdtr.fixtures.pins import off_pins, pinned
+from kdtr.fixtures.pins import off_pins, parse, pinned
 from kdtr.fixtures.prefetch import prefetched
 from kdtr.fixtures.tree_cases import MAKERS, goldens_on
 from kdtr.fixtures.user_files import golden_from
@@ -83,6 +83,7 @@ def gen(
     settings: tuple[str, ...],
 ) -> None:
     """Write goldens to DIR/<op>/<case>.kdtr, and DIR/manifest.json."""
+    parse(pin, op_names)
     ops = [pinned(op, pin) for op in chosen_ops(op_names)]
     own = {"--set": settings or None, "--with": more or None, "--name": name, "--prefix": prefix}
     standard = {"--seed": seed, "--suite": suite_number, "--profile": profile != "full" or None}
@@ -92,20 +93,24 @@ def gen(
         if value is not None:
             raise InputError(f"{flag} is for a case of your own, so it needs --from")
     if files:
+        made: list[tuple[Golden, list[str]]] = []
         for case, file in _case_names(files, name).items():
             # With further entries, a file of `parents` is one argument among others.
             is_argument = (more or settings) and file.suffix.lower() in formats.READABLE
-            if not is_argument and (parents := read_tree(file, prefix)):
+            if (not is_argument or holds_a_list(file)) and (parents := read_tree(file, prefix)):
                 if more or settings:
                     raise InputError(f"{'--with' if more else '--set'} cannot go with a bare tree")
-                _write_on_tree(folder, parents, name or prefix or case, op_names, pin)
+                made += ((x, []) for x in _on_tree(parents, name or prefix or case, op_names, pin))
             elif len(set(op_names)) != 1:
                 raise InputError("--from needs exactly one --op, to say what the inputs are for")
             else:
                 golden, notes = golden_from(ops[0], case, [file, *more], prefix, settings)
                 if broken := off_pins(golden.op, golden.inputs):
                     raise InputError(f"the inputs of {file} are {broken}")
-                _write_own(folder, golden, notes)
+                made.append((golden, notes))
+        # All are made first, since `check` would pass a folder that holds only some of them.
+        for goldens, notes in [(_with_companion(golden), notes) for golden, notes in made]:
+            _write_own(folder, goldens, notes)
         return
     for op in ops:
         refuse_impossible(op)
@@ -144,32 +149,37 @@ def _case_names(files: Sequence[Path], name: str | None) -> dict[str, Path]:
     return named
 
 
-def _write_on_tree(
-    folder: Path, parents: list[int], name: str, op_names: Sequence[str], pins: Sequence[str]
-) -> None:
+def _on_tree(
+    parents: list[int], name: str, op_names: Sequence[str], pins: Sequence[str]
+) -> Iterator[Golden]:
     if others := [op for op in op_names if op not in MAKERS]:
         raise InputError(f"--op {others[0]} takes no tree; these do: {', '.join(MAKERS)}")
     for op in chosen_ops(tuple(op_names or MAKERS)):
-        for golden in goldens_on(pinned(op, pins), parents, name.rpartition("/")[2]):
-            _write_own(folder, golden, [])
+        yield from goldens_on(pinned(op, pins), parents, name.rpartition("/")[2])
 
 
-def _write_own(folder: Path, golden: Golden, notes: list[str]) -> None:
-    path = folder / f"{golden.id}{SUFFIX}"
-    goldens, companion = [golden], path.with_stem(golden.name + COMPANION)
-    inputs = COMPANIONS[golden.op.name](golden) if golden.op.name in COMPANIONS else None
-    if inputs is not None and (broken := off_pins(golden.op, golden.op.typed(inputs))):
+def _with_companion(golden: Golden) -> list[Golden]:
+    op = golden.op
+    if op.name not in COMPANIONS or (inputs := COMPANIONS[op.name](golden)) is None:
+        return [golden]
+    if broken := off_pins(op, op.typed(inputs)):
         raise InputError(
             f"a wrong port could pass {golden.id} alone, and its companion is {broken}"
         )
-    if inputs is not None:
-        second = golden.op.golden(companion.stem, golden.about, inputs)
-        goldens = [replace(golden, has_companion=True), second]
+    second = op.golden(golden.name + COMPANION, golden.about, inputs)
+    return [replace(golden, has_companion=True), second]
+
+
+def _write_own(folder: Path, goldens: list[Golden], notes: list[str]) -> None:
+    golden = goldens[0]
+    path = folder / f"{golden.id}{SUFFIX}"
+    companion = path.with_stem(golden.name + COMPANION)
+    if golden.has_companion:
         notes.append(f"a wrong port could pass {golden.id} alone, so gen also wrote {companion}")
     before = sha256(path) if path.is_file() else None
     write_goldens(folder, goldens)
     listed = read_manifest(folder / MANIFEST)
-    if inputs is None and listed.pop(companion.relative_to(folder).as_posix(), ""):
+    if len(goldens) == 1 and listed.pop(companion.relative_to(folder).as_posix(), ""):
         companion.unlink(missing_ok=True)
         write_manifest(folder / MANIFEST, listed)
     if before and before != sha256(path):

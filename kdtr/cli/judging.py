@@ -14,6 +14,7 @@ from kdtr.check.settings import PASS_LINES, RULES, Settings
 from kdtr.cli.destinations import JSON_REPORT, JUNIT_REPORT, refuse_overlap, write_report
 from kdtr.cli.text import describe_error, say, summary, verdict
 from kdtr.fixtures.op import NEWEST_SUITE, Op
+from kdtr.fixtures.pins import parse
 from kdtr.fixtures.profiles import PROFILES
 from kdtr.fixtures.registry import OPS, known_ops
 
@@ -160,6 +161,7 @@ def reporting(
     # However this run ends, an earlier run's passing report must not be left in place.
     report = Report(Settings(), list(dict.fromkeys(op_names)), error="the run did not finish")
     try:
+        parse(flags["pin"], op_names)
         report.settings = Settings(**flags)
         write(final=False)
         yield report

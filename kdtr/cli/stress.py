@@ -74,5 +74,6 @@ def stress(examples: int, seed: int, folder: Path, keep_going: bool, **options: 
                         finally:
                             say(describe_result(result), "red")
                             say(describe_golden(found.goldens[-1], found.returned))
-                for text in describe_ops([r for r in report.results if r.op == op.name], "example"):
+                results = [result for result in report.results if result.op == op.name]
+                for text in describe_ops(results, "example", sweep.draws):
                     say(text)

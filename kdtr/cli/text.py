@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -63,13 +63,13 @@ def summary(report: Report, noun: str) -> Iterator[str]:
     yield from (problem.message for problem in report.problems)
 
 
-def describe_ops(results: list[Result], noun: str) -> Iterator[str]:
-    """The counts of each op that the target has."""
+def describe_ops(results: list[Result], noun: str, draws: Sequence[Result] = ()) -> Iterator[str]:
+    """The counts of each op that the target has. `draws` are those that the results sum up."""
     for op in dict.fromkeys(result.op for result in results if result.cause != MISSING_OP):
-        yield _describe_op(op, [result for result in results if result.op == op], noun)
+        yield _describe_op(op, [result for result in results if result.op == op], noun, draws)
 
 
-def _describe_op(op: str, results: list[Result], noun: str) -> str:
+def _describe_op(op: str, results: list[Result], noun: str, draws: Sequence[Result]) -> str:
     grades: Counter[Grade] = Counter()
     for result in results:
         grades[result.grade] += result.examples
@@ -82,9 +82,9 @@ def _describe_op(op: str, results: list[Result], noun: str) -> str:
         lines.append(f"skipped {counted(count, noun)}: {why}" if count else f"not tried: {why}")
     if dropped := dict.fromkeys(name for result in results for name in result.dropped):
         lines.append(f"not tried: the target does not take {', '.join(dropped)}")
-    if pins := suggested_pins(results):
+    if pins := suggested_pins(draws or results):
         flags = " ".join(f"--pin {each}" for each in pins)
-        lines.append(f"the target declined most cases; to make them at its sizes, pass {flags}")
+        lines.append(f"most {noun}s could not run; if the port has fixed sizes, pass {flags}")
     if unchecked := dict.fromkeys(name for result in results for name in result.unchecked):
         lines.append(f"unchecked, because not returned: {', '.join(unchecked)}")
     lines += dict.fromkeys(f"unknown {name}" for result in results for name in result.unknown)

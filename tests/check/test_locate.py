@@ -10,11 +10,14 @@ from edited_ports import SOURCE, port
 from standard_goldens import goldens
 
 from kdtr import container
-from kdtr.check.locate.conditions import Facts, only_when
+from kdtr.check.locate.conditions import Facts, facts_of, only_when
 from kdtr.check.locate.declared import derived
 from kdtr.check.locate.places import copied_row, errors_of, where
 from kdtr.check.matching import Answer
 from kdtr.cli import main
+from kdtr.fixtures.attention import params as attention
+from kdtr.fixtures.attention.inputs import fills
+from kdtr.fixtures.bundles import write_goldens
 from kdtr.fixtures.cache.params import Request, listed
 from kdtr.fixtures.registry import OPS
 from kdtr.fixtures.rng import Rng
@@ -181,6 +184,7 @@ def test_stress_locates_its_failure(run):
         (range(17, 40), [], ("N > 16",)),
         (range(38, 40), [(33, True), (32, False)], ("N > 32",)),
         (range(17, 40), [(1, True)], ()),
+        (range(38, 40), [(4, False)], ()),  # too far below to test the bound
         (range(38, 40), [(32, False), (37, False)], ("N > 32",)),  # other values may fail at 33
     ],
 )
@@ -206,6 +210,27 @@ def test_a_condition_needs_evidence(failing, probes, conditions):
 def test_only_rounding_is_valid_in_attention(run, edit, grade):
     _, report = run("--case", "verify_attn_mla/tiny-bfloat16", edit=edit)
     assert [case["grade"] for case in report["cases"]] == [grade]
+
+
+def test_a_lost_key_is_not_valid_in_a_port_without_float32(run):
+    # The scores are so large that their rounding could explain the loss of any one key.
+    inputs = attention.listed((16,), 1, fills.shifted(120), **attention.gqa(1, 1, 128)).inputs(
+        Rng(0)
+    )
+    write_goldens(Path("golden"), [OPS["verify_attn_gqa"].golden("large", "", inputs)])
+    edit = "0) * scale", "0) * scale\n            scores[..., 15:16] = -np.inf"
+    output, _ = run("golden", "--pin=q=bfloat16", "--require=valid", edit=edit)
+    assert "it fails too with scores of 0" in output
+
+
+def test_a_length_that_fills_its_pages_is_named():
+    cases = []
+    for prefix in range(1, 100):
+        inputs = attention.listed((prefix,), 1 + prefix % 3, **attention.gqa(1, 1, 2)).inputs(
+            Rng(0)
+        )
+        cases.append((facts_of(OPS["verify_attn_gqa"].golden("", "", inputs)), prefix % 16 == 0))
+    assert [each.text for each in only_when(cases, [])[0]] == ["prefix_len is a multiple of 16"]
 
 
 def test_small_errors_among_gross_ones_are_not_valid_in_saved_outputs(run):

@@ -60,6 +60,8 @@ def test_choices_beside_an_ops_arrays_are_no_bare_tree(tmp_path):
         ("a = [-1]", ("--prefix=b",), "its trees are a"),
         ("[-1]", ("--op=tree_build",), "tree_build takes no tree"),
         ("[-1]", ("--set=scale=1",), "--set cannot go with a bare tree"),
+        ("[-1]", ("--op=verify_attn_gqa", "--pin=k_cache=float8_e5m2", "--pin=q=float32"), "tree"),
+        ("[-1]", ("--from=missing.json",), "missing.json"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -67,6 +69,21 @@ def test_refusals_name_the_cause_and_write_nothing(cli, text, flags, cause):
     Path("tree.py").write_text(text)
     assert cause in cli("gen", "golden", "--from=tree.py", *flags, status=2).output
     assert not Path("golden").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("gen out --from=a.json --op=tree_accept --set=max_commit=1", "cannot go with a bare tree"),
+        ("show a.npy", "pad ragged choices with -1"),
+        ("show a.yaml", ".txt, .py, .npy"),
+    ],
+)
+def test_a_tree_that_is_not_taken_gets_advice(cli, arguments, advice):
+    for name in "a.json", "a.yaml":
+        Path(name).write_text(str(CHOICES))
+    np.save("a.npy", np.array(CHOICES, object))
+    assert advice in cli(*arguments.split(), status=2).output
 
 
 @pytest.mark.parametrize("parents", [PARENTS, [-1], [-1, 0, 1]], ids=len)

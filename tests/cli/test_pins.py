@@ -200,6 +200,43 @@ def test_pins_are_suggested(check):
     assert "pass --pin C=128 --pin q=bfloat16\n" in check(*port, *cases).output
 
 
+def test_pins_are_suggested_for_errors(check):
+    Path("port.py").write_text(
+        "from kdtr import reference\n"
+        "def draft_topk(logits): return reference.draft_topk(logits, min(8, logits.shape[2]))"
+    )
+    run = check("--impl", "port.py", "--case", "draft_topk/x-*", status=1)
+    assert "pass --pin k=8\n" in run.output
+
+
+def test_stress_suggests_pins(cli):
+    assert (
+        "pass --pin q=float16\n"
+        in cli(
+            "stress", *kernel("q.dtype.name == 'float16'"), "--examples=12", "--limit=N=40"
+        ).output
+    )
+
+
+def test_a_size_that_cannot_be_pinned_is_not_suggested(cli, check):
+    Path("tree.json").write_text("[-1, 0, 0]")
+    cli("gen", "golden", "--from=tree.json", "--op=verify_attn_gqa")
+    port = kernel("q.dtype.name == 'bfloat16' and len(k_cache[0]) == 16")
+    assert "pass --pin page_size=16 --pin q=bfloat16\n" in check("golden", *port).output
+
+
+def test_options_left_out_of_pinned_cases_are_a_gap(check):
+    run = check(*kernel(), *flags(GQA), "--case=window-4", "--strict", status=1)
+    assert "--strict allows no skip: verify_attn_gqa: the target does not take window" in run.output
+
+
+def test_a_pinned_case_says_what_it_now_holds():
+    sources = suite_around([OPS["verify_attn_gqa"]], tuple(GQA.split()))
+    about = next(each for each in sources if "C256" in each.name).golden().about
+    assert "C=32" in about
+    assert "256" not in about
+
+
 def test_a_plug_in_is_pinned_by_its_declaration(tmp_path):
     declare(tmp_path, beam="kdtr_beam:BEAM_TREE")
     (tmp_path / "kdtr_beam.py").write_text((ROOT / "examples/plugin/kdtr_beam.py").read_text())
@@ -224,7 +261,7 @@ def test_pytest_cases_takes_pins(cli):
     ("pins", "message"),
     [
         ("C", "takes NAME=VALUE"),
-        ("pagesize=16", "nearest: page_size"),
+        ("pagesize=16", "verify_attn_gqa can pin B, C, H, H_kv, N, W, page_size, v_dim, q,"),
         ("C=bfloat16", "C is an axis"),
         ("q=bf16", "q is an array, whose type is float32 or"),
         ("q=bfloat16,int8", "q cannot be int8"),

@@ -11,7 +11,7 @@ from kdtr.check.locate.declared import DERIVED, derived, real_entries, sizes_of
 from kdtr.fixtures.compare import Array
 from kdtr.fixtures.op import Arrays, Golden
 from kdtr.fixtures.profiles import some_requests
-from kdtr.spec import OpSpec, Role
+from kdtr.spec import Field, OpSpec, Role
 from kdtr.spec.values import is_real
 
 MOST_CONDITIONS = 3
@@ -46,6 +46,8 @@ class Condition:
     contrary: int | None = None  # a value of its name that just breaks it
     # An option, a type or a least size. The others too often only come with the cause.
     is_sturdy: bool = False
+    # For a least size: whether a call below it is close enough to the failures to test it.
+    is_near: Callable[[Facts], bool] | None = None
 
     def holds(self, facts: Facts) -> bool:
         """A condition on an option's values leaves it to another that the option is given."""
@@ -77,6 +79,13 @@ def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
         quantities = {name: values[requests] for name, values in quantities.items()}
     _note_values(facts, spec, arrays)
     facts.ranges |= {name: (int(x.max()),) * 2 for name, x in quantities.items() if x.size}
+    counts = {
+        f.name: arrays[f.name] for f in spec.inputs if f.name in arrays and _is_count(spec, f)
+    }
+    for name, values in (counts | quantities).items():
+        # Shrinking ends just past a threshold, often a round one, so it cannot confirm these.
+        for value in np.unique(values[values > 0]).tolist():
+            facts.statements |= dict.fromkeys(_multiples(name, value, sizes.get("page_size")), ())
     for one, other in _comparable(spec):
         if one in facts.ranges and other in facts.ranges:
             (low, high), size = facts.ranges[one], facts.ranges[other][0]
@@ -90,8 +99,18 @@ def facts_of(golden: Golden, requests: Array | None = None) -> Facts:
 def _divisibility(name: str, size: int) -> Iterator[str]:
     if size & size - 1:
         yield f"{name} is not a power of two"
-    for unit in 2, 4, 8, 16, 32, 64, 128:
-        yield f"{name} is {'not ' * bool(size % unit)}a multiple of {unit}"
+    yield from _multiples(name, size)
+
+
+def _multiples(name: str, size: int, page_size: int | None = None) -> Iterator[str]:
+    for label, unit in (*((2**n, 2**n) for n in range(1, 8)), ("page_size", page_size)):
+        if unit:
+            yield f"{name} is {'not ' * bool(size % unit)}a multiple of {label}"
+
+
+def _is_count(spec: OpSpec, each: Field) -> bool:
+    is_id = each.indexes or "token" in each.name
+    return each.axes == spec.batch and np.dtype(each.dtype).kind == "i" and not is_id
 
 
 def _note_values(facts: Facts, spec: OpSpec, arrays: Arrays) -> None:
@@ -174,7 +193,7 @@ def _shared(failures: list[Facts]) -> Iterator[Condition]:
 
     def statement(text: str, names: tuple[str, ...]) -> Condition:
         contrary = None
-        if " of " in text:
+        if " of " in text and names:
             sizes = count(min(each.ranges[names[0]][0] for each in failures))
             contrary = next(n for n in sizes if text not in _divisibility(names[0], n))
         is_sturdy = text.endswith((" is given", " bits")) or "float" in text
@@ -185,6 +204,7 @@ def _shared(failures: list[Facts]) -> Iterator[Condition]:
         least = min(each.ranges[name][1] for each in failures)
         most = max(each.ranges[name][0] for each in failures)
         low = least if least <= _MOST_EXACT else 2 ** ((least - 1).bit_length() - 1) + 1
+        near = min(least - 1, least // 2 + 1)
         high = most if most <= _MOST_EXACT else 2 ** (most - 1).bit_length()
         yield Condition(
             f"{name} > {low - 1}" if low > _MOST_EXACT else f"{name} >= {low}",
@@ -193,6 +213,7 @@ def _shared(failures: list[Facts]) -> Iterator[Condition]:
             f"the least {name} that failed is {least:,}" * (low != least),
             contrary=low - 1,
             is_sturdy=True,
+            is_near=lambda f: name in f.ranges and f.ranges[name][1] >= near,
         )
         if name in DERIVED:  # no draw can be made to exceed such a bound
             return
@@ -233,10 +254,15 @@ def _chosen(
             break
         chosen.append(best := max(scores, key=scores.__getitem__))
         passes = list(filter(best.holds, passes))
-    for each in list(chosen):  # later ones may make it needless
+    for each in list(chosen):  # later ones may make it needless, or explain its probes
         others = [other for other in chosen if other is not each]
-        if sum(all(other.holds(f) for other in others) for f in every) == len(passes):
-            chosen = others
+        rest = [f for f in every if all(other.holds(f) for other in others)]
+        near = filter(each.is_near, cures[each])
+        is_tried = any(all(other.holds(f) for other in others) for f in near)
+        odds = log_chance(failures, failures + len(passes), failures + len(rest))
+        is_idle = each.is_near and not is_tried and odds >= math.log(CHANCE)
+        if is_idle or len(rest) == len(passes):
+            chosen, passes = others, rest
     return chosen, len(passes)
 
 

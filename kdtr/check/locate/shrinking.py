@@ -15,7 +15,7 @@ import numpy as np
 
 from kdtr.check.locate.conditions import Condition, facts_of
 from kdtr.check.locate.declared import sizes_of
-from kdtr.check.rounding import retried_in_float32
+from kdtr.check.rounding import retried
 from kdtr.check.runner import Attempt, attempt
 from kdtr.check.settings import Settings
 from kdtr.check.targets.process import ProcessTarget
@@ -196,7 +196,7 @@ class Shrinker:
                 return False
             call = partial(self._target.call, timeout=max(self._deadline - monotonic(), 0.5))
             made = attempt(self._target, golden, partial(call, golden))
-            made = retried_in_float32(made, self._target, call)
+            made = retried(made, self._target, call)
             if made.result.grade is Grade.ERROR and monotonic() >= self._deadline:
                 raise _OutOfTime
             if _has_race(golden, made.outputs) > had_race:
