@@ -10,6 +10,7 @@ from kdtr.fixtures.verdict import Grade
 
 MOST_VALUES = 4  # a port that ran with more has no fixed set
 LEAST_SHARE = 0.03  # of the declined cases; a pin that explains fewer may be a coincidence
+FEW = 5
 
 
 def suggested_pins(results: Sequence[Result]) -> list[str]:
@@ -24,13 +25,15 @@ def suggested_pins(results: Sequence[Result]) -> list[str]:
         taken[name][value] += 1
     offered = pinnable(known_ops()[results[0].op].spec)
     names = [name for name in taken if name in offered and len(taken[name]) <= MOST_VALUES]
+    # Where nearly all are declined, a small share of them may still be many beside those that ran.
+    few = min(LEAST_SHARE * len(declined), max(len(ran) / 4, FEW))
     left = declined
     chosen: list[str] = []
     while names and left:
         rests = {n: [x for x in left if n not in x or x[n] in taken[n]] for n in names}
         # Of arrays that share a type, q is the one to name, and no cache has so short a name.
         name = min(names, key=lambda n: (len(rests[n]), len(n)))
-        if len(left) - len(rests[name]) <= LEAST_SHARE * len(declined):
+        if len(left) - len(rests[name]) <= few:
             break
         left, chosen = rests[name], [*chosen, name]
     if 2 * len(left) >= len(declined):

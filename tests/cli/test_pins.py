@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,13 @@ from plugins import declare, installed
 from small_suite import ROOT
 
 from kdtr.check.mutation import try_mutant
-from kdtr.check.runner import size_of
+from kdtr.check.runner import DECLINED, Result, size_of
+from kdtr.check.suggestion import suggested_pins
 from kdtr.fixtures.bundles import find_bundles
 from kdtr.fixtures.pinned_cases import suite_around
 from kdtr.fixtures.pins import off_pins
 from kdtr.fixtures.registry import OPS, known_ops
+from kdtr.fixtures.verdict import Grade
 from kdtr.porting import pytest_cases
 
 GQA = "q=bfloat16 C=32 page_size=4,16 scale=0.25"
@@ -216,6 +219,14 @@ def test_stress_suggests_pins(cli):
             "stress", *kernel("q.dtype.name == 'float16'"), "--examples=12", "--limit=N=40"
         ).output
     )
+
+
+def test_the_last_of_several_pins_is_suggested_too():
+    ran = Result("verify_attn_gqa", "", Grade.EXACT, traits=("C=128", "q=bfloat16"))
+    declined = replace(ran, grade=Grade.SKIPPED, cause=DECLINED)
+    results = [ran] * 30 + [replace(declined, traits=("C=128", "q=float16"))] * 30
+    results += [replace(declined, traits=("C=64", "q=bfloat16"))] * 3000
+    assert suggested_pins(results) == ["C=128", "q=bfloat16"]
 
 
 def test_a_size_that_cannot_be_pinned_is_not_suggested(cli, check):
