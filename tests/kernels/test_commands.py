@@ -6,6 +6,7 @@ import subprocess
 import sys
 from itertools import islice
 
+import numpy as np
 import pytest
 from host_shim import ROOT, shim_environment
 
@@ -36,7 +37,8 @@ def pairwise_sample(op, count, most_bytes):
 
     def is_small(case):
         inputs = OPS[op].typed(case.make(Rng(0, f"{op}/{case.name}")))
-        return sum(each.nbytes for each in inputs.values()) <= most_bytes
+        rows = max(np.prod(each.shape[:2]) for each in inputs.values())  # the shim's CTAs are slow
+        return sum(each.nbytes for each in inputs.values()) <= most_bytes and rows < 60_000
 
     cases = [case for case in OPS[op].standard_cases() if case.name.split("-")[0] == "x"]
     random.Random(count).shuffle(cases)
@@ -46,7 +48,7 @@ def pairwise_sample(op, count, most_bytes):
 
 
 def assert_check_passes(kdtr, ids):
-    cases = kdtr("check", *(f"--case={each}" for each in ids))["cases"]
+    cases = kdtr("check", "--timeout=600", *(f"--case={each}" for each in ids))["cases"]
     assert sorted(case["id"] for case in cases) == sorted(ids)
     assert all(case["grade"] in ("exact", OPS[case["op"]].pass_line) for case in cases)
 

@@ -4,6 +4,7 @@ With so few tokens, trees hold most of two levels, and so steps keep several tok
 """
 
 import json
+import time
 from collections import defaultdict
 from urllib.error import HTTPError
 
@@ -47,17 +48,21 @@ FAULTS = {
 
 
 class Served:
-    def __init__(self, name, model, server):
-        self.name, self.model, self.server = name, model, server
+    def __init__(self, name, model, server, ranks):
+        self.name, self.model, self.server, self.ranks = name, model, server, ranks
 
     def run(self, prompts, tokens, *sampling):
         """The replies, whose trace alone is then in `run.jsonl`."""
         settings = [{"max_new_tokens": tokens} | each for each in sampling or [{}] * len(prompts)]
         replies, folder = self.server.generate(prompts, *settings), self.server.folder
         names = {each["meta_info"]["id"] for each in replies}
-        lines = (folder / "trace.jsonl").read_text().splitlines(keepends=True)
-        own = (line for line in lines if json.loads(line)["request"] in names)
-        (folder / "run.jsonl").write_text("".join(own))
+        for _ in range(600):  # rank 0 may answer before another has written its last steps
+            lines = (folder / "trace.jsonl").read_text().split("\n")[:-1]
+            own = [each for each in map(json.loads, lines) if each["request"] in names]
+            if len({sum(each["rank"] == r for each in own) for r in range(self.ranks)}) == 1:
+                break
+            time.sleep(0.1)
+        (folder / "run.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in own))
         return replies
 
     def findings(self):
@@ -105,7 +110,7 @@ def served(request, device, tmp_path_factory):
         flags["dtype"] = "float16" if device == "cpu" else "bfloat16"
         faults += " cpu-fp8 kv-scales"
     with serving(folder, device, *paths, faults=faults, traced=True, **flags) as server:
-        yield Served(request.param, model, server)
+        yield Served(request.param, model, server, flags.get("tp_size", 1))
 
 
 def test_the_audit_is_clean_and_finds_each_planted_fault(served):
