@@ -38,7 +38,7 @@ class Ranks:
 
     def findings(self, cut_short: bool) -> Iterator[Finding]:
         for (request, _), ranks in self._hashes.items():
-            for rank in sorted(ranks)[1:] if 0 in ranks else ():
+            for rank in sorted(ranks.keys() - {0}) if 0 in ranks else ():
                 ours, theirs = (np.reshape(ranks[r], (-1, len(_KEYS))) for r in (0, rank))
                 # A rank may log only the steps that verify a tree, and so leave out the prefill.
                 our_first, their_first = (

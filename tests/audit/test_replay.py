@@ -235,6 +235,17 @@ def test_a_near_tie_is_placed(audit):
     assert any("left plain decoding at a near-tie" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(("node", "token"), [(0, -1), (6, 40)])
+def test_a_tree_with_a_token_that_the_model_lacks_gets_no_cause(audit, node, token):
+    def edit(records):
+        for record in records[2:]:
+            record["tokens"][node] = token
+        return records
+
+    (finding,) = audit("rejected", "trees", edit=edit).findings
+    assert "a replay gives" not in finding.detail
+
+
 def test_bad_input_names_its_cause(audit, tmp_path):
     with pytest.raises(InputError, match="has token 40, but the model has 40 tokens"):
         audit(steps=0, edit=lambda records: [*records, {"request": 0, "committed": [40]}])

@@ -142,6 +142,7 @@ SAMPLED = {"temperature": 1.0}
             for picks in ([-1] * 4, [-1, 4, 4, 4])
         ),
         ({}, [STEP, STEP | {"rank": 1}, MORE, MORE], ("ranks", 1, None)),
+        ({}, [STEP, STEP | MORE | {"rank": -1}], ("ranks", 0, None)),
     ],
 )
 def test_each_rule(audit, settings, steps, first):

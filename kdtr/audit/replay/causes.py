@@ -167,8 +167,9 @@ def likely_stage(rows: list[Row], target: Target) -> Stage | None:
 
     if not rows:
         return None
-    gains = np.array([likelihood(cause) for cause in CAUSES]) - likelihood(Cause(Stage.OUTPUT, ""))
-    return CAUSES[gains.argmax()].stage if gains.max() > np.log(len(CAUSES) / RISK) else None
+    likelihoods = np.array([likelihood(cause) for cause in CAUSES])
+    enough = likelihood(Cause(Stage.OUTPUT, "")) + np.log(len(CAUSES) / RISK)
+    return CAUSES[likelihoods.argmax()].stage if likelihoods.max() > enough else None
 
 
 def _window(history: History, step: Step, after: int) -> list[Step]:
@@ -214,6 +215,8 @@ def _replayed(cause: Cause, steps: list[Step], rows: list[Row], target: Target) 
             if [nodes[each] for each in path[1:]] == step.committed[:-1]:
                 accepted = path
         cached += [base + each for each in cause.keeps(accepted, len(nodes))]
+    if not all(0 <= token < target.vocabulary for token in tokens):
+        return None
     read = [slots[row.step, row.node or 0] for row in rows]
     if target.takes_masks:
         log_probs, normalizers, _ = target.masked(prefix, tokens, positions, seen)
