@@ -136,7 +136,8 @@ def _work(
 ) -> None:
     os.setpgrp()  # so that Ctrl-C reaches only the parent
     exit_with_parent()
-    selection = select()
+    # The parent has read the expected failures, perhaps from a pipe.
+    selection = replace(select(), expected_failures=report.expected_failures)
     groups = {cases[0].id: cases for cases in by_op(selection.sources)}
     with suppress(EOFError, ConnectionError):  # the parent is gone
         while cases := groups[parent.recv()]:

@@ -75,4 +75,6 @@ def test_exit_first_stops_at_a_failure_and_leaves_its_answers_unfinished(check, 
 def test_exit_first_goes_on_past_an_expected_failure(check, suite):
     Path("port.py").write_text(PORT.format(WRONG))
     Path("known").write_text("one")
-    assert check(*IMPL, "-x", "--expected-failures=known").grades == ["exact", "wrong", "exact"]
+    result = assert_same_on_two_processes(check, *IMPL, "-x", "--expected-failures=known", status=0)
+    assert result.grades == ["exact", "wrong", "exact"]
+    assert not Path("kdtr-failures").exists()
