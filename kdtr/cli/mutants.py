@@ -1,6 +1,7 @@
 """`kdtr mutants`: which golden cases catch which bugs."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -46,9 +47,11 @@ def mutants(
     Exits with 1 if a bug survives or a sound variant fails.
     """
     ops, trials = chosen_ops(op_names), {}
-    if not index and not any(op.mutants() for op in ops):
-        raise InputError(f"there are no mutants of {', '.join(op_names)}")
-    running = _trials(ops, quick, index, suite_number or NEWEST_SUITE)
+    suite = suite_number or NEWEST_SUITE
+    running = _trials(ops, quick, index, suite)
+    if not (first := next(running, None)):
+        raise InputError(f"there are no mutants of {', '.join(op_names)} in suite {suite}")
+    running = chain([first], running)
     if json_path == Path("-"):
         trials = dict(running)
         click.echo(_as_json(trials), nl=False)

@@ -190,3 +190,10 @@ def test_the_command_fails_on_a_survivor_or_a_sound_failure(monkeypatch, change,
     result = run(monkeypatch, replace(BUG, **change))
     assert result.exit_code == 1
     assert words in result.stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--index"]])
+def test_the_command_does_not_pass_when_no_mutant_ran(flags):
+    result = CliRunner().invoke(main, ["mutants", "--op", "verify_conv", "--suite", "1", *flags])
+    assert result.exit_code == 2
+    assert "no mutants of verify_conv in suite 1" in result.output
