@@ -1,7 +1,9 @@
 """What an audit finds, and what it could not judge."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from kdtr.audit.trace import RequestId
 
@@ -18,6 +20,15 @@ class Stage(Enum):
     PICK = "pick"
     WALK = "walk"
     OUTPUT = "output"
+
+
+class Fault(NamedTuple):
+    """What one check finds in one step."""
+
+    node: int | None
+    detail: str
+    sound_until: int = 0  # it is no fault in a request whose whole text is no longer than this
+    others: Sequence[int] = ()  # nodes that are wrong in the same way
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from kdtr import __version__
 from kdtr.audit import steps, tree
 from kdtr.audit.acceptance import DEPTHS, Acceptance
-from kdtr.audit.findings import Finding, Stage, Unchecked
+from kdtr.audit.findings import Fault, Finding, Stage, Unchecked
 from kdtr.audit.ranks import Ranks
 from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 
@@ -20,7 +20,7 @@ _MORE = "a longer trace, or a run in float32: too many rows are off to clear thi
 _NEEDS = {
     Stage.POSITIONS: "`tokens` and `positions`",
     Stage.DRAFT: "--drafter, with `top_token_ids` and `top_log_probs`",
-    Stage.TREE: "`tokens`, `top_token_ids` and `top_log_probs`",
+    Stage.TREE: "`tokens`, and `top_token_ids` and `top_log_probs` as wide as the tree",
     Stage.VERIFY: _ROWS,
     Stage.PICK: "`target_predict` and `target_log_probs`; if sampled, --model or --server",
     Stage.WALK: "`tokens` and `target_predict`",
@@ -41,7 +41,7 @@ class _Track:
     has_output: bool = False
     faulty: set[Stage] = field(default_factory=set)
     # Findings that hold only if the text grows beyond a length, since a last step may be cut short.
-    pending: list[tuple[int, Stage, Step, tree.Fault]] = field(default_factory=list)
+    pending: list[tuple[int, Stage, Step, Fault]] = field(default_factory=list)
 
 
 class Audit:
@@ -94,7 +94,7 @@ class Audit:
         self.checked.update(checked)
 
     def _step(self, step: Step, track: _Track) -> None:
-        def note(stage: Stage, fault: tree.Fault | None) -> None:
+        def note(stage: Stage, fault: Fault | None) -> None:
             if fault:
                 # An engine that overlaps its steps may verify one more tree after the last token.
                 until = max(fault.sound_until, 0 if step.committed else step.start)
@@ -137,7 +137,7 @@ class Audit:
                 self._keep(stage, faulty, fault)
         track.pending = [each for each in track.pending if each[0] >= length]
 
-    def _keep(self, stage: Stage, step: Step, fault: tree.Fault) -> None:
+    def _keep(self, stage: Stage, step: Step, fault: Fault) -> None:
         finding = Finding(stage, step.request.id, step.index, fault.node, fault.detail)
         self._found.append(finding)
         earliest = self._earliest.setdefault(stage, finding)
@@ -146,18 +146,20 @@ class Audit:
             self._earliest[stage] = finding
             self.pictures[finding] = step, {*fault.others, fault.node or 0}
 
-    def _tree_fault(self, step: Step, depths: list[int], table: Table) -> tree.Fault | None:
+    def _tree_fault(self, step: Step, depths: list[int], table: Table) -> Fault | None:
         if step.is_chain and not step.request.greedy:
             return None  # its tokens may have been drawn from the table
+        if not isinstance(paths := tree.rank_paths(step, depths, table), list):
+            return paths
         self.checked.add(Stage.TREE)
-        return tree.tree_fault(step, depths, table, self._chain_first or step.is_chain)
+        return tree.optimality_fault(step, paths, table, self._chain_first or step.is_chain)
 
     def _logits_fault(
         self, step: Step, path: list[int], track: _Track
-    ) -> tuple[Stage, tree.Fault | None]:
+    ) -> tuple[Stage, Fault | None]:
         assert step.target_log_probs is not None
         if (unusable := np.isnan(step.target_log_probs)).any():
-            return Stage.VERIFY, tree.Fault(int(unusable.any(1).argmax()), "a log-prob is NaN")
+            return Stage.VERIFY, Fault(int(unusable.any(1).argmax()), "a log-prob is NaN")
         # A committed token is a pick too, where none is logged.
         picks = dict(zip(path, step.committed, strict=False))
         picks |= {node: pick for node, pick in enumerate(step.target_predict or ()) if pick >= 0}

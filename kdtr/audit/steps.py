@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from kdtr.audit.findings import Fault
 from kdtr.audit.rounding import COARSEST_PRINT, ROUNDOFF, print_error
 from kdtr.audit.trace import Request, Step
-from kdtr.audit.tree import Fault
 
 _TIE = 1e-4  # rounding keeps the order of a row, but a penalty is subtracted in float32
 

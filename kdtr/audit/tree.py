@@ -5,24 +5,16 @@ lacks, in the reference's order, does not score above its worst node.
 """
 
 import math
-from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
+from kdtr.audit.findings import Fault
 from kdtr.audit.rounding import COARSEST_PRINT, print_error, sum_error
 from kdtr.audit.trace import Step, Table
 from kdtr.reference.tree.build import Ranks, best_first
 
 _MOST_MASS = 2 * COARSEST_PRINT + 1
-
-
-class Fault(NamedTuple):
-    node: int | None
-    detail: str
-    sound_until: int = 0  # it is no fault in a request whose whole text is no longer than this
-    others: Sequence[int] = ()  # nodes that are wrong in the same way
 
 
 def malformed(parents: list[int]) -> Fault:
@@ -49,27 +41,39 @@ def table_fault(table: Table) -> Fault | None:
     return Fault(None, f"row {row} holds no log-probs: its probabilities sum to {mass[row]:.3g}")
 
 
-def tree_fault(step: Step, depths: list[int], table: Table, chain_first: bool) -> Fault | None:
+def rank_paths(step: Step, depths: list[int], table: Table) -> list[Ranks] | Fault | None:
+    """Each node's path, as ranks in the table's rows. None if only the start of a row is logged."""
     tokens, parents = step.tokens or [], step.parents or []
-    ids, log_probs = (each[: max(depths) + 1].tolist() for each in table)
-    scores, paths = [0.0], list[Ranks]([()])
-    node_of: dict[Ranks, int] = {(): 0}
+    ids = table[0][: max(depths)].tolist()
+    paths, taken = list[Ranks]([()]), set[Ranks]()
     for node in range(1, len(depths)):
         token, parent, row = tokens[node], parents[node], depths[node] - 1
         if row >= len(ids):
             return Fault(node, f"it lies at depth {row + 1}, but the table has {len(ids)} rows")
         if token not in ids[row]:
-            if all((*paths[parent], rank) in node_of for rank in range(len(ids[row]))):
-                return None  # only the start of the row was logged
+            siblings = {tokens[n] for n, above in enumerate(parents) if above == parent}
+            if (logged := set(ids[row]) - {-1}) and logged <= siblings:
+                return None
             return Fault(node, f"its token, {token}, is not in row {row} of the table")
-        paths.append(path := (*paths[parent], ids[row].index(token)))
-        if node_of.setdefault(path, node) != node:
+        if (path := (*paths[parent], ids[row].index(token))) in taken:
             return Fault(node, f"a sibling has the same token, {token}")
-        scores.append(scores[parent] + log_probs[row][path[-1]])
+        paths.append(path)
+        taken.add(path)
+    return paths
+
+
+def optimality_fault(
+    step: Step, paths: list[Ranks], table: Table, chain_first: bool
+) -> Fault | None:
+    depth, node_of = max(map(len, paths)), {path: node for node, path in enumerate(paths)}
+    ids, log_probs = (each[: depth + 1].tolist() for each in table)
+    scores = [0.0]
+    for path in paths[1:]:
+        scores.append(scores[node_of[path[:-1]]] + log_probs[len(path) - 1][path[-1]])
 
     def shortfall(rows: int, forced: bool) -> Fault | None:
         """Against the trees that use only the first `rows` rows."""
-        free = range(1, len(depths))
+        free = range(1, len(paths))
         nodes = [node for node in free if any(paths[node])] if forced else free
         held, due = len(free) - len(nodes), min(rows, len(free))
         if forced and held < due and log_probs[held][0] > -math.inf:
@@ -97,8 +101,8 @@ def tree_fault(step: Step, depths: list[int], table: Table, chain_first: bool) -
 
     if not (fault := shortfall(len(table[0]), chain_first)):
         return None
-    if not shortfall(max(depths), chain_first):  # an engine need not draft past its length limit
-        fault = fault._replace(sound_until=step.start + max(depths) + 1)
+    if not shortfall(depth, chain_first):  # an engine need not draft past its length limit
+        fault = fault._replace(sound_until=step.start + depth + 1)
     if not chain_first and not shortfall(len(table[0]), True):
         advice = "If the engine forces the top-1 chain, pass --rule chain-first"
         fault = fault._replace(detail=f"{fault.detail}. {advice}")

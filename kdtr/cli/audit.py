@@ -1,5 +1,6 @@
 """`kdtr audit`."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,9 +25,7 @@ _ROWS_SHOWN, _RANKS_SHOWN = 8, 4
 
 
 @click.command()
-@click.argument(
-    "traces", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
-)
+@click.argument("traces", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
 @click.option("--model", metavar="NAME", help="Replay the trace through this transformers model.")
 @click.option("--server", metavar="URL", help="Replay it through this SGLang server's prefill.")
 @click.option("--drafter", metavar="NAME", help="Also replay this DFlash model. Needs --model.")
@@ -57,7 +56,8 @@ def audit(
             write_report(json_path, json_bytes(result.to_json()), final=False)
         drawing = plotting(plot) if plot else None
         replays = any(each is not None for each in replayed.values())
-        trace = Trace({path.resolve(): path for path in traces}.values(), keep_prompts=replays)
+        files = {os.path.realpath(path): path for path in traces}
+        trace = Trace(files.values(), keep_prompts=replays)
         records: Iterable[Request | Step] = list(trace) if replays else trace
         with progress("Reading", None) as tick:
             result.read(trace, records, tick)

@@ -212,6 +212,21 @@ def test_builders(audit, options, rule, stage):
     assert ("--rule chain-first" in report["text"]) == bool(stage and "chain_first" in options)
 
 
+@pytest.mark.parametrize("tokens", [[2, 5, 6], [2, 6, 5]])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_table_that_is_narrower_than_its_tree_leaves_the_tree_unjudged(audit, tokens, padding):
+    table = {"top_token_ids": [[5] + [-1] * padding], "top_log_probs": [[-0.5] + [0] * padding]}
+    step = {"tokens": tokens, "parents": [-1, 0, 0], "committed": [9]}
+    report = audit(lines(PROMPT, step | table, MORE))
+    assert (report["first"], "tree" in report["unchecked"]) == (None, True)
+
+
+def test_a_missing_trace_leaves_no_earlier_pass(audit):
+    assert audit(lines(PROMPT, STEP))["passed"]
+    report = audit(flags=["absent.jsonl"])
+    assert (report["status"], report["error"]) == (2, "absent.jsonl: No such file or directory")
+
+
 def test_accepted_length(audit):
     last = {"tokens": [9, 5, 6, 7], "committed": [6, 3]}
     report = audit(lines(PROMPT, STEP | TABLE, STEP | TABLE | last, MORE))
