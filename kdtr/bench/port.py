@@ -52,7 +52,7 @@ def time_port(benchmark: Benchmark, port: PortFunction, required: Grade) -> Timi
             return _Trial(benchmark, port, required).run(stream)
     except Unsupported as refusal:
         return Timing(Grade.SKIPPED, str(refusal))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         detail = describe_exception(error) + port.hint(error)
     try:
         device.synchronize()

@@ -51,7 +51,7 @@ class PortFunction:
         self._defaults = {f.name: f.default for f in op.inputs if f.optional and f.name in required}
         self._unknown = [name for name in required if name not in self._takes]
 
-    def hint(self, error: Exception) -> str:
+    def hint(self, error: BaseException) -> str:
         """What the signature, or else the error, suggests when the function raises."""
         required = [field.name for field in self.op.inputs if not field.optional]
         if self._unknown:
@@ -67,7 +67,7 @@ class PortFunction:
             f"{', '.join(required)} (kdtr.porting wraps functions of one request)"
         )
 
-    def _arrays_hint(self, error: Exception) -> str:
+    def _arrays_hint(self, error: BaseException) -> str:
         """For a tensor's method that is called on a numpy array, or torch refusing one."""
         text = str(error)
         wants_tensor = isinstance(error, AttributeError) or "Tensor" in text

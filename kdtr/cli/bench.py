@@ -55,6 +55,8 @@ def bench(
     from kdtr.bench.roofline import roofline_microseconds
     from kdtr.bench.workload import Benchmark, device_name
 
+    if absent := set(op_names) - {workload.op for workload in WORKLOADS}:
+        raise InputError(f"there is no benchmark of {min(absent)}")
     device = device_name()
     port = {} if impl is None else _load(impl, op_names)
     names = port or [op.name for op in chosen_ops(op_names)]

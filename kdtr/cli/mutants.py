@@ -1,7 +1,6 @@
 """`kdtr mutants`: which golden cases catch which bugs."""
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 import click
@@ -46,16 +45,14 @@ def mutants(
 
     Exits with 1 if a bug survives or a sound variant fails.
     """
-    ops, trials = chosen_ops(op_names), {}
-    suite = suite_number or NEWEST_SUITE
+    ops, suite = chosen_ops(op_names), suite_number or NEWEST_SUITE
     running = _trials(ops, quick, index, suite)
-    if not (first := next(running, None)):
-        raise InputError(f"there are no mutants of {', '.join(op_names)} in suite {suite}")
-    running = chain([first], running)
     if json_path == Path("-"):
-        trials = dict(running)
-        click.echo(_as_json(trials), nl=False)
+        click.echo(_as_json(trials := dict(running)), nl=False)
     else:
+        trials = {}
+        if json_path:  # however this run ends, an earlier run's passing report must not be left
+            write_report(json_path, _as_json(trials), final=False)
         total = None if index else sum(len(op.mutants()) for op in ops)
         with progress("mutants", total) as advance:
             for name, trial in running:
@@ -69,11 +66,16 @@ def mutants(
 
 
 def _trials(ops: list[Op], quick: bool, index: bool, suite: int) -> Iterator[tuple[str, Trial]]:
+    """Raises if there are none."""
+    trial = None
     for op in ops:
         if goldens := [op.generate(case, 0) for case in op.standard_cases() if case.suite <= suite]:
             listed = (try_mutant(mutant, goldens, quick=quick) for mutant in op.mutants())
             for trial in try_index_mutants(goldens) if index else listed:
                 yield f"{op.name}/{trial.mutant.name}", trial
+    if trial is None:
+        names = ", ".join(op.name for op in ops)
+        raise InputError(f"there are no mutants of {names} in suite {suite}")
 
 
 def _problems(trials: dict[str, Trial]) -> list[str]:
@@ -108,4 +110,4 @@ def _as_json(trials: dict[str, Trial]) -> bytes:
         }
         for name, trial in trials.items()
     ]
-    return json_bytes({"passed": not _problems(trials), "mutants": rows})
+    return json_bytes({"passed": bool(trials) and not _problems(trials), "mutants": rows})

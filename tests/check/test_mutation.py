@@ -197,3 +197,13 @@ def test_the_command_does_not_pass_when_no_mutant_ran(flags):
     result = CliRunner().invoke(main, ["mutants", "--op", "verify_conv", "--suite", "1", *flags])
     assert result.exit_code == 2
     assert "no mutants of verify_conv in suite 1" in result.output
+
+
+def test_an_interrupted_command_leaves_no_earlier_pass(monkeypatch, tmp_path):
+    def interrupt(golden):
+        raise KeyboardInterrupt
+
+    flags = "--json", str(path := tmp_path / "out.json")
+    assert run(monkeypatch, BUG, *flags).exit_code == 0
+    assert run(monkeypatch, replace(BUG, run=interrupt), *flags).exit_code == 130
+    assert not json.loads(path.read_text())["passed"]

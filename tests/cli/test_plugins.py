@@ -63,6 +63,10 @@ def test_stress_and_mutants(cli, beam, buggy):
     assert "PASSED: 1 mutant got" in cli("mutants", *BEAM).output
 
 
+def test_bench_does_not_pass_an_op_that_it_cannot_time(cli, beam):
+    assert "no benchmark of beam_tree" in cli("bench", *BEAM, status=2).output
+
+
 def test_pytest_cases(site, tmp_path):
     (tmp_path / "test_port.py").write_text(
         "from kdtr.porting import pytest_cases\n"

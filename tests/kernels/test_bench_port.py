@@ -89,6 +89,7 @@ SHIM_PORTS = {  # how it launches, and a fault; then the status, and each op's g
         *(1, ("exact", ""), ("wrong", "index 0 of B, index 1 of H")),
     ),
     "raising": ("1 / 0", "", 1, *[("error", "ZeroDivisionError")] * 2),
+    "exiting": ("raise SystemExit", "", 1, *[("error", "SystemExit")] * 2),
     "declining": ("raise Unsupported('too small')", "", 2, *[("skipped", "too small")] * 2),
 }
 
