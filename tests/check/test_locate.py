@@ -10,8 +10,9 @@ from edited_ports import SOURCE, port
 from standard_goldens import goldens
 
 from kdtr import container
-from kdtr.check.locate.conditions import Facts, facts_of, only_when
+from kdtr.check.locate.conditions import only_when
 from kdtr.check.locate.declared import derived
+from kdtr.check.locate.facts import Facts, facts_of
 from kdtr.check.locate.places import copied_row, errors_of, where
 from kdtr.check.matching import Answer
 from kdtr.cli import main
@@ -100,7 +101,7 @@ def test_a_bound_that_new_draws_break_is_weakened(run, monkeypatch):
     # Without shrinking, these cases alone would put the bound at 4,096.
     monkeypatch.setattr("kdtr.check.locate.Shrinker.shrink", lambda _: None)
     monkeypatch.setattr("kdtr.check.locate.conditions.CHANCE", 0.5)
-    monkeypatch.setattr("kdtr.check.locate.conditions._note_values", lambda *_: None)
+    monkeypatch.setattr("kdtr.check.locate.facts._note_values", lambda *_: None)
     edit = "total + bias\n", "total + bias * (np.arange(len(bias)) < 512)\n"
     names = "bias", "bias-8192", "root-only*", "padded-requests", "junk", "x-B1-*"
     _, report = run(*(f"--case=verify_conv/{name}" for name in names), edit=edit)

@@ -7,7 +7,8 @@ from time import monotonic
 import numpy as np
 
 from kdtr.check.diagnosis import Evidence
-from kdtr.check.locate.conditions import Condition, Facts, facts_of, only_when
+from kdtr.check.locate.conditions import Condition, only_when
+from kdtr.check.locate.facts import Facts, facts_of
 from kdtr.check.locate.places import Errors, copied_row, errors_of, how, where
 from kdtr.check.locate.plain import is_brief
 from kdtr.check.locate.shrinking import Shrinker

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from kdtr.check.locate.conditions import Condition, facts_of
+from kdtr.check.locate.conditions import Condition
 from kdtr.check.locate.declared import sizes_of
+from kdtr.check.locate.facts import Kind, facts_of
 from kdtr.check.rounding import retried
 from kdtr.check.runner import Attempt, attempt
 from kdtr.check.settings import Settings
@@ -75,8 +76,8 @@ class Shrinker:
     def refute(self, condition: Condition, failed: Sequence[str]) -> None:
         """Look for a failure that breaks the condition, among new draws of the failed cases."""
         self._deadline, best = self._end, self._best
-        name, value = condition.text.split()[0], condition.contrary
-        if value is None and not condition.text.endswith(" is given"):
+        name, value = condition.subject, condition.contrary
+        if value is None and condition.kind is not Kind.GIVEN:
             return
 
         def draw(case: Case | None, seed: int) -> Arrays:
