@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from kdtr.check.causes import group_by_cause
 from kdtr.check.examiner import Examiner
@@ -38,7 +39,7 @@ class Run:
     def __init__(self, selection: Selection, report: Report, save_to: Path | None) -> None:
         self._selection, self._report = selection, report
         self._saver = save_to and Saver(save_to, selection.sources, report)
-        self._undiagnosed: dict[str, Answer | None] = {}
+        self._answers = WeakValueDictionary[str, Answer]()  # while the examiner keeps them
         report.expected_failures = selection.expected_failures
         report.unmatched = selection.unmatched
 
@@ -73,8 +74,10 @@ class Run:
             return missing_op(source.op.name, source.name)
         if not (outcome := self._examiner.check(source, self._selection.folder is not None)):
             return None
-        result, self._undiagnosed[source.id] = outcome.result, outcome.answer
-        return self._with_replay(replace(result, show=saver.save(source, outcome) if saver else ""))
+        if outcome.answer:
+            self._answers[source.id] = outcome.answer
+        show = saver.save(source, outcome) if saver else ""
+        return self._with_replay(replace(outcome.result, show=show))
 
     def _with_replay(self, result: Result) -> Result:
         selection, settings = self._selection, self._report.settings
@@ -83,7 +86,7 @@ class Run:
         return replace(result, replay=settings.replay(result, selection.folder, selection.seed))
 
     def diagnosed(self, result: Result) -> Result:
-        return self._examiner.diagnosed(result, self._undiagnosed.pop(result.id, None))
+        return self._examiner.diagnosed(result, self._answers.pop(result.id, None))
 
     def _located(self, results: list[Result]) -> list[Result]:
         """One op's results. The plain case goes with the failure that a report shows."""

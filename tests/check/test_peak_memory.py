@@ -1,5 +1,6 @@
 """How many copies of a user's cache are held at once, beside its mapped golden."""
 
+import gc
 import io
 import tracemalloc
 
@@ -9,11 +10,13 @@ from click.testing import CliRunner
 from small_suite import ROOT
 
 from kdtr.check import serve
+from kdtr.check.matching import Answer
 from kdtr.cli import main
 from kdtr.container import encode, receive
 from kdtr.fixtures.bundles import write_goldens
 from kdtr.fixtures.op import USERS_OWN
 from kdtr.fixtures.registry import OPS
+from kdtr.porting import pytest_cases
 
 PORT = str(ROOT / "examples/python/port.py")
 
@@ -56,3 +59,17 @@ def test_a_port_holds_the_request_and_its_own_copy(golden, tmp_path, monkeypatch
         replies.seek(0)
         _, _, last = (receive(replies) for _ in range(3))
     assert np.array_equal(last["out/cache"], golden.outputs["cache"])
+
+
+def test_pytest_cases_let_go_of_an_earlier_ops_answers():
+    cases = pytest_cases(impl=PORT, ops=["tree_build", "tree_accept"], cases="default")
+    sources = cases.test_case.pytestmark[0].args[1]
+    gc.collect()
+    before = {each for each in gc.get_objects() if type(each) is Answer}
+    cases.setup_class()
+    for source in sources:
+        cases().test_case(source)
+    cases.teardown_class()
+    gc.collect()
+    held = {each for each in gc.get_objects() if type(each) is Answer} - before
+    assert [each.golden.id for each in held] == [sources[-1].id]
