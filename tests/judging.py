@@ -72,9 +72,8 @@ def weighed(run, cases):
     answers = []
     for golden, each in outputs:
         verdict = judge(golden, each)
-        answer = Answer(golden, each, verdict.grade)
-        answer.kin, answer.symptom = verdict.grade == "optimal", (verdict.grade, verdict.cause)
-        answer.borderline = verdict.borderline
+        kin, symptom = verdict.grade == "optimal", (verdict.grade, verdict.cause)
+        answer = Answer(golden, each, verdict.grade, kin, symptom, verdict.borderline)
         if answer not in evidence.add(answer) and answer.is_flawed:
             answers.append(answer)
     return evidence, answers

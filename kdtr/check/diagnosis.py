@@ -67,9 +67,8 @@ class Evidence:
             return ()
         if answer.is_unusual:  # an unknown bug that ordinary cases show may be behind this too
             bugs = (each for each in self._answers if each.grade in (Grade.VALID, Grade.WRONG))
-            if (bug := next((b for b in bugs if not b.is_unusual), None)) and not self._explained(
-                bug.kin
-            ):
+            bug = next((each for each in bugs if not each.is_unusual), None)
+            if bug and not self._explained(bug.kin):
                 return ()
         mutants = self._explained(answer.kin).get(answer.symptom, [])
         mutants = [each for each in mutants if (answer, each.name) not in self._apart]

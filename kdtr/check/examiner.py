@@ -189,10 +189,9 @@ class Examiner:
         is_small = golden.suite > 1 and size_of(golden) <= MOST_REPEATED_BYTES
         if self._history is None or (kind in self._repeated and not is_small):
             return passed
-        case = self._cases(op.name).get(golden.name)
-        # A user's own case may have a standard one's name, but is always in suite 1.
-        is_standard = case and not op.pins and (golden.suite > 1 or golden.about == case.about)
-        other = with_other_contents(golden, case if is_standard else None)
+        # A user's own case may have a standard one's name.
+        case = None if op.pins or golden.is_users_own else self._cases(op.name).get(golden.name)
+        other = with_other_contents(golden, case)
         other = other and in_profile(other, self.settings.profile)
         if other is None or shapes(other.inputs) != shapes(golden.inputs):
             return passed

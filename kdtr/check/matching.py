@@ -1,6 +1,7 @@
 """Whether a mutant gives the same answer as a target, on one case."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import ml_dtypes
@@ -21,19 +22,23 @@ NEAR = 2.0**-14
 NEAR_IN_ULPS = 4  # or by this many units in the last place of a 16-bit type
 
 
+@dataclass(eq=False)
 class Answer:
     """A target's conformed outputs on one golden, and their grade."""
 
+    golden: Golden
+    outputs: Arrays
+    grade: Grade
     kin: object = None  # the same for answers that a single bug is likely to cause
     symptom: object = None
-    borderline = False
-    is_unusual = False  # it fails only with input that no engine sends
-    is_probe = False  # its case was made from another, to locate a fault
+    borderline: bool = False
+    is_unusual: bool = False  # it fails only with input that no engine sends
+    is_probe: bool = False  # its case was made from another, to locate a fault
 
-    def __init__(self, golden: Golden, outputs: Arrays, grade: Grade) -> None:
-        if grade is Grade.EXACT:  # only the names count, so the target's arrays can go
-            outputs = {name: golden.outputs[name] for name in outputs}
-        self.golden, self.outputs, self.grade = golden, outputs, grade
+    def __post_init__(self) -> None:
+        golden = self.golden
+        if self.grade is Grade.EXACT:  # only the names count, so the target's arrays can go
+            self.outputs = {name: golden.outputs[name] for name in self.outputs}
         self.size = sum(array.size for array in (golden.inputs | golden.outputs).values())
         self._known: dict[tuple[str, str], bool] = {}
 
@@ -63,9 +68,8 @@ class Answer:
     def refutes(self, mutant: Mutant, kin: object) -> bool:
         """Whether the mutant, a suspect for answers of that `kin`, has a fault that this lacks."""
         test = self._differs if kin == self.kin and self.is_flawed else self._is_worse
-        return self._ask(test, mutant, if_illegal=not self.is_flawed) and not self.is_accounted_for(
-            mutant
-        )
+        has_fault = self._ask(test, mutant, if_illegal=not self.is_flawed)
+        return has_fault and not self.is_accounted_for(mutant)
 
     def _ask(
         self, test: Callable[[Mutant], bool], mutant: Mutant, if_illegal: bool = False

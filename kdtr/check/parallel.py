@@ -140,7 +140,8 @@ def _work(
     selection = replace(select(), expected_failures=report.expected_failures)
     groups = {cases[0].id: cases for cases in by_op(selection.sources)}
     with suppress(EOFError, ConnectionError):  # the parent is gone
-        while cases := groups[parent.recv()]:
+        while True:
+            cases = groups[parent.recv()]
             try:
                 _OpRun(replace(selection, sources=cases), report, saver).send_to(parent)
             except (KdtrError, OSError, MemoryError) as error:

@@ -24,7 +24,7 @@ from kdtr.fixtures.pinned_cases import refuse_impossible
 from kdtr.fixtures.pins import lacking
 from kdtr.fixtures.prefetch import prefetched
 
-FAILURES = Path("kdtr-failures")  # where plain cases are saved, as `stress` saves its own
+FAILURES_FOLDER = Path("kdtr-failures")  # for plain cases, and by default those of `stress`
 
 
 class _CutShort(Exception):
@@ -61,8 +61,9 @@ class Run:
         with self._report.settings.open_target() as target:
             self._report.target_ops = list(target.ops)
             ops = {each.op.name: each.op for each in self._selection.sources if each.around}
-            for op in (ops[name] for name in ops if name in target.ops):
-                refuse_impossible(op, lacking(op, target.ops[op.name]))
+            for name, op in ops.items():
+                if name in target.ops:
+                    refuse_impossible(op, lacking(op, target.ops[name]))
             self._examiner = Examiner(target, self._report.settings)
             yield
 
@@ -105,15 +106,17 @@ class Run:
     def _save(self, plain: Attempt) -> str:
         """The command that checks the saved case, or why it was not saved."""
         golden = replace(plain.golden, name=f"plain-{digest(plain.golden)}")
-        path = FAILURES / f"{golden.id}{SUFFIX}"
+        path = FAILURES_FOLDER / f"{golden.id}{SUFFIX}"
         try:
             if not os.path.lexists(path):
-                write_goldens(FAILURES, [golden])
+                write_goldens(FAILURES_FOLDER, [golden])
             elif not same_arrays(find_bundles(path)[0].golden().inputs, golden.inputs):
                 return f"no, since {path} holds another case"
         except (OSError, KdtrError) as error:
             return f"no: {error}"
-        return self._report.settings.replay(replace(plain.result, case=golden.name), FAILURES)
+        return self._report.settings.replay(
+            replace(plain.result, case=golden.name), FAILURES_FOLDER
+        )
 
     def check_all(
         self, on_case: Callable[[], None], on_op: Callable[[Sequence[Result]], None]

@@ -8,6 +8,7 @@ import click
 
 from kdtr.check.examiner import Examiner
 from kdtr.check.formatting import describe_result
+from kdtr.check.run import FAILURES_FOLDER
 from kdtr.check.runner import Result
 from kdtr.cli.destinations import GOLDEN_FOLDER
 from kdtr.cli.judging import chosen_ops, judging_options, reporting
@@ -32,7 +33,7 @@ from kdtr.show.text import describe_golden
 @click.option(
     "--save",
     "folder",
-    default="kdtr-failures",
+    default=FAILURES_FOLDER,
     type=GOLDEN_FOLDER,
     show_default=True,
     help="Where a failure is saved as a golden.",

@@ -36,10 +36,16 @@ class _Seen:
         if made.outputs is not None:
             result, made = made.result, made.without_nan or made
             self.golden = made.golden
-            self.answer = Answer(made.golden, made.outputs or {}, made.result.grade)
-            self.answer.kin, self.answer.symptom = kin(result), result.symptom
-            self.answer.is_unusual = result.unusual
-            self.answer.borderline, self.answer.is_probe = result.borderline, edited is not None
+            self.answer = Answer(
+                made.golden,
+                made.outputs or {},
+                made.result.grade,
+                kin=kin(result),
+                symptom=result.symptom,
+                borderline=result.borderline,
+                is_unusual=result.unusual,
+                is_probe=edited is not None,
+            )
 
     @cached_property
     def errors(self) -> Errors | None:
