@@ -5,6 +5,7 @@ DFlash 2 has no table. Its nodes must be among the candidates, the `top_k` best 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -74,32 +75,9 @@ class Drafter:
         """The first step whose table is further from the replay than rounding explains."""
         errors: dict[Step, float] = {}
         noises: dict[Step, float] = {}
-        for history in requests:
-            if not (steps := self.steps(history)):
-                continue
-            states, dtype = self._hidden_states(history), history.request.dtype
-            setup = min(SOUND, key=lambda s: max(self._errors(history, states, s, steps[:1])))
-            exact = list(self._tables(history, states, setup, steps))
-            with self._target.rounding(history.request.precision, self._model):
-                rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
-            flipped = exact
-            if self._target.has_experts:
-                with Flipping(history.request.precision):
-                    flipped = list(
-                        self._tables(history, self._hidden_states(history), setup, steps)
-                    )
-            for step, ours, near, far in zip(steps, exact, rounded, flipped, strict=True):
-                flips = distance(far, ours, dtype) * FLIP_MARGIN / MARGIN
-                errors[step], noises[step] = (
-                    _error(step, ours),
-                    max(distance(near, ours, dtype), flips),
-                )
-            if any(len(self._ids(s)) + 1 < self._model.block_size for s in steps):
-                other = replace(setup, short_block=not setup.short_block)  # as in a last step
-                for step, error in zip(
-                    steps, self._errors(history, states, other, steps), strict=True
-                ):
-                    errors[step] = min(errors[step], error)
+        for history in filter(self.steps, requests):
+            for step, error, noise in self._measured(history):
+                errors[step], noises[step] = error, noise
         typical = np.median([*noises.values()] or 0)
         limits = {step: MARGIN * max(noise, typical) for step, noise in noises.items()}
         wrong = [step for step in errors if errors[step] > limits[step]]
@@ -115,18 +93,38 @@ class Drafter:
         detail += f", where rounding explains {limits[step]:.2g}. "
         detail += f"{len(wrong)} of {len(errors)} drafts are wrong"
         history = next(each for each in requests if each.request is step.request)
-        steps = [each for each in self.steps(history) if each.index >= step.index][:TRIED]
-        states = self._hidden_states(history)
-        fits = [
-            (sum(left), cause)
-            for cause, changes in CAUSES.items()
-            for sound in SOUND
-            for left in [self._errors(history, states, replace(sound, **changes), steps)]
-            if all(error <= limits[each] for error, each in zip(left, steps, strict=True))
-        ]
-        if fits:
-            detail += f". A replay of the drafter gives the engine's numbers if {min(fits)[1]}"
+        if cause := self._cause(history, step, limits):
+            detail += f". A replay of the drafter gives the engine's numbers if {cause}"
         return Finding(Stage.DRAFT, step.request.id, step.index, None, detail)
+
+    def _measured(self, history: History) -> Iterator[tuple[Step, float, float]]:
+        """Each step with its error, and with how far rounding or flipped experts move its table."""
+        steps, request, states = self.steps(history), history.request, self._hidden_states(history)
+        setup = min(SOUND, key=lambda s: max(self._errors(history, states, s, steps[:1])))
+        exact = flipped = list(self._tables(history, states, setup, steps))
+        with self._target.rounding(request.precision, self._model):
+            rounded = list(self._tables(history, self._hidden_states(history), setup, steps))
+        if self._target.has_experts:
+            with Flipping(request.precision):
+                flipped = list(self._tables(history, self._hidden_states(history), setup, steps))
+        errors = list(map(_error, steps, exact))
+        if any(len(self._ids(step)) + 1 < self._model.block_size for step in steps):
+            other = replace(setup, short_block=not setup.short_block)  # as in a last step
+            errors = list(map(min, errors, self._errors(history, states, other, steps)))
+        measures = zip(steps, errors, exact, rounded, flipped, strict=True)
+        for step, error, ours, near, far in measures:
+            flips = distance(far, ours, request.dtype) * FLIP_MARGIN / MARGIN
+            yield step, error, max(distance(near, ours, request.dtype), flips)
+
+    def _cause(self, history: History, first: Step, limits: dict[Step, float]) -> str:
+        """The one that best gives the engine's tables from `first` on, if any does."""
+        steps = [each for each in self.steps(history) if each.index >= first.index][:TRIED]
+        states, fits = self._hidden_states(history), []
+        for (cause, changes), sound in product(CAUSES.items(), SOUND):
+            errors = self._errors(history, states, replace(sound, **changes), steps)
+            if all(error <= limits[step] for error, step in zip(errors, steps, strict=True)):
+                fits.append((sum(errors), cause))
+        return min(fits)[1] if fits else ""
 
     def _hidden_states(self, history: History) -> Sequence[Tensor]:
         keywords = {"output_hidden_states": True, "logits_to_keep": 1}
@@ -170,10 +168,8 @@ class Drafter:
                 logits = logits - logits.topk(self._selector.top_k).values[:, -1:]
             else:
                 logits = logits.log_softmax(-1)
-            log_probs = logits.cpu().numpy()
-            yield np.take_along_axis(log_probs, ids[: len(log_probs)], 1)[
-                ids[: len(log_probs)] >= 0
-            ]
+            ids = ids[: len(logits)]
+            yield np.take_along_axis(logits.cpu().numpy(), ids, 1)[ids >= 0]
 
 
 def _error(step: Step, ours: Floats) -> float:
