@@ -14,19 +14,19 @@ from kdtr.audit.findings import Fault, Finding, Stage, Unchecked
 from kdtr.audit.ranks import Ranks
 from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 
-_REPLAY = "--model or --server, with "
-_ROWS = _REPLAY + "`tokens`, and `target_log_probs` or a greedy `target_predict`"
+_REPLAY, _LOGITS = "--model or --server", "`target_log_probs` or a greedy `target_predict`"
+_TABLE = "`top_token_ids` and `top_log_probs`"
 _MORE = "a longer trace, or a run in float32: too many rows are off to clear this stage"
 _NEEDS = {
-    Stage.POSITIONS: "`tokens` and `positions`",
-    Stage.DRAFT: "--drafter, with `top_token_ids` and `top_log_probs`",
-    Stage.TREE: "`tokens`, and `top_token_ids` and `top_log_probs` as wide as the tree",
-    Stage.VERIFY: _ROWS,
-    Stage.PICK: "`target_predict` and `target_log_probs`; if sampled, --model or --server",
-    Stage.WALK: "`tokens` and `target_predict`",
-    Stage.COMMIT: _ROWS,
-    Stage.RANKS: "records of a second `rank`, if the engine has several",
-    Stage.OUTPUT: "--model or --server",
+    Stage.POSITIONS: ["`tokens`", "`positions`"],
+    Stage.DRAFT: ["--drafter", _TABLE],
+    Stage.TREE: ["`tokens`", f"{_TABLE} that hold every node's token"],
+    Stage.VERIFY: [_REPLAY, "`tokens`", _LOGITS],
+    Stage.PICK: [f"{_REPLAY}, if sampled", "`target_predict` and `target_log_probs`"],
+    Stage.WALK: ["`tokens`", "`target_predict`"],
+    Stage.COMMIT: [_REPLAY, "`tokens`", _LOGITS],
+    Stage.RANKS: ["records of a second `rank`, if the engine has several"],
+    Stage.OUTPUT: [_REPLAY],
 }
 
 
@@ -42,6 +42,17 @@ class _Track:
     faulty: set[Stage] = field(default_factory=set)
     # Findings that hold only if the text grows beyond a length, since a last step may be cut short.
     pending: list[tuple[int, Stage, Step, Fault]] = field(default_factory=list)
+
+
+def _needs_met(step: Step) -> list[str]:
+    met = {
+        "`tokens`": step.tokens,
+        "`positions`": step.positions,
+        "`target_predict`": step.target_predict,
+        _TABLE: step.top_log_probs is not None,
+        _LOGITS: step.target_log_probs is not None or (step.request.greedy and step.target_predict),
+    }
+    return [need for need, is_met in met.items() if is_met]
 
 
 class Audit:
@@ -60,7 +71,7 @@ class Audit:
         self._found: list[Finding] = []
         self._first_table: Step | None = None
         self._out_of_step: list[Finding] = []
-        self._saw_trees = False
+        self._given: set[str] = set()  # the entries of `_NEEDS` that some step meets
 
     def read(
         self, trace: Trace, records: Iterable[Request | Step], tick: Callable[[], None]
@@ -101,6 +112,7 @@ class Audit:
                 track.pending.append((until, stage, step, fault))
 
         self.steps += 1
+        self._given.update(_needs_met(step))
         depths, table = step.depths, tree.sorted_table(step)
         if table and (fault := tree.table_fault(table)):
             note(Stage.DRAFT, fault)
@@ -108,7 +120,6 @@ class Audit:
         if table:
             self._first_table = self._first_table or step
         if step.tokens and step.parents:
-            self._saw_trees = True
             if step.positions:
                 self.checked.add(Stage.POSITIONS)
             note(Stage.POSITIONS, steps.positions_fault(step, depths, track.last_tokens[-1]))
@@ -193,16 +204,21 @@ class Audit:
     @property
     def unchecked(self) -> list[Unchecked]:
         judged = self.checked | {finding.stage for finding, _ in self.findings}
-        given = _REPLAY * (Stage.OUTPUT in self.checked | self.in_doubt)  # only a replay judges it
-        return [
-            Unchecked(stage, _MORE if stage in self.in_doubt else needs.removeprefix(given))
-            for stage, needs in _NEEDS.items()
-            if stage not in judged
-        ]
+        return [Unchecked(stage, self._lacking(stage)) for stage in _NEEDS if stage not in judged]
+
+    def _lacking(self, stage: Stage) -> str:
+        if stage in self.in_doubt:
+            return _MORE
+        replayed = Stage.OUTPUT in self.checked | self.in_doubt  # only a replay judges it
+        needs = [each for each in _NEEDS[stage] if not (replayed and each.startswith(_REPLAY))]
+        # Keys that all occur may still never meet in one step.
+        return "; ".join([each for each in needs if each not in self._given] or needs)
 
     @property
     def passed(self) -> bool:
-        return not self.error and not self.findings and bool(self.checked or self._saw_trees)
+        return (
+            not self.error and not self.findings and bool(self.checked or "`tokens`" in self._given)
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -332,3 +332,11 @@ def test_the_cpp_of_the_docs(audit):
     subprocess.run(["c++", "-std=c++17", "a.cpp"], check=True)
     report = audit(subprocess.check_output(["./a.out"], text=True))
     assert (report["passed"], report["tokens_per_step"]) == (True, 2)
+
+
+def test_an_unjudged_stage_asks_only_for_what_is_missing(audit):
+    needs = audit(lines(PROMPT, STEP | PICKS | TABLE))["needs"]
+    assert needs["positions"] == "`positions`"
+    assert needs["draft"] == "--drafter"
+    assert needs["verify"] == needs["commit"] == "--model or --server"
+    assert "`target_log_probs`" in audit(lines(PROMPT, STEP))["needs"]["verify"]
