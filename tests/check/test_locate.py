@@ -13,7 +13,7 @@ from kdtr import container
 from kdtr.check.locate.conditions import only_when
 from kdtr.check.locate.declared import derived
 from kdtr.check.locate.facts import Facts, facts_of
-from kdtr.check.locate.places import copied_row, errors_of, where
+from kdtr.check.locate.places import Errors, copied_row, errors_of, how, where
 from kdtr.check.matching import Answer
 from kdtr.cli import main
 from kdtr.fixtures.attention import params as attention
@@ -244,3 +244,11 @@ def test_small_errors_among_gross_ones_are_not_valid_in_saved_outputs(run):
         run("--outputs", "o", "--case", "verify_attn_mla/tiny-bfloat16")[1]["counts"]["valid"] == 1
     )
     assert run("--outputs", "o", *cases)[1]["counts"]["wrong"] == 3
+
+
+def test_wrong_values_are_described_only_if_every_failure_has_them():
+    def errors(**traits):
+        return Errors({}, {}, traits, 100, None)
+
+    both = errors(tokens=["is 0"], num_nodes=["is 26"])
+    assert how([both, errors(tokens=["is 0"])], []) == "each wrong entry of tokens is 0"

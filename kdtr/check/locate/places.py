@@ -120,8 +120,8 @@ def _traits(
 def how(errors: Sequence[Errors | None], probed: Sequence[Errors]) -> str:
     """What the wrong entries of an output have in common, in every failure."""
     known, found = [*filter(None, errors), *probed], []
-    for name in dict.fromkeys(name for each in known for name in each.traits):
-        first, *rest = (each.traits[name] for each in known if name in each.traits)
+    for name in known[0].traits if known else ():
+        first, *rest = (each.traits.get(name, ()) for each in known)
         if shared := [trait for trait in first if all(trait in each for each in rest)]:
             found.append(f"each wrong entry of {name} {' and '.join(shared[:2])}")
     is_enough = all(errors) and sum(each.count for each in errors if each) >= _LEAST_VALUES
