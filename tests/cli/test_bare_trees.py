@@ -112,3 +112,9 @@ def test_every_op_that_takes_a_tree_gets_cases_that_a_sound_port_passes(cli, che
     takers = {op.name for op in OPS.values() if shapes & {field.name for field in op.inputs}}
     assert {each.op.name for each in find_bundles(Path("golden")) if each.name == "bushy"} == takers
     check("golden", "--impl", str(ROOT / "examples" / "python" / "port.py"), "--strict")
+
+
+def test_a_pinned_case_is_not_named_after_a_size_that_it_lacks(cli):
+    Path("a.json").write_text(str(PARENTS))
+    cli("gen", "own", "--from=a.json", "--op=kv_compact", "--pin=page_size=16")
+    assert sorted(each.stem for each in Path("own/kv_compact").iterdir()) == ["a", "a-1"]
