@@ -53,7 +53,7 @@ def describe_result(result: Result) -> str:
     if result.replay:
         if result.grade in (Grade.OPTIMAL, Grade.VALID):
             remedy = f"Pass --require {result.grade} to accept it"
-            remedy += ", and no --max-mass-lost below its loss" * bool(result.mass_lost)
+            remedy += ", and raise --max-mass-lost if you set it" * bool(result.mass_lost)
             for rule in result.rules:
                 remedy += f". If the difference is by design, it passes under --rule {rule}"
             lines.append(f"fails: this run requires a better grade. {remedy}")

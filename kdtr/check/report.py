@@ -20,7 +20,7 @@ PASSED, FAILED, UNJUDGED = 0, 1, 2
 SKIP = "skip"
 _NOT_REPORTED = "need", "needed", "lacks", "trivial", "rules", "dropped", "traits", "location"
 _ALL_DECLINED = (
-    "the target has it, but declined every case that is not trivial. "
+    "the port has it, but declined every case that is not trivial. "
     "Give its sizes and types with --pin, make a case that it takes with `kdtr gen --from`, "
     "or choose other ops with --op"
 )

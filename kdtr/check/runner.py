@@ -16,9 +16,9 @@ from kdtr.fixtures.pins import lacking, off_pins
 from kdtr.fixtures.verdict import Grade, Verdict
 
 # The causes of a skip that bear on the verdict of a run.
-MISSING_OP = "the target lacks the op"
-DECLINED = "the target declines the case"
-NO_VERDICT = "the target cannot be judged"  # so the run cannot pass
+MISSING_OP = "the port lacks the op"
+DECLINED = "the port declines the case"
+NO_VERDICT = "the port cannot be judged"  # so the run cannot pass
 
 # Indices and numbers, other than line numbers. Errors that differ only in these share a cause.
 _PARTICULARS = re.compile(r"\[[^\]]*\]|(?<!\.py:)(?<![\w.])-?\d[\w.]*")
@@ -134,7 +134,7 @@ def attempt(target: Target, golden: Golden, call: Callable[[], Reply] | None = N
     if lacks := tuple(name for name in given if name in absent):
         return Attempt(golden, replace(result, detail=not_taken(op, lacks), lacks=lacks))
     if broken := off_pins(op, golden.inputs):
-        return Attempt(golden, replace(result, detail=broken))
+        return Attempt(golden, replace(result, detail=f"{broken}: give `kdtr gen` the pins too"))
     reply = outputs = None
     try:
         reply = deduplicated(golden, call() if call else target.call(golden))
@@ -164,7 +164,7 @@ def size_of(golden: Golden) -> int:
 
 
 def missing_op(op: str, case: str, examples: int = 1) -> Result:
-    detail = f"the target has no {op}"
+    detail = f"the port has no {op}"
     return Result(op, case, Grade.SKIPPED, detail, examples=examples, cause=MISSING_OP)
 
 
@@ -172,7 +172,7 @@ def not_taken(op: Op, *lacks: tuple[str, ...]) -> str:
     """Why cases were skipped, given the options of each that the target does not take."""
     names = dict.fromkeys(name for each in lacks for name in each)
     advice = (text for option, text in op.advice.items() if (option,) in lacks)
-    return "; ".join([f"the target does not take {', '.join(names)}", *advice])
+    return "; ".join([f"the port does not take {', '.join(names)}", *advice])
 
 
 def unknown_names(kind: str, given: Iterable[str], known: Collection[str]) -> tuple[str, ...]:

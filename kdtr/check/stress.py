@@ -103,7 +103,7 @@ class Sweep:
         refused = self.declined.total() + self.refused
         if not self.symptoms and self.ran < min(examples, refused):
             detail = (
-                f"only {self.ran:,} of {examples:,} examples ran, since the target does not take "
+                f"only {self.ran:,} of {examples:,} examples ran, since the port does not take "
                 f"{refused:,} other draws; `kdtr check` judges the cases that it takes, and "
                 "suggests values for --pin"
             )

@@ -71,7 +71,7 @@ def _jobs(_ctx: click.Context, _option: click.Parameter, value: str) -> int:
     "--save-outputs",
     type=GOLDEN_FOLDER,
     metavar="DIR3",
-    help="Save the target's answers in DIR3, for --outputs and `kdtr show --actual`.",
+    help="Save the port's answers in DIR3, for --outputs and `kdtr show --actual`.",
 )
 @click.option("--list", "listing", is_flag=True, help="Print the cases' ids and run nothing.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every case, not one for each cause.")

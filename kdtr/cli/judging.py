@@ -128,7 +128,7 @@ def judging_options(command: Command) -> Command:
             callback=_seconds,
             show_default=True,
             metavar="SECONDS",
-            help="How long the target may take over one case.",
+            help="How long the port may take over one case.",
         ),
         click.option("--json", "json_path", type=JSON_REPORT, help="Also write a JSON report."),
         click.option("--junit", "junit_path", type=JUNIT_REPORT, help="Also write JUnit XML."),

@@ -48,7 +48,7 @@ def _listed(results: list[Result]) -> str:
 def summary(report: Report, noun: str) -> Iterator[str]:
     """The ops that did not run, why passes were not exact, and what keeps the run from passing."""
     if absent := dict.fromkeys(r.op for r in report.results if r.cause == MISSING_OP):
-        yield f"not run, because the target has no such op: {', '.join(absent)}"
+        yield f"not run, because the port has no such op: {', '.join(absent)}"
     for name in report.unknown_ops:
         yield f"unknown {name}"
     for grade in Grade.OPTIMAL, Grade.VALID:
@@ -81,7 +81,7 @@ def _describe_op(op: str, results: list[Result], noun: str, draws: Sequence[Resu
     for why, count in _skips(op, results).items():  # `stress` counts no draw that it avoided
         lines.append(f"skipped {counted(count, noun)}: {why}" if count else f"not tried: {why}")
     if dropped := dict.fromkeys(name for result in results for name in result.dropped):
-        lines.append(f"not tried: the target does not take {', '.join(dropped)}")
+        lines.append(f"not tried: the port does not take {', '.join(dropped)}")
     if pins := suggested_pins(draws or results):
         flags = " ".join(f"--pin {each}" for each in pins)
         lines.append(f"most {noun}s could not run; if the port has fixed sizes, pass {flags}")

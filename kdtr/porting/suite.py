@@ -107,7 +107,7 @@ def pytest_cases(
         def test_case(self, case: Source) -> None:
             op = case.op.name
             if op in ops and op not in report.target_ops:
-                fail([f"ops names {op}, but the target has none"])
+                fail([f"ops names {op}, but the port has none"])
             result = results[case.id] = run.check(case)
             # pytest passes a run of skips, so the last test of an op, and of all, must not.
             if case is last_of[op]:

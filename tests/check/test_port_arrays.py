@@ -148,7 +148,7 @@ def authors(change=lambda parts: None):
 def test_the_authors_tuple_is_judged_on_what_it_has():
     result = graded(wrap_build(authors()), build_golden(budget=8))
     assert (result.grade, result.unchecked) == ("exact", ("scores", "next_token", "next_sibling"))
-    assert graded(wrap_build(authors()), UNEVEN).detail == "the target does not take min_score"
+    assert graded(wrap_build(authors()), UNEVEN).detail == "the port does not take min_score"
     assert graded(wrap_build(build_ddtree_tree_from_topk), UNEVEN).grade == "exact"
 
 

@@ -107,7 +107,7 @@ def test_unknown_names_in_a_hello_are_listed_and_stop_nothing():
     kdtr.save("hello", {"protocol": np.int32(1), **ops})
     write_goldens(Path("g"), [build_golden(pad_token=np.int32(0))])
     output = CliRunner().invoke(main, ["check", "g", "--exec", "cat hello"]).output
-    assert "the target does not take pad_token" in output
+    assert "the port does not take pad_token" in output
     assert "unknown parameter min_score,pad_token (separate names with spaces)" in output
     assert "unknown op greedy-step (nearest: greedy_step)" in output
 

@@ -16,7 +16,7 @@ def test_a_pass_shows_what_was_skipped_and_unchecked(check, suite, tmp_path):
     assert result.output.splitlines() == [
         "tree_build: 2 exact",
         "  unchecked, because not returned: scores",
-        "not run, because the target has no such op: greedy_step",
+        "not run, because the port has no such op: greedy_step",
         "PASSED: 2 cases of 1 op, 1 unchecked output (target port.py, require optimal). "
         "The port has no other ops.",
     ]

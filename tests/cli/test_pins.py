@@ -238,7 +238,7 @@ def test_a_size_that_cannot_be_pinned_is_not_suggested(cli, check):
 
 def test_options_left_out_of_pinned_cases_are_a_gap(check):
     run = check(*kernel(), *flags(GQA), "--case=window-4", "--strict", status=1)
-    assert "--strict allows no skip: verify_attn_gqa: the target does not take window" in run.output
+    assert "--strict allows no skip: verify_attn_gqa: the port does not take window" in run.output
 
 
 def test_a_pinned_case_says_what_it_now_holds():

@@ -92,7 +92,7 @@ def test_the_built_in_kernels_skip_it(beam, monkeypatch):
 
 def test_a_port_without_it_skips_it(cli, beam, tmp_path):
     output = cli("check", "--impl", write_port(tmp_path), "--case", "default").output
-    (line,) = (line for line in output.splitlines() if "the target has no such op" in line)
+    (line,) = (line for line in output.splitlines() if "the port has no such op" in line)
     assert line.endswith(", beam_tree")
 
 

@@ -96,7 +96,7 @@ class ProcessTarget:
             self.ops = _parse_hello(hello)
         except (TargetError, Fault, Unsupported, OSError) as error:
             self.stop()
-            raise TargetError(f"the target could not start: {error}") from None
+            raise TargetError(f"the port could not start: {error}") from None
 
     def _exchange(self, request: list[Bytes], timeout: float, room: int) -> Bundle:
         child = self._child
