@@ -69,6 +69,7 @@ class GraphStages(Stages):
         with torch.inference_mode(), model_capture_mode(), graph_capture(stream=stream):
             self.run_all(True, False)  # compiles the kernels
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # a capture can neither use nor free what that run left cached
             self._pool = pool
             self.run_all(True, False)
 
