@@ -48,6 +48,7 @@ SERVED_VALUES: dict[str, tuple[object, ...]] = {
             "enable_multimodal",
             "enable_nvidia_megakernel",
             "enable_page_major_kv_layout",
+            "enable_return_aux_hidden_states",
             "enable_return_hidden_states",
             "enable_return_routed_experts",
             "enable_torch_compile",
@@ -55,7 +56,9 @@ SERVED_VALUES: dict[str, tuple[object, ...]] = {
             "enable_unified_memory",
             "enable_watermark",
             "encoder_only",
+            "kt_weight_path",
             "language_only",
+            "moe_dense_tp_size",
             "speculative_dflash_draft_kv_ring",
             "speculative_draft_window_size",
         ],
@@ -83,9 +86,13 @@ def _refuse_unserved_flags(args: Any) -> None:
     from kdtr.sglang.private import given_value
 
     for name, served in SERVED_VALUES.items():
-        if (value := given_value(args, name)) and value not in served:
-            flag = f"--{name.replace('_', '-')}" + f" {value}" * (value is not True)
-            raise InputError(f"{ALGORITHM} does not serve {flag}: leave that flag out")
+        for value, advice in (
+            (given_value(args, name), ": leave that flag out"),
+            (getattr(args, name), ", which SGLang sets for this model or for another flag"),
+        ):
+            if value and value not in served:
+                flag = f"--{name.replace('_', '-')}" + f" {value}" * (value is not True)
+                raise InputError(f"{ALGORITHM} does not serve {flag}{advice}")
     if args.speculative_draft_model_path is None:
         raise InputError(f"{ALGORITHM} needs a DFlash model in --speculative-draft-model-path")
     if args.device not in ("cuda", "cpu"):
@@ -175,7 +182,6 @@ def register_names() -> None:
     choices.add_attention_backend_choices([BACKEND])
     choices.add_draft_attention_backend_choices([BACKEND])
     attention_registry.register_attention_backend(BACKEND)(_backend)
-    attention_registry.HYBRID_GDN_SM100_BACKENDS.add(BACKEND)
     register_resolution_hook("handle_missing_default_values")(_choose_backend_and_text)
     register_resolution_hook("handle_model_specific_adjustments")(_adjust_as_for_triton)
     register_resolution_hook("handle_encoder_disaggregation")(_let_any_model_be_text_only)

@@ -192,9 +192,11 @@ class _HostPrefill(AttentionBackend):
 
 def attention_backend(runner: Any) -> Any:
     caches = Caches(runner)
-    refuse_unserved_attention(runner, caches.layers)
     caches.settle_scales()
     is_scaled = any(set(caches.scales(each).values()) - {1} for each in caches.layers)
+    refuse_unserved_attention(runner, caches.layers, is_scaled)
+    # On Blackwell cards, SGLang lists the backends that a hybrid model may run with.
+    runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "triton"
     if runner.use_mla_backend and (runner.device == "cpu" or is_scaled):
         # Only the absorbed form has a reference, and SGLang's other form stores rows unscaled.
         from sglang.srt.models.deepseek_common import attention_backend_handler as handlers

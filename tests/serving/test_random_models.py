@@ -202,15 +202,38 @@ def test_two_ranks_agree_by_construction(tmp_path):
     ("flags", "message"),
     [
         ({"enable_lora": True}, "DDTREE does not serve --enable-lora"),
+        ({"return_hidden_states_mode": "last"}, "--enable-return-hidden-states, which SGLang sets"),
         ({"speculative_num_draft_tokens": 1}, "must be from 2 to 1025, not 1"),
         ({"kv_cache_dtype": "bfloat16"}, "does not serve a KV cache of torch.bfloat16"),
     ],
-    ids=["lora", "one-node", "cache-type"],
+    ids=["lora", "derived-flag", "one-node", "cache-type"],
 )
 def test_anything_else_is_refused_at_start_up(tmp_path, flags, message):
     _, model, drafter = saved_pair(tmp_path, "qwen3")
     with (
         pytest.raises(ChildProcessError, match=message),
         serving(tmp_path, "cpu", model, drafter, **SMALL, **flags),
+    ):
+        pass
+
+
+def test_scales_on_a_shared_cache_are_refused(tmp_path):
+    _, *paths = saved_pair(tmp_path, "gemma4_text")
+    flags = SMALL | {"kv_cache_dtype": "fp8_e4m3", "dtype": "float16"}
+    with (
+        pytest.raises(ChildProcessError, match="fp8 scales on a KV cache that layers share"),
+        serving(tmp_path, "cpu", *paths, faults="cpu-fp8 kv-scales", **flags),
+    ):
+        pass
+
+
+def test_a_drafter_that_needs_the_models_mtp_head_is_refused(tmp_path):
+    _, model, drafter = saved_pair(tmp_path, "qwen3")
+    config = json.loads((drafter / "config.json").read_text())
+    config["dflash_config"]["mtp_t1_residual"] = True
+    (drafter / "config.json").write_text(json.dumps(config))
+    with (
+        pytest.raises(ChildProcessError, match="does not serve a drafter with an MTP head"),
+        serving(tmp_path, "cpu", model, drafter, **SMALL),
     ):
         pass
