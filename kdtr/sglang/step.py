@@ -75,7 +75,11 @@ class Step:
         self._caches = Caches(self._target)
         self._table = self._caches.table
         self._recurrent, self._selector = recurrent, worker.selector
-        self._parts.logits_processor.defer_plain_gather = True  # a verify pass returns its shard
+        processor = self._parts.logits_processor
+        processor.defer_plain_gather = True  # a verify pass returns its shard
+        if getattr(self._target.model.lm_head, "tp_size", 1) == 1:
+            # SGLang would take whole logits for a shard, and leave their cast and soft cap to us.
+            processor.do_tensor_parallel_all_gather = False
         head, ranks = self._parts.draft_head, self._ranks.world_size
         self._vocabulary = getattr(head, "org_vocab_size", None) or len(head.weight)
         if getattr(head, "tp_size", 1) > 1:

@@ -70,6 +70,8 @@ class DDTreeWorker(DFlashWorkerV2):
         # SGLang's decode graphs have one width, and would go unused.
         target = self.target_worker
         target.init_cuda_graphs = partial(target.init_cuda_graphs, capture_decode_cuda_graph=False)
+        # Its prefill graphs would still allocate those graphs' logits: gigabytes, for our trees.
+        runner.max_shared_logits_buffer_rows = lambda: 0
 
     def init_attention_backends(self) -> None:
         super().init_attention_backends()

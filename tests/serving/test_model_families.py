@@ -31,7 +31,7 @@ SETUPS = {
     "gpt_oss": ("gpt_oss", WINDOWS, {"page_size": 4}),
     "gemma2": ("gemma2", {}, {}),
     "gemma3": ("gemma3", WINDOWS | {"is_causal": False}, {}),
-    "gemma4": ("gemma4_text", {}, {}),
+    "gemma4": ("gemma4_text", {}, {"tp_size": 2}),
     "fp8-gqa": ("qwen3", {}, FP8),
     "fp8-mla": ("kimi_k2", {}, FP8),
 }
@@ -100,7 +100,8 @@ def served(request, device, tmp_path_factory):
     (family, drafter, flags), folder = SETUPS[request.param], tmp_path_factory.mktemp("family")
     model, *paths = saved_pair(folder, family, VOCABULARY, **drafter)
     flags = SMALL | flags | {"speculative_num_draft_tokens": NODES, "max_running_requests": 4}
-    flags["cuda_graph_bs_decode"], faults = 4, "cpu-state-tracking cpu-padding"
+    flags["cuda_graph_bs_decode"], faults = 4, "cpu-state-tracking cpu-padding no-shared-logits"
+    faults += " whole-head" * ("gemma" in family) + " sm_120" * (device == "cpu")
     if device == "cuda":
         flags["tp_size"] = 1
         if family == "gpt_oss":  # SGLang takes its weights' type from the config

@@ -125,6 +125,25 @@ def register():
     def gathered(*_):
         raise AssertionError("the target's logits were gathered")
 
+    @plant(f"{step}.verify", "whole-head")
+    def without_gathering(sound, self, *args):
+        with patch.object(self._parts.logits_processor, "_logits_gatherer", gathered):
+            return sound(self, *args)
+
+    @plant("sglang.srt.model_executor.model_runner.ModelRunner.init_attention_backends", "sm_120")
+    def on_blackwell(sound, self):
+        with (
+            patch("sglang.srt.utils.is_blackwell", lambda: True),
+            patch("sglang.srt.layers.attention.attention_registry.get_platform"),
+        ):
+            return sound(self)
+
+    @plant("kdtr.sglang.worker.DDTreeWorker.init_cuda_graphs", "no-shared-logits")
+    def without_shared_logits(sound, self):
+        """On a GPU, SGLang's prefill graphs would allocate them."""
+        assert self.model_runner.graph_shared_output is None
+        sound(self)
+
     @plant(f"{step}.draft_logits", "noisy-ranks")
     @plant(f"{step}.whole_logits", "noisy-ranks")
     def noisy(sound, *args):
