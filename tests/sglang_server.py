@@ -47,7 +47,7 @@ FLAGS = {
     },
 }
 MODELS = {"deepseek_v2", "dflash", "gpt_oss", "kimi_k25", "llama", "qwen3", "qwen3_5"}
-MODELS |= {"gemma2", "gemma3_mm", "gemma4_causal", "qwen3_5_text"}
+MODELS |= {"gemma2", "gemma3_mm", "gemma4_causal", "qwen3_5_text", "qwen3_next"}
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

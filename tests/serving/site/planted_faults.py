@@ -144,6 +144,13 @@ def register():
         assert self.model_runner.graph_shared_output is None
         sound(self)
 
+    @plant("kdtr.sglang.attention.attention_backend", "triton-prefill")
+    def prefilling_as_on_a_gpu(sound, runner):
+        from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+        with patch("kdtr.sglang.attention._HostPrefill", TritonAttnBackend):
+            return sound(runner)
+
     @plant(f"{step}.draft_logits", "noisy-ranks")
     @plant(f"{step}.whole_logits", "noisy-ranks")
     def noisy(sound, *args):
