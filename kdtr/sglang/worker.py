@@ -61,6 +61,9 @@ class DDTreeWorker(DFlashWorkerV2):
         with spec.override(speculative_num_draft_tokens=spec.speculative_dflash_block_size):
             super().__init__(server_args, **arguments)
         support.refuse_unserved_drafter(self)
+        if self.device == "cpu":  # in bfloat16 the drafter would launch a Triton kernel there too
+            for layer in self.draft_model_runner.model.layers:
+                layer.self_attn.use_table_qk_norm_rope = False
         if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():  # timing a step needs the whole cache
             raise InputError(f"{ALGORITHM} does not serve SGLANG_ENABLE_POST_CAPTURE_KV_SIZING")
         private.skip_sampling_warning(self)

@@ -79,7 +79,7 @@ def test_the_engine_needs_only_the_two_flags(folder, model, prompts, tmp_path):
 import sglang
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path={folder!r}, device="cpu", dtype="float32", max_total_tokens=2048,
+        model_path={folder!r}, device="cpu", max_total_tokens=2048,
         speculative_algorithm="DDTREE", speculative_draft_model_path={str(DRAFTER)!r},
     )
     reply = engine.generate(input_ids={prompts[0]}, sampling_params=dict(top_k=1, max_new_tokens=9))
@@ -89,4 +89,5 @@ if __name__ == "__main__":
     (tmp_path / "engine.py").write_text(program)
     command, env = [sys.executable, tmp_path / "engine.py"], environment(tmp_path, "cpu")
     output = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
-    assert shortfalls(model, prompts[0], output).tolist() == [0] * 9
+    assert len(output) == 9
+    assert shortfalls(model, prompts[0], output).max() <= 0.15  # the checkpoint is in bfloat16
