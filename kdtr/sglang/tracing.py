@@ -27,6 +27,8 @@ class _Traced:
 def _can_be_traced(request: Any) -> bool:
     """A trace has no keys for these edits of the logits, so an audit would take them for faults."""
     settings = request.sampling_params
+    if settings.max_new_tokens == 0:  # it only scores its prompt, as `audit --server` does
+        return False
     edits = request.grammar, request.custom_logit_processor, settings.logit_bias
     return not any(edits) and not settings.min_new_tokens and request.input_embeds is None
 

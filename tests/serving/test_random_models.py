@@ -169,6 +169,7 @@ def test_a_thousand_mixed_requests_are_right_and_leak_no_slot(gqa):
 def test_other_models_and_sizes(tmp_path, device, family, flags):
     model, *paths = saved_pair(tmp_path, family)
     with serving(tmp_path, device, *paths, traced=True, **SMALL, **flags) as server:
+        server.generate(PROMPTS[0][:3], {"max_new_tokens": 0}, return_logprob=True)  # not traced
         replies = server.generate(PROMPTS, *[{"max_new_tokens": 60}] * 5)
     traced = defaultdict(list)
     for record in map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines()):
