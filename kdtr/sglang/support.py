@@ -35,6 +35,7 @@ def refuse_unserved_attention(runner: Any, layers: list[Any], is_scaled: bool) -
         "chunked attention": any(each.use_irope or each.window_anchor_at_start for each in layers),
         "an attention temperature": any(each.xai_temperature_len > 0 for each in layers),
         f"a KV cache of {pool.dtype}": pool.dtype not in (runner.dtype, *FP8_TYPES),
+        "SGLANG_USE_HND_KVCACHE": any(getattr(each, "use_hnd", False) for each in views),
         # Triton's prefill reads such a layer's new keys from the cache, and does not scale them.
         "fp8 scales on a KV cache that layers share": is_scaled and shares_caches,
         **{f"a {type(each).__name__}": type(each) not in POOLS for each in (pool, *views)},
