@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import tomllib
 import urllib.request
@@ -187,3 +188,18 @@ def shortfalls(model, prompt, output, sampling=None):
     for token, bias in sampling.get("logit_bias", {}).items():
         logits[:, int(token)] += bias
     return (logits.amax(1) - logits[chosen > 0]).numpy()
+
+
+if __name__ == "__main__":
+    from huggingface_hub import snapshot_download
+
+    model, drafter = sys.argv[1:]
+    if not Path(model).exists():
+        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    with (
+        suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory() as folder,
+        serving(Path(folder), "cpu", model, drafter) as server,
+    ):
+        print(f"Serving at {server.url} until Ctrl-C", flush=True)
+        signal.pause()
