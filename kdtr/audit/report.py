@@ -14,17 +14,19 @@ from kdtr.audit.findings import Fault, Finding, Stage, Unchecked
 from kdtr.audit.ranks import Ranks
 from kdtr.audit.trace import Request, RequestId, Step, Table, Trace
 
-_REPLAY, _LOGITS = "--model or --server", "`target_log_probs` or a greedy `target_predict`"
+_REPLAY = "--model or --server"
+_TOKENS, _POSITIONS, _PICKS = "`tokens`", "`positions`", "`target_predict`"
+_LOGITS = "`target_log_probs` or a greedy `target_predict`"
 _TABLE = "`top_token_ids` and `top_log_probs`"
 _MORE = "a longer trace, or a run in float32: too many rows are off to clear this stage"
 _NEEDS = {
-    Stage.POSITIONS: ["`tokens`", "`positions`"],
+    Stage.POSITIONS: [_TOKENS, _POSITIONS],
     Stage.DRAFT: ["--drafter", _TABLE],
-    Stage.TREE: ["`tokens`", f"{_TABLE} that hold every node's token"],
-    Stage.VERIFY: [_REPLAY, "`tokens`", _LOGITS],
+    Stage.TREE: [_TOKENS, f"{_TABLE} that hold every node's token"],
+    Stage.VERIFY: [_REPLAY, _TOKENS, _LOGITS],
     Stage.PICK: [f"{_REPLAY}, if sampled", "`target_predict` and `target_log_probs`"],
-    Stage.WALK: ["`tokens`", "`target_predict`"],
-    Stage.COMMIT: [_REPLAY, "`tokens`", _LOGITS],
+    Stage.WALK: [_TOKENS, _PICKS],
+    Stage.COMMIT: [_REPLAY, _TOKENS, _LOGITS],
     Stage.RANKS: ["records of a second `rank`, if the engine has several"],
     Stage.OUTPUT: [_REPLAY],
 }
@@ -46,9 +48,9 @@ class _Track:
 
 def _needs_met(step: Step) -> list[str]:
     met = {
-        "`tokens`": step.tokens,
-        "`positions`": step.positions,
-        "`target_predict`": step.target_predict,
+        _TOKENS: step.tokens,
+        _POSITIONS: step.positions,
+        _PICKS: step.target_predict,
         _TABLE: step.top_log_probs is not None,
         _LOGITS: step.target_log_probs is not None or (step.request.greedy and step.target_predict),
     }
@@ -216,9 +218,7 @@ class Audit:
 
     @property
     def passed(self) -> bool:
-        return (
-            not self.error and not self.findings and bool(self.checked or "`tokens`" in self._given)
-        )
+        return not self.error and not self.findings and bool(self.checked or _TOKENS in self._given)
 
     def to_json(self) -> dict[str, Any]:
         return {
