@@ -17,8 +17,9 @@ HYBRID = {
     "head_dim": 64,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
-    "rope_parameters": MROPE | {"rope_type": "default", "rope_theta": 10000.0},
 }
+QWEN3_5 = HYBRID | {"rope_parameters": MROPE | {"rope_type": "default", "rope_theta": 10000.0}}
+EXPERTS = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "tie_word_embeddings": True}
 GEMMA4 = GEMMA | {  # whose last two layers read the caches of the first two
     "num_hidden_layers": 4,
@@ -31,9 +32,9 @@ GEMMA4 = GEMMA | {  # whose last two layers read the caches of the first two
 SETTINGS = {
     "kimi_k2": KIMI,
     "kimi_k25": KIMI,
-    "qwen3_5": HYBRID,
-    "qwen3_5_moe_text": HYBRID
-    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | EXPERTS,
+    "qwen3_next": HYBRID | EXPERTS,
     "gpt_oss": {"intermediate_size": 64, "swiglu_limit": 7.0},
     "gemma2": GEMMA | {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": 5.0},
     "gemma3": GEMMA,

@@ -190,12 +190,17 @@ def shortfalls(model, prompt, output, sampling=None):
     return (logits.amax(1) - logits[chosen > 0]).numpy()
 
 
-if __name__ == "__main__":
+def downloaded(name):
+    """The folder of a model of the hub, since the server runs offline."""
     from huggingface_hub import snapshot_download
 
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
+if __name__ == "__main__":
     model, drafter = sys.argv[1:]
     if not Path(model).exists():
-        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        model = downloaded(model)
     with (
         suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory() as folder,

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 from decoding import DEVICES, decode
 from drafting import dflash
-from serving_models import SETTINGS, SMALL, saved_pair
+from serving_models import SMALL, saved_pair
 from sglang_server import serving, shortfalls
 
 from kdtr.cli import main
@@ -185,10 +185,8 @@ def test_an_image_is_refused(served):
     ],
     ids=["triton-prefill", "qwen3_next"],
 )
-def test_tokens_are_the_models_own_after_a_radix_hit(tmp_path, monkeypatch, family, faults, flags):
+def test_tokens_are_the_models_own_after_a_radix_hit(tmp_path, family, faults, flags):
     """Triton's interpreter runs the prefill of a GPU, into the pools that the trees then read."""
-    sizes = {n: each for n, each in SETTINGS["qwen3_5_moe_text"].items() if n != "rope_parameters"}
-    monkeypatch.setitem(SETTINGS, "qwen3_next", sizes)
     model, *paths = saved_pair(tmp_path, family, VOCABULARY)
     flags = SMALL | flags | {"speculative_num_draft_tokens": NODES, "max_running_requests": 4}
     with serving(tmp_path, "cpu", *paths, faults=faults, **flags) as server:

@@ -8,8 +8,7 @@ import sys
 import pytest
 from build_cache import ROOT
 from decoding import DEVICES, transformers
-from huggingface_hub import snapshot_download
-from sglang_server import environment, serving, shortfalls
+from sglang_server import downloaded, environment, serving, shortfalls
 
 DRAFTER = ROOT / "examples" / "smollm2-drafter"
 QUESTIONS = "Why is the sky blue?", "Write a Python function that reverses a string."
@@ -17,8 +16,7 @@ QUESTIONS = "Why is the sky blue?", "Write a Python function that reverses a str
 
 @pytest.fixture(scope="module")
 def folder():
-    files = ["*.json", "*.txt", "*.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")
