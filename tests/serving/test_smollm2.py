@@ -72,12 +72,13 @@ def test_grammars_and_stop_strings_hold_along_the_path(server, prompts):
     assert tokens_a_step(replies[:1]) > 1
 
 
-def test_the_engine_needs_only_the_two_flags(folder, model, prompts, tmp_path):
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 0), ("auto", 0.15)])  # auto: bfloat16
+def test_the_engine_needs_only_the_two_flags(folder, model, prompts, tmp_path, dtype, rounding):
     program = f"""
 import sglang
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path={folder!r}, device="cpu", max_total_tokens=2048,
+        model_path={folder!r}, device="cpu", dtype={dtype!r}, max_total_tokens=2048,
         speculative_algorithm="DDTREE", speculative_draft_model_path={str(DRAFTER)!r},
     )
     reply = engine.generate(input_ids={prompts[0]}, sampling_params=dict(top_k=1, max_new_tokens=9))
@@ -88,4 +89,4 @@ if __name__ == "__main__":
     command, env = [sys.executable, tmp_path / "engine.py"], environment(tmp_path, "cpu")
     output = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
     assert len(output) == 9
-    assert shortfalls(model, prompts[0], output).max() <= 0.15  # the checkpoint is in bfloat16
+    assert shortfalls(model, prompts[0], output).max() <= rounding
