@@ -15,7 +15,7 @@ from decoding import (
     speculate,
     torch,
 )
-from shipped import SHIPPED, ship
+from shipped import SHIPPED, rename_weights, ship
 from transformers import LlamaConfig
 
 from kdtr import InputError, reference
@@ -62,6 +62,16 @@ def test_checkpoints_load_as_they_ship(model_type, tmp_path):
     saved = ship(tmp_path, model_type)
     result = assert_lossless(decode.load_model(tmp_path), PROMPTS, LIMITS, faults=FAULTS[:1])
     assert result.tokens == own_generate(saved, PROMPTS, LIMITS) == run(saved, result.tokens)
+
+
+@pytest.mark.parametrize("model_type", ["kimi_k25", "gemma3"])
+def test_a_multimodal_checkpoint_needs_only_its_text_weights(model_type, tmp_path):
+    expected = own_generate(ship(tmp_path, model_type), PROMPTS, LIMITS)
+    rename_weights(tmp_path, "", "", within="language_model")
+    assert run(decode.load_model(tmp_path), expected) == expected
+    rename_weights(tmp_path, "model.norm", "other")
+    with pytest.raises(InputError, match=r"lacks weights, such as \S*language_model.norm"):
+        decode.load_model(tmp_path)
 
 
 @pytest.mark.parametrize(

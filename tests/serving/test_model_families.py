@@ -1,4 +1,4 @@
-"""Hybrids, windows, sinks, fp8 caches and DFlash 2 in SGLang, as `kdtr audit` judges them.
+"""Kimi, hybrids, windows, sinks, fp8 caches and DFlash 2 in SGLang, as `kdtr audit` judges them.
 
 With so few tokens, trees hold most of two levels, and so steps keep several tokens.
 """
@@ -26,6 +26,7 @@ STATES = {"mamba_track_interval": INTERVAL, "max_mamba_cache_size": 40}
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 # The checkpoint's layout, the drafter's settings and the server's flags.
 SETUPS = {
+    "kimi_k25": ("kimi_k25", {}, {"tp_size": 2}),
     "qwen3_5": ("qwen3_5", WINDOWS | {"lattice": True, "is_causal": False}, STATES),
     "hybrid-experts": ("qwen3_5_moe_text", {"lattice": True}, STATES | {"tp_size": 2}),
     "gpt_oss": ("gpt_oss", WINDOWS, {"page_size": 4}),
@@ -36,6 +37,7 @@ SETUPS = {
     "fp8-mla": ("kimi_k2", {}, FP8),
 }
 FAULTS = {
+    "kimi_k25": ["no-compaction"],
     "qwen3_5": ["chain-parents"],
     "hybrid-experts": ["first-nodes-absorbed"],
     "gpt_oss": ["no-sinks", "window-pool-not-compacted", "narrower-window"],
