@@ -33,7 +33,7 @@ VARIABLES = {
     "cpu": "SGLANG_USE_CPU_ENGINE=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=",
     "cuda": "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 SGLANG_ENABLE_JIT_DEEPGEMM=0 NCCL_IB_DISABLE=1 "
     "SGLANG_IS_FLASHINFER_AVAILABLE=false SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND=python "
-    "NCCL_RAS_ENABLE=0",
+    "NCCL_RAS_ENABLE=0 USE_TRITON_W8A8_FP8_KERNEL=1",
 }
 FLAGS = {
     "cpu": {"dtype": "float32"},
@@ -41,8 +41,8 @@ FLAGS = {
         "dtype": "bfloat16",
         "sampling_backend": "pytorch",
         "disable_custom_all_reduce": True,
-        "disable_prefill_cuda_graph": True,
         "disable_flashinfer_autotune": True,
+        "cuda_graph_max_bs_prefill": 256,  # experts would need sglang-kernel for more
         "mem_fraction_static": 0.9,
         "sleep_on_idle": True,
     },

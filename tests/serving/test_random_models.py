@@ -184,6 +184,17 @@ def test_other_models_and_sizes(tmp_path, device, family, flags):
     assert facts["spec_num_proposed_drafts"] == facts["spec_verify_ct"] * (width - 1)
 
 
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_quantized_weights_are_served(tmp_path):
+    """SGLang rounds them to fp8 as it loads, which moves the logits more than bfloat16 does."""
+    model, *paths = saved_pair(tmp_path, "qwen3")
+    flags = {"quantization": "fp8", "speculative_num_draft_tokens": 48, "max_running_requests": 4}
+    with serving(tmp_path, "cuda", *paths, **SMALL, **flags) as server:
+        server.rounding *= 4
+        assert wrong_share(model, server) == 0
+
+
 def test_two_ranks_agree_by_construction(tmp_path):
     """MLA with experts, over gloo. The second rank's shard of the vocabulary is mostly padding."""
     model, *paths = saved_pair(tmp_path, "kimi_k25")
