@@ -59,12 +59,14 @@ class PeerInputs:
         return (self.arguments["visibility"][..., node // 32] >> node % 32 & 1).bool()
 
     def gathered(self) -> tuple[Tensor, Tensor]:
-        """Keys and values as [B, H_kv, L, size], L being a whole number of pages."""
+        """Keys and values as [B, H_kv, L, size], L being whole pages and a multiple of 64."""
         table = self.arguments["page_table"].long()
+        padding = 0, 0, 0, -table.shape[1] * self.page_size % 64
 
         def gather(cache: Tensor) -> Tensor:
             rows = cache.view(torch.uint8)[table].view(cache.dtype)
-            return rows.flatten(1, 2).transpose(1, 2).bfloat16().contiguous()
+            heads = rows.flatten(1, 2).transpose(1, 2).bfloat16()
+            return torch.nn.functional.pad(heads, padding).contiguous()
 
         keys = gather(self.keys)
         return keys, keys[..., : self.value_size] if self.is_mla else gather(self.values)
