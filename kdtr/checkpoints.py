@@ -71,15 +71,17 @@ def _load(kind: Any, name: StrPath, config: Any, dtype: torch.dtype | str) -> An
         trust_remote_code=False,
         output_loading_info=True,
     )
-    if missing := [key for key in facts["missing_keys"] if key.startswith(_text_parts(model))]:
+    missing = facts["missing_keys"]
+    if missing and model.config.get_text_config() is not model.config:  # text needs no encoders
+        needed = _text_parts(model)
+        missing = [key for key in missing if key.startswith(needed)]
+    if missing:
         raise ValueError(f"it lacks weights, such as {min(missing)}")
     return model
 
 
 def _text_parts(model: Any) -> tuple[str, ...]:
-    """How the names of the weights that text needs begin. Encoders may have been left out."""
-    if model.config.get_text_config() is model.config:
-        return ("",)
+    """How the names of a multimodal model's text weights begin."""
     parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
     return tuple(
         f"{name}." if name else "" for name, each in model.named_modules() if each in parts
