@@ -84,8 +84,7 @@ class Recurrence(NamedTuple):
 
     @property
     def key_groups(self) -> int:
-        """In units of 32. A power of two, so that few variants are compiled."""
-        return 1 << ((self.key_dim - 1) // 32).bit_length()
+        return -(-self.key_dim // 32)
 
     @property
     def rows(self) -> int:

@@ -21,14 +21,10 @@ struct alignas(16) StagedNode {
 };
 static_assert(kChunk * sizeof(StagedNode) == SHARED_BYTES);
 
-__device__ inline Vector<float> load_four(const float* from) { return load_vector(from); }
-__device__ inline Vector<float> load_four(const bfloat16* from) {
-  const u64 bits = *reinterpret_cast<const u64*>(from);
-  Vector<float> four;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) four.at[i] = to_float(bfloat16{u16(bits >> 16 * i)});
-  return four;
-}
+// The bits of four elements of the state.
+struct alignas(4 * sizeof(State)) StoredFour {
+  u32 words[sizeof(State)];
+};
 
 __device__ inline void store_four(float* to, const Vector<float>& four) {
   *reinterpret_cast<Vector<float>*>(to) = four;
@@ -49,16 +45,26 @@ class StateBlock {
     request = block / blocks / shape.heads;
   }
 
+  // Nothing is widened until all is loaded, or each load would wait for the one before.
   __device__ void load(int slot) {
     for_each_vector(slot, [&](Vector<float>& held, const State* stored, int size) {
-      held = {};
+      StoredFour bits{};
       if (shape_.state_is_aligned) {
-        if (size > 0) held = load_four(stored);
+        if (size > 0) bits = *reinterpret_cast<const StoredFour*>(stored);
       } else {
+        State four[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          if (i < size) held.at[i] = to_float(stored[i]);
+          if (i < size) four[i] = stored[i];
+        memcpy(&bits, four, sizeof bits);
       }
+      memcpy(&held, &bits, sizeof bits);
+    });
+    for_each_vector(slot, [](Vector<float>& held, const State*, int) {
+      State four[4];
+      memcpy(four, &held, sizeof four);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) held.at[i] = to_float(four[i]);
     });
   }
 
