@@ -4,6 +4,7 @@
 // The cut-off is first bracketed. The spans' maxima give a lower bound, which for a small k or a
 // peaked row leaves only a few spans to read again. The groups' maxima do so for a larger k. A
 // flatter row under top-p needs a histogram.
+// Defined by the launcher: TOP_K, 0 if the call has none, which leaves top-p more registers.
 #pragma once
 
 #include "logits/mass_histogram.cuh"
@@ -66,7 +67,7 @@ __device__ inline int filtered_pick(const Logits& logits, const Sampling& sampli
                                     const PickMode& mode, int index, const float* group_maxima,
                                     FilterMemory& memory) {
   const MaskedRow row(logits, sampling, index);
-  int top_k = sampling.top_k ? sampling.top_k[mode.request] : 0;
+  int top_k = TOP_K ? sampling.top_k[mode.request] : 0;
   const float top_p = sampling.top_p ? sampling.top_p[mode.request] : 1.0f;
   const float min_p = sampling.min_p ? sampling.min_p[mode.request] : 0.0f;
   const float uniform = mode.sampled ? row_uniform(sampling, mode, index) : 0.0f;

@@ -18,16 +18,18 @@ SAMPLING = c_struct("Sampling", {_POINTERS: np.uint64, "joint_filters": np.int32
 SHARED_SM_WARPS, LEAST_ROW_WARPS = {1: 32, 2: 16}, 8
 
 
-def defines(dtype: str, masked: bool) -> tuple[tuple[str, int | str], ...]:
-    return ("ELEMENT", dtype), ("MASKED", int(masked))
-
-
-def kernels(dtype: str, masked: bool = False) -> tuple[Kernel, Kernel, Kernel]:
+def kernels(dtype: str, masked: bool = False, top_k: bool = True) -> tuple[Kernel, Kernel, Kernel]:
+    defines = ("ELEMENT", dtype), ("MASKED", int(masked))
     return (
-        Kernel("logits/pick_scan", defines(dtype, masked), pdl=True),
-        Kernel("logits/pick_select", defines(dtype, masked), pdl=True),
-        Kernel("logits/pick_filter", defines(dtype, masked), pdl=True),
+        Kernel("logits/pick_scan", defines, pdl=True),
+        Kernel("logits/pick_select", defines, pdl=True),
+        Kernel("logits/pick_filter", (*defines, ("TOP_K", int(top_k))), pdl=True),
     )
+
+
+def variant(plan: Plan) -> tuple[str, bool, bool]:
+    """The arguments of `kernels`."""
+    return plan["logits"].dtype, plan["allowed"] is not None, plan["top_k"] is not None
 
 
 def sampling(plan: Plan) -> Struct:
@@ -45,7 +47,7 @@ def scratch_bytes(plan: Plan, rows: Rows) -> int:
 
 def pick_every_row(plan: Plan, rows: Rows, scratch: int, picks: int) -> list[Launch]:
     """`scratch` is the address of `scratch_bytes`, and `picks` that of the answer."""
-    scan, select, filtered = kernels(rows.logits.dtype, plan["allowed"] is not None)
+    scan, select, filtered = kernels(*variant(plan))
     given = {"logits": rows.struct, "sampling": sampling(plan), "span_stats": scratch}
     maxima = 0 if plan["top_k"] is None else scratch + rows.spans * SUMMARY_BYTES
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):

@@ -23,16 +23,16 @@ CTAS_PER_SM = 2  # those that start late help the requests with long paths
 MAX_CTAS_PER_REQUEST = 16
 
 
-def kernel(dtype: str, masked: bool) -> Kernel:
-    defines = *pick.defines(dtype, masked), ("MAX_NODES", MAX_GPU_BUDGET + 1)
-    return Kernel("sample/walk", defines, pdl=True)
+def kernel(dtype: str, masked: bool, top_k: bool) -> Kernel:
+    *_, filtered = pick.kernels(dtype, masked, top_k)
+    return Kernel("sample/walk", (*filtered.defines, ("MAX_NODES", MAX_GPU_BUDGET + 1)), pdl=True)
 
 
 def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Launch]:
     batch = plan.sizes["B"]
     ctas = min(-(-CTAS_PER_SM * sms // batch), MAX_CTAS_PER_REQUEST)
     given = {"logits": rows.struct, "sampling": pick.sampling(plan), "picks": picks}
-    walk = kernel(rows.logits.dtype, plan["allowed"] is not None)
+    walk = kernel(*pick.variant(plan))
     return [
         plan.launch(
             RESET, (-(-rows.count // RESET_THREADS),), RESET_THREADS, count=rows.count, picks=picks

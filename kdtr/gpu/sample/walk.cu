@@ -7,7 +7,7 @@
 // are read in vain depends on timing, but a pick depends only on its row and the seed.
 //
 // Links are not trusted: every index is range-checked and every loop is bounded by the node count.
-// Defined by the launcher: MAX_NODES.
+// Defined by the launcher: MAX_NODES, and those of filters.cuh.
 
 #include "logits/filters.cuh"
 #include "sample/claims.cuh"
