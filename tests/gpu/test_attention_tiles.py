@@ -110,6 +110,8 @@ def test_rows_just_past_a_tile(monkeypatch, size, dtype, options):
         (gqa(10, 1, 96), BF16, E4M3, 64),
         (gqa(3, 3, 100), BF16, None, 64),
         slow(gqa(8, 2, 120) | {"values": 68}, F16, None, 16),
+        (gqa(8, 2, 512), BF16, None, 64),
+        slow(gqa(8, 2, 512), F16, None, 1),
         (mla(3), BF16, E4M3, 64),
         (mla(5, 288, 256), BF16, E4M3, 64),
         *(

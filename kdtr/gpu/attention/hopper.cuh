@@ -10,13 +10,6 @@
 constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 constexpr int kPanelChannels = kPanelRowBytes / sizeof(Element);
 
-// The descriptor of the operand that starts `offset` bytes into a swizzled tile.
-__device__ inline u64 tile_descriptor(u32 tile, int offset) {
-  constexpr u64 kSwizzle128B = 1ull << 62;
-  const u64 start = kSwizzle128B | wgmma_descriptor(tile, kPanelBytes, 8 * kPanelRowBytes);
-  return moved_descriptor(start, offset);
-}
-
 using Scores = Fragment[TILE_KEYS / 8];
 
 // Loads a warp's 16 query rows into registers, which halves what Q K^T reads from shared memory.
@@ -28,11 +21,6 @@ __device__ inline void load_queries(u32 tile, int first_row, u32 (&queries)[kSte
     const u32 panel = tile + i / 4 * kWarpgroupRows * kPanelRowBytes;
     ldmatrix(queries[i], panel + swizzled(first_row + lane % 16, i % 4 * 2 + lane / 16));
   }
-}
-
-// The byte offset of a tile's `step`-th 32 bytes. One wgmma consumes one such step.
-__device__ inline int step_offset(int step, int tile_rows = TILE_KEYS) {
-  return step / 4 * tile_rows * kPanelRowBytes + step % 4 * 32;
 }
 
 // What the main loop needs of its segment for every tile. It is copied to registers, because reads

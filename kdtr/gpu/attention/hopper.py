@@ -11,22 +11,24 @@ from kdtr.gpu.runtime.kernel import Kernel
 WARPGROUP_ROWS, WARPGROUP_THREADS = 64, 128
 PANEL_CHANNELS, PANEL_BYTES = 64, 128
 HOPPER_SHARED_BYTES = 224 << 10
-# By the number of producer and consumer warpgroups: each one's registers (0 leaves them as they
-# are), and the loads that a producer's thread has room for while it widens a float8 tile.
+# By the producer warpgroups and a tile's rows: a producer's and a consumer's registers (0 leaves
+# them as they are), and the loads that a producer's thread has room for while it widens a tile.
 REGISTERS = {
-    (1, 1): (0, 0, 8),
-    (1, 2): (56, 224, 4),
-    (1, 3): (32, 160, 2),
-    (2, 2): (32, 224, 2),
+    (1, 64): (0, 0, 8),
+    (1, 128): (56, 224, 4),
+    (1, 136): (56, 200, 4),
+    (1, 192): (32, 160, 2),
+    (2, 128): (32, 224, 2),
+    (2, 136): (40, 168, 2),
 }
-# With a narrow consumer: its rows and registers, the same three figures as above, and the shared
-# memory for its P and its reductions.
-NARROW_ROWS, NARROW_REGISTERS, REGISTERS_BESIDE_NARROW, NARROW_BYTES = 8, 56, (56, 200, 4), 2176
+# A narrow consumer's rows, its registers, and the shared memory for its P and its reductions.
+NARROW_ROWS, NARROW_REGISTERS, NARROW_BYTES = 8, 56, 2176
 MOST_STAGES = 8
-MLA_SHARED_QUERY_CHANNELS = 80
+# Beside the stages of `hopper_mla.cu`, by whether values are in keys: a part of Q, and GQA's P.
+SPARE_CHANNELS = {True: 80, False: 144}
 # By a tile's rows, in microseconds: a tile of keys; the same if its keys are widened; and the
 # prologue, epilogue and merge with values of 128. They are fitted to an H100.
-TILE_TIMES = {64: (1.1, 1.55, 3.0), 128: (1.9, 2.2, 4.0), 136: (2.0, 0, 6.0), 192: (2.8, 3.0, 5.0)}
+TILE_TIMES = {64: (1.1, 1.55, 3), 128: (1.9, 2.2, 4), 136: (2.0, 2.3, 6), 192: (2.8, 3.0, 5)}
 
 
 class _Pipeline(NamedTuple):
@@ -46,8 +48,9 @@ def _pipelines(heads: Heads) -> list[_Pipeline]:
     key_size, value_size = _padded(heads.key_size), _padded(heads.value_size)
     if max(key_size, value_size) > 128:
         return [_Pipeline(n, 64, key_size + value_size <= 320, True) for n in (1, 2)]
-    whole = [_Pipeline(n, 128, n < 3, n < 3 or value_size == 64) for n in (1, 2, 3)]
-    return whole if _widens_keys(heads) else [*whole, _Pipeline(2, 128, False, True, narrow=True)]
+    # A soft cap needs the registers that the queries would take.
+    whole = [_Pipeline(n, 128, n + heads.softcap < 3, n < 3 or value_size == 64) for n in (1, 2, 3)]
+    return [*whole, _Pipeline(2, 128, False, not _widens_keys(heads), narrow=True)]
 
 
 def _widens_keys(heads: Heads) -> bool:
@@ -58,10 +61,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
     float8 = _widens_keys(heads)
     # One producer keeps up with one consumer, and three consumers leave no registers for a second.
     producers = 2 if float8 and pipeline.consumers == 2 else 1
-    producer_registers, consumer_registers, widen_batch = (
-        REGISTERS_BESIDE_NARROW if pipeline.narrow else REGISTERS[producers, pipeline.consumers]
-    )
     rows = pipeline.consumers * WARPGROUP_ROWS + pipeline.narrow * NARROW_ROWS
+    producer_registers, consumer_registers, widen_batch = REGISTERS[producers, rows]
     threads = (producers + pipeline.consumers + pipeline.narrow) * WARPGROUP_THREADS
     key_bytes = -(-heads.key_size * (1 if heads.fp8_query else 2) // PANEL_BYTES) * PANEL_BYTES
     own_bytes = rows * key_bytes + pipeline.narrow * NARROW_BYTES
@@ -93,7 +94,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
 def _hopper_mla(heads: Heads, sm_count: int) -> Tiling:
     size, stages, threads = WARPGROUP_ROWS, 3, 3 * WARPGROUP_THREADS
     defines = tile_defines(heads, threads, size, size, **loader_defines(heads, 8, stages))
-    shared_bytes = size * (stages * heads.key_size + MLA_SHARED_QUERY_CHANNELS) * ELEMENT_BYTES
+    channels = stages * heads.key_size + SPARE_CHANNELS[heads.values_in_keys]
+    shared_bytes = size * channels * ELEMENT_BYTES
     kernel = Kernel("attention/hopper_mla", defines, shared_bytes, "sm_90a", pdl=True)
     return Tiling(kernel, threads, size, size, sm_count)
 
@@ -101,7 +103,7 @@ def _hopper_mla(heads: Heads, sm_count: int) -> Tiling:
 @functools.cache
 def hopper_tilings(heads: Heads, target: DeviceProperties) -> list[Tiling]:
     """None at all where these kernels do not serve."""
-    if heads.key_size == 512 or (heads.values_in_keys and heads.cache_bytes == 1):
+    if heads.cache_bytes == 1 and (heads.values_in_keys or heads.value_size == 512):
         return []
     if heads.value_size == 512:
         return [_hopper_mla(heads, target.sm_count)]

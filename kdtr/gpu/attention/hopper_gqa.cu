@@ -13,7 +13,7 @@
 // takes more registers, a consumer runs one tile's softmax while the previous tile's P V wgmma is
 // in flight.
 // Defined by the launcher: OVERLAP; QUERIES_IN_REGISTERS; PRODUCER_REGISTERS; CONSUMER_REGISTERS;
-// VALUES_IN_KEYS; NARROW_REGISTERS, 0 without that consumer.
+// NARROW_REGISTERS, 0 without that consumer.
 
 #include "attention/narrow_consumer.cuh"
 #include "attention/widen_tile.cuh"
@@ -60,16 +60,11 @@ __device__ inline void producer(const AttentionParams& p, const StreamK& sk, con
     for (int i = 0; i < kConsumers; ++i) {
       constexpr int kRows = kWarpgroupRows / LOADER_WARPS;
       const int row = i * kWarpgroupRows + loader.warp * kRows;
-      constexpr int kFirstPart = VALUES_IN_KEYS ? VALUE_SIZE : KEY_SIZE;
-      const u32 rope = query_tile(i) + kValuePanels * kQueryPanelBytes;
-      copy_queries<kWarpgroupRows, kRows, kFirstPart>(p, p.q, segment, row, query_tile(i));
-      if (VALUES_IN_KEYS)
-        copy_queries<kWarpgroupRows, kRows, KEY_SIZE - kFirstPart>(p, p.q_rope, segment, row, rope);
+      copy_queries<kWarpgroupRows, kRows>(p, segment, row, query_tile(i));
     }
     if (kNarrow && loader.warp < 2) {
       const int row = kConsumers * kWarpgroupRows + loader.warp * kNarrowRows / 2;
-      copy_queries<kNarrowRows, kNarrowRows / 2, KEY_SIZE>(p, p.q, segment, row,
-                                                           query_tile(kConsumers));
+      copy_queries<kNarrowRows, kNarrowRows / 2>(p, segment, row, query_tile(kConsumers));
     }
     pipe.queries_full.arrive_after_copies({});
 

@@ -9,6 +9,9 @@
 // There is no separate producer: the P V warpgroups are a tile's last consumers, so they load the
 // next tile into its stage. Warpgroup 0 loads a segment's queries, while the others still store the
 // previous segment's output.
+//
+// Without VALUES_IN_KEYS it serves GQA with heads of 512. A tile's values then replace its keys in
+// their stage, while the next tile's Q K^T runs.
 
 #include "attention/hopper.cuh"
 
@@ -17,12 +20,15 @@ static_assert(TILE_ROWS == TILE_KEYS, "the query tile takes one stage of the pip
 
 using OutputAcc = Fragment[kWarpgroupChannels / 8];
 
-// A tile's last panel holds key channels that are not values. After Q K^T, it is reused for P.
-constexpr int kLastPanel = kTileBytes - kPanelBytes;
+// In MLA, a tile has one more panel, of key channels that are not values.
+constexpr int kValueBytes = kValuePanels * kPanelBytes;
 
 struct SharedStorage {
-  Mbarriers<STAGES> full;
+  Mbarriers<STAGES> full, values_full;
   Mbarriers<1> factors_ready;  // `rescale`, or at a segment's end the inverse row sums
+  // Says again what kHandOver does. Racecheck forgets that a read came before one named barrier
+  // once the reader has passed another, here kPvWarps.
+  Mbarriers<1> rescale_read;
   float rescale[TILE_ROWS];
 };
 
@@ -33,29 +39,36 @@ constexpr NamedBarrier<3> kHandOver{1};
 constexpr NamedBarrier<1> kQkWarps{2};
 constexpr NamedBarrier<2> kPvWarps{3};
 
-// Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. Q's
-// last panel stays in shared memory, and so does the step before it, unswizzled, as two columns of
-// 16-byte vectors.
+// Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. The
+// next stays in shared memory, unswizzled, as two columns of 16-byte vectors. So does MLA's last
+// panel.
 constexpr int kRegisterSteps = VALUE_SIZE / 16 - 1;
 using Queries = u32[kRegisterSteps][4];
 
-__device__ inline u32 query_panel() { return tile_memory() + STAGES * kTileBytes; }
-__device__ inline u32 query_step() { return query_panel() + kPanelBytes; }
+__device__ inline u32 spare_panel(u32 index = 0) {
+  return tile_memory() + STAGES * kTileBytes + index * kPanelBytes;
+}
+__device__ inline u32 query_step() { return spare_panel(VALUES_IN_KEYS ? 1 : 2); }
 
-// 1 / row sum, for the epilogue. It overwrites Q's last panel after the segment's last Q K^T.
-__device__ inline float* inverse_row_sums() { return &shared_at<float>(query_panel()); }
+// After Q K^T, MLA's last panel of keys is free for P. In GQA, two spare panels take turns.
+__device__ inline u32 probs_panel(u32 tile, u32 key) {
+  return VALUES_IN_KEYS ? tile + kValueBytes : spare_panel(key / TILE_KEYS % 2);
+}
+
+// 1 / row sum, for the epilogue. It overwrites a step of Q after the segment's last Q K^T.
+__device__ inline float* inverse_row_sums() { return &shared_at<float>(query_step()); }
 
 __device__ inline void stash_last_queries(u32 tile) {
   const int mine = threadIdx.x * 16;
 #pragma unroll
-  for (int at = 0; at < kPanelBytes; at += kWarpgroupThreads * 16)
-    shared_at<uint4>(query_panel() + at + mine) = shared_at<uint4>(tile + kLastPanel + at + mine);
+  for (int at = 0; at < kTileBytes - kValueBytes; at += kWarpgroupThreads * 16)
+    shared_at<uint4>(spare_panel() + at + mine) = shared_at<uint4>(tile + kValueBytes + at + mine);
   const u32 vector = swizzled(threadIdx.x % TILE_ROWS, 6 + threadIdx.x / TILE_ROWS);
   shared_at<uint4>(query_step() + mine) =
-      shared_at<uint4>(tile + kLastPanel - kPanelBytes + vector);
+      shared_at<uint4>(tile + kValueBytes - kPanelBytes + vector);
 }
 
-__device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& scores) {
+__device__ inline void issue_qk(const Queries& queries, u32 tile, Scores& scores) {
   const auto multiply = [&](const auto& left, int step) {
     wgmma<false>(Element{}, scores, left, tile_descriptor(tile, step_offset(step)), step > 0);
   };
@@ -64,14 +77,13 @@ __device__ inline void multiply_qk(const Queries& queries, u32 tile, Scores& sco
   for (int step = 0; step < kRegisterSteps; ++step) multiply(queries[step], step);
   multiply(wgmma_descriptor(query_step(), TILE_ROWS * 16, 8 * 16), kRegisterSteps);
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    multiply(tile_descriptor(query_panel(), step_offset(i)), kRegisterSteps + 1 + i);
+  for (int i = 0; i < (KEY_SIZE - VALUE_SIZE) / 16; ++i)
+    multiply(tile_descriptor(spare_panel(), step_offset(i)), kRegisterSteps + 1 + i);
   wgmma_commit();
-  wgmma_wait<0>();
 }
 
-__device__ inline void write_probs(const Scores& probs, u32 tile, int tile_row) {
-  const u32 first = tile + kLastPanel + swizzled(tile_row + lane_index() % 16, lane_index() / 16);
+__device__ inline void write_probs(const Scores& probs, u32 panel, int tile_row) {
+  const u32 first = panel + swizzled(tile_row + lane_index() % 16, lane_index() / 16);
 #pragma unroll
   for (int k = 0; k < TILE_KEYS / 16; ++k) {
     u32 operand[4];
@@ -88,11 +100,10 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
                                     SharedStorage& shared) {
   const int tile_row = warp_index() * kWarpRows;
   PipeState state;
+  RingState<1> handed_over;
   for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
-    copy_queries<TILE_ROWS, kWarpRows, VALUE_SIZE>(p, p.q, segment, tile_row, state.tile());
-    copy_queries<TILE_ROWS, kWarpRows, KEY_SIZE - VALUE_SIZE>(p, p.q_rope, segment, tile_row,
-                                                              state.tile() + kLastPanel);
+    copy_queries<TILE_ROWS, kWarpRows>(p, segment, tile_row, state.tile());
     prefetch_mask(p, segment, tile_row + lane_index() % kWarpRows);
     OnlineSoftmax softmax;
     softmax.silence_padding(p, segment, tile_row);
@@ -111,11 +122,13 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
       float rescale[2];
       shared.full.wait(state, keys_ready);
       fence_proxy_async();  // for these keys, and for the previous tile's P
-      multiply_qk(queries, state.tile(), scores);
+      issue_qk(queries, state.tile(), scores);
+      shared.rescale_read.wait(handed_over.advance().previous_lap());
+      wgmma_wait<0>();
       kHandOver.sync();
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       keys_ready = shared.full.test(state.next());
-      write_probs(scores, state.advance().tile(), tile_row);
+      write_probs(scores, probs_panel(state.advance().tile(), key), tile_row);
       write_rows(rescale, shared.rescale + tile_row);
       shared.factors_ready.arrive({});
     }
@@ -128,13 +141,13 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
   });
 }
 
-__device__ inline void issue_pv(u32 tile, int channel, OutputAcc& acc) {
+__device__ inline void issue_pv(u32 probs, u32 tile, int channel, OutputAcc& acc) {
   const u32 values = tile + channel / kPanelChannels * kPanelBytes;
   wgmma_fence_operand(acc);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_KEYS / 16; ++k) {
-    wgmma_values<kWarpgroupChannels>(acc, tile_descriptor(tile, kLastPanel + k * 32),
+    wgmma_values<kWarpgroupChannels>(acc, tile_descriptor(probs, k * 32),
                                      tile_descriptor(values, k * 16 * kPanelRowBytes));
   }
   wgmma_commit();
@@ -156,9 +169,13 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
 
   for_each_segment(p, sk, [&](const Segment& segment) {
     const Request request = segment.request;
-    const int end = segment.end;
+    const int end = segment.end, kv_head = VALUES_IN_KEYS ? 0 : segment.kv_head;
     const auto load_keys = [&](PipeState into, PageTable::Entry page, int key) {
-      if (key < end) loader.load<false>(shared.full, into, request, 0, key, page, [] {});
+      if (key < end) loader.load<false>(shared.full, into, request, kv_head, key, page, [] {});
+    };
+    const auto load_values = [&](PipeState into, PageTable::Entry page, int key) {
+      if (!VALUES_IN_KEYS && key < end)
+        loader.load<true>(shared.values_full, into, request, kv_head, key, page, [] {});
     };
 
     const int begin = segment.begin;
@@ -166,6 +183,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) pages[i] = loader.page(request, begin + i * TILE_KEYS);
     // The queries' stage needs no mbarrier, but the phases must keep in step.
+    if (!VALUES_IN_KEYS) shared.values_full.arrive(state);
     shared.full.arrive(state.advance());
     PipeState ahead = state;
 #pragma unroll
@@ -173,6 +191,7 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
       load_keys(ahead.advance(), pages[i], begin + i * TILE_KEYS);
     kHandOver.sync();
     kHandOver.sync();  // after the first Q K^T, the queries' stage is free
+    load_values(state, pages[0], begin);
     load_keys(ahead, pages[STAGES - 1], begin + (STAGES - 1) * TILE_KEYS);
 
     OutputAcc acc = {};
@@ -180,10 +199,14 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
     for (int key = begin; key < end; key += TILE_KEYS) {
       const int next_key = key + STAGES * TILE_KEYS;
       const auto page = loader.page(request, next_key);
+      const auto value_page = loader.page(request, key + TILE_KEYS);
       read_rows(shared.rescale, factor);
+      shared.rescale_read.arrive({});
       rescale_output(acc, factor);
       kHandOver.sync();
-      issue_pv(state.tile(), channel, acc);
+      if (!VALUES_IN_KEYS) shared.values_full.wait(state), fence_proxy_async();
+      issue_pv(probs_panel(state.tile(), key), state.tile(), channel, acc);
+      load_values(state.next(), value_page, key + TILE_KEYS);
       wgmma_wait<0>();
       wgmma_fence_operand(acc);
       kPvWarps.sync();
@@ -198,7 +221,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.full.init(LOADER_WARPS), shared.factors_ready.init(kWarpgroupWarps);
+  shared.full.init(LOADER_WARPS), shared.rescale_read.init(LOADER_WARPS);
+  if (!VALUES_IN_KEYS) shared.values_full.init(LOADER_WARPS);
+  shared.factors_ready.init(kWarpgroupWarps);
   fence_proxy_async();
   __syncthreads();
   maps.prefetch();

@@ -107,3 +107,15 @@ __device__ inline u64 wgmma_descriptor(u32 start, u32 leading_bytes, u32 stride_
 __device__ inline u64 moved_descriptor(u64 descriptor, int bytes) {
   return descriptor >> 32 << 32 | (u32(descriptor) + bytes / 16);
 }
+
+// The descriptor of the operand that starts `offset` bytes into a swizzled tile.
+__device__ inline u64 tile_descriptor(u32 tile, int offset) {
+  constexpr u64 kSwizzle128B = 1ull << 62;
+  const u64 start = kSwizzle128B | wgmma_descriptor(tile, kPanelBytes, 8 * kPanelRowBytes);
+  return moved_descriptor(start, offset);
+}
+
+// The byte offset of a tile's `step`-th 32 bytes. One wgmma consumes one such step.
+__device__ inline int step_offset(int step, int tile_rows = TILE_KEYS) {
+  return step / 4 * tile_rows * kPanelRowBytes + step % 4 * 32;
+}

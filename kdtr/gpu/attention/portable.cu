@@ -101,8 +101,7 @@ __device__ inline void attend(const TileLoader& loader, const Mbarriers<STAGES>&
     loader.load<false>(full, {0}, request, kv_head, key, page, [] {});
   };
   constexpr bool kKeysAtOnce = kQueryOffset >= kTileBytes;
-  copy_queries<TILE_ROWS, kWarpRows, KEY_SIZE>(p, p.q, segment, tile_row,
-                                               tile_memory() + kQueryOffset);
+  copy_queries<TILE_ROWS, kWarpRows>(p, segment, tile_row, tile_memory() + kQueryOffset);
   cp_async_commit();
   prefetch_mask(p, segment, tile_row + lane_index() % kWarpRows);
   if (kKeysAtOnce) load_keys(begin);

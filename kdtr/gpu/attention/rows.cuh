@@ -14,11 +14,32 @@ constexpr int kRowLanes = 4;
 __device__ inline int fragment_row(int half) { return lane_index() / kRowLanes + 8 * half; }
 __device__ inline int fragment_column() { return 2 * (lane_index() % kRowLanes); }
 
+// A minimax polynomial, within 2^-23 of tanh(x), relatively, for |x| below kNearZero.
+constexpr float kNearZero = 0.6f;
+__device__ inline float tanh_near_zero(float x) {
+  const float square = x * x;
+  float sum = fmaf(0.015612628f, square, -0.052211802f);
+  sum = fmaf(fmaf(sum, square, 0.13313116f), square, -0.33332598f);
+  return fmaf(x * square, sum, x);
+}
+
+// Most tiles have no score near the cap, so they need only the polynomial, which is a third of
+// tanh's work. A score gets the same bits either way.
 template <int kFragments>
 __device__ inline void soft_cap(float cap_scale, Fragment (&scores)[kFragments]) {
+  if (!SOFTCAP) return;
+  const auto each_score = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < SOFTCAP * kFragments * 4; ++i)
-    scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * cap_scale);
+    for (int i = 0; i < kFragments * 4; ++i) visit(scores[i / 4][i % 4]);
+  };
+  float largest = 0.0f;
+  each_score([&](float& x) { largest = max(largest, fabsf(x *= cap_scale)); });
+  if (!__ballot_sync(kAllLanes, largest >= kNearZero))
+    return each_score([](float& x) { x = tanh_near_zero(x); });
+  each_score([](float& x) {
+    const float far = 1.0f - __fdividef(2.0f, 1.0f + fast_exp2(2 * kLog2E * fabsf(x)));
+    x = fabsf(x) < kNearZero ? tanh_near_zero(x) : copysignf(far, x);
+  });
 }
 
 // The online softmax moves a row's max only when a score passes it by more than this, in base 2.

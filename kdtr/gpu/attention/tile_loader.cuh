@@ -3,7 +3,7 @@
 // A tile whose keys may all be read is loaded by TMA, in as few boxes as the page size allows.
 // Small pages and the edges of a request are loaded by cp.async, which takes any stride and can
 // write zeros for a slot that must not be read. A probability of 0 would not cancel a NaN there.
-// Defined by the launcher: LOADER_WARPS; TMA, 0 where the card has none.
+// Defined by the launcher: LOADER_WARPS; TMA, 0 where the card has none; VALUES_IN_KEYS.
 #pragma once
 
 #include "attention/pipeline.cuh"
@@ -37,14 +37,22 @@ __device__ inline void copy_rows(Tile tile, int first_row, const void* my_row) {
 }
 
 // Loads kRows of a segment's query rows, from `segment_row` on, to a tile of kTileRows.
-template <int kTileRows, int kRows, int kChannels>
-__device__ inline void copy_queries(const AttentionParams& p, const Rows<QueryElement>& q,
-                                    const Segment& segment, int segment_row, u32 tile) {
+template <int kTileRows, int kRows>
+__device__ inline void copy_queries(const AttentionParams& p, const Segment& segment,
+                                    int segment_row, u32 tile) {
+  constexpr int kFirstBytes = (VALUES_IN_KEYS ? VALUE_SIZE : KEY_SIZE) * sizeof(QueryElement);
+  constexpr int kRopeBytes = KEY_SIZE * sizeof(QueryElement) - kFirstBytes;
   const int row = segment.first_row + segment_row + lane_index() % kRows;
-  const bool real = row < segment.request.nodes * p.group;
-  copy_rows<kTileRows, kRows, kChannels * sizeof(QueryElement)>(
-      [&] { return tile; }, segment_row % kTileRows,
-      real ? p.query(q, segment.request.index, segment.kv_head, row) : nullptr);
+  const auto source = [&](const Rows<QueryElement>& part) {
+    const bool real = row < segment.request.nodes * p.group;
+    return real ? p.query(part, segment.request.index, segment.kv_head, row) : nullptr;
+  };
+  const int tile_row = segment_row % kTileRows;
+  copy_rows<kTileRows, kRows, kFirstBytes>([&] { return tile; }, tile_row, source(p.q));
+  if constexpr (kRopeBytes > 0) {
+    const auto rope_panels = [&] { return tile + kFirstBytes * kTileRows; };
+    copy_rows<kTileRows, kRows, kRopeBytes>(rope_panels, tile_row, source(p.q_rope));
+  }
 }
 
 // The TMA descriptors of the caches. A box is one panel of `box_rows` slots of a page. Filled by

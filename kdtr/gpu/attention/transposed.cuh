@@ -68,7 +68,6 @@ struct alignas(kMatrixBytes) Handover {
 
 struct Shared {
   Handover handovers[HANDOVERS];
-  uint4 queries[WGMMA ? 2 * kKeySteps : 1][WGMMA ? TILE_ROWS : 1];
   Vector<float> scores[kScoresInMemory ? kScoreWarps * kFragments * kWarpSize : 1];
   float row_max[TILE_ROWS];
   union {
@@ -83,11 +82,14 @@ struct Shared {
     return scores[(warp * kFragments + fragment) * kWarpSize + lane_index()];
   }
 };
-static_assert(STAGES * kTileBytes + sizeof(Shared) <= SHARED_BYTES);
 
-__device__ inline Shared& shared() {
-  return shared_at<Shared>(tile_memory() + STAGES * kTileBytes);
-}
+// After the stages come a swizzled tile of queries, for wgmma alone, and then `Shared`.
+constexpr int kQueryPanels = WGMMA * panels(KEY_SIZE * sizeof(QueryElement));
+constexpr int kQueryPanelBytes = TILE_ROWS * kPanelRowBytes;
+constexpr int kSharedOffset = STAGES * kTileBytes + kQueryPanels * kQueryPanelBytes;
+static_assert(kSharedOffset + sizeof(Shared) <= SHARED_BYTES);
+
+__device__ inline Shared& shared() { return shared_at<Shared>(tile_memory() + kSharedOffset); }
 
 // Where a warp is in each ring. All else is set up anew for each segment, which keeps the compiler
 // from holding the prologue's addresses in registers throughout.

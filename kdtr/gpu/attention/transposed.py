@@ -100,9 +100,9 @@ class _Layout(NamedTuple):
         return time, SPLIT_TIME + OUTPUT_TIME * rows * heads.value_size / 1000
 
     def own_bytes(self, handovers: int) -> int:
-        """`Shared`, which the kernel checks."""
+        """`Shared` and the queries, which the kernel checks."""
         handover = _up(self.rows * (2 * self.keys + 4) + 4, PANEL_BYTES)
-        row = 32 * self.key_steps * self.wgmma + 4 * (1 + self.keys // 16)
+        row = _up(32 * self.key_steps, PANEL_BYTES) * self.wgmma + 4 * (1 + self.keys // 16)
         row += 256 * (self.softmax_teams or self.key_parts > 1)
         return handovers * handover + self.rows * row + BARRIER_BYTES
 

@@ -12,6 +12,54 @@
 // apart. A dot product takes its channels in any order, so the queries are reordered to match.
 constexpr bool kWidensKeys = sizeof(CacheElement) < sizeof(ScoreOperand);
 
+#if WGMMA
+struct Queries {
+  __device__ static u32 tile() { return tile_memory() + STAGES * kTileBytes; }
+
+  __device__ Queries(const AttentionParams& p, const Segment& segment, int warp) {
+#pragma unroll 1
+    for (int row = 8 * warp; row < TILE_ROWS; row += 8 * kScoreWarps)
+      copy_queries<TILE_ROWS, 8>(p, segment, row, tile());
+    cp_async_wait_all();
+    if constexpr (kWidensKeys) {
+      __syncwarp();
+#pragma unroll 1
+      for (int row = 8 * warp; row < TILE_ROWS; row += 8 * kScoreWarps)
+        reorder(row + lane_index() % 8, query_powers(p));
+    }
+    fence_proxy_async();
+    NamedBarrier<1>{1}.sync();
+  }
+
+  // A lane takes one step in each of a row's panels, and reads several before it writes any.
+  __device__ static void reorder(int row, int powers) {
+    constexpr int kBatch = 3;
+    const u32 mine = tile() + swizzled(row, lane_index() / 8 * 2);
+    const auto at = [&](int panel, int half) -> uint4& {
+      return shared_at<uint4>((mine ^ 16 * half) + panel * kQueryPanelBytes);
+    };
+    const auto up = [&](u32 pair) { return raised(pair, powers); };
+#pragma unroll
+    for (int first = 0; first < kQueryPanels; first += kBatch) {
+      uint4 steps[kBatch][2];
+#pragma unroll
+      for (int i = 0; i < kBatch && first + i < kQueryPanels; ++i)
+        steps[i][0] = at(first + i, 0), steps[i][1] = at(first + i, 1);
+#pragma unroll
+      for (int i = 0; i < kBatch && first + i < kQueryPanels; ++i) {
+        const auto [a, b] = steps[i];
+        at(first + i, 0) = {up(a.x), up(a.z), up(b.x), up(b.z)};
+        at(first + i, 1) = {up(a.y), up(a.w), up(b.y), up(b.w)};
+      }
+    }
+  }
+
+  __device__ void multiply(RowFragments& scores, const Operand& keys, int step) const {
+    const u64 queries = tile_descriptor(tile(), step_offset(step, TILE_ROWS));
+    wgmma<false>(ScoreOperand{}, scores, keys, queries, step > 0);
+  }
+};
+#else
 // One of a segment's query rows, from a lane's channel on.
 struct QueryRow {
   const QueryElement *first_part, *rope;
@@ -39,50 +87,6 @@ struct QueryRow {
   }
 };
 
-#if WGMMA
-struct Queries {
-  __device__ Queries(const AttentionParams& p, const Segment& segment, int warp) {
-    constexpr int kVectors = 2 * kKeySteps, kVectorChannels = kStepChannels / 2;
-    constexpr NamedBarrier<1> kTeam{1};
-    auto& to = shared().queries;
-    const int own = lane_index() / 8;
-#pragma unroll 1
-    for (int row = 8 * warp + lane_index() % 8; row < TILE_ROWS; row += 8 * kScoreWarps) {
-      const QueryRow from(p, segment, row, own * kVectorChannels);
-      const u32 start = shared_address(&to[own][row]);
-#pragma unroll
-      for (int first = 0; first < kVectors; first += 4) {
-        const int channel = first * kVectorChannels;
-        if (first + 4 <= kVectors || first + own < kVectors)
-          cp_async(start + first * sizeof to[0], from.at(channel), from.has(channel));
-      }
-    }
-    cp_async_wait_all();
-    if constexpr (kWidensKeys) {
-      kTeam.sync();
-#pragma unroll 4
-      for (u32 i = warp * kWarpSize + lane_index(); i < kKeySteps * TILE_ROWS;
-           i += kTeam.kThreads) {
-        uint4 *first = &to[i / TILE_ROWS * 2][i % TILE_ROWS], *second = first + TILE_ROWS;
-        const uint4 a = *first, b = *second;
-        const auto up = [&](u32 pair) { return raised(pair, query_powers(p)); };
-        *first = {up(a.x), up(a.z), up(b.x), up(b.z)};
-        *second = {up(a.y), up(a.w), up(b.y), up(b.w)};
-      }
-    }
-    fence_proxy_async();
-    kTeam.sync();
-  }
-
-  __device__ void multiply(RowFragments& scores, const Operand& keys, int step) const {
-    constexpr int kVectorBytes = kFragments * kMatrixBytes;
-    const u64 start =
-        wgmma_descriptor(shared_address(shared().queries), kVectorBytes, kMatrixBytes);
-    wgmma<false>(ScoreOperand{}, scores, keys, moved_descriptor(start, 2 * step * kVectorBytes),
-                 step > 0);
-  }
-};
-#else
 struct Queries {
   u32 words[kKeySteps][kFragments][2];
 
