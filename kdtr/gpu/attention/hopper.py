@@ -29,6 +29,7 @@ SPARE_CHANNELS = {True: 80, False: 144}
 # By a tile's rows, in microseconds: a tile of keys; the same if its keys are widened; and the
 # prologue, epilogue and merge with values of 128. They are fitted to an H100.
 TILE_TIMES = {64: (1.1, 1.55, 3), 128: (1.9, 2.2, 4), 136: (2.0, 2.3, 6), 192: (2.8, 3.0, 5)}
+TILE_VALUES = 128 * 256  # of the tiles that were timed
 
 
 class _Pipeline(NamedTuple):
@@ -85,6 +86,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
         OVERLAP=int(pipeline.overlap),
     )
     time, widening_time, split_time = TILE_TIMES[rows]
+    share = pipeline.keys * (_padded(heads.key_size) + _padded(heads.value_size)) / TILE_VALUES
+    widening_time *= (1 + share) / 2
     times = widening_time if float8 else time, split_time * max(heads.value_size // 128, 1)
     shared_bytes = own_bytes + stages * stage_bytes
     kernel = Kernel("attention/hopper_gqa", defines, shared_bytes, "sm_90a", pdl=True)

@@ -262,9 +262,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   pipe.queries_full.init(LOADER_WARPS);
   pipe.empty.init(kConsumerWarps), pipe.queries_empty.init(kConsumerWarps);
   fence_proxy_async();
-  __syncthreads();
   maps.prefetch();
   pdl_wait();
+  start_schedulers(p, sk);
 
   if (warp_index() < LOADER_WARPS) {
     if constexpr (PRODUCER_REGISTERS > 0) setmaxnreg_dec<PRODUCER_REGISTERS>();

@@ -225,9 +225,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (!VALUES_IN_KEYS) shared.values_full.init(LOADER_WARPS);
   shared.factors_ready.init(kWarpgroupWarps);
   fence_proxy_async();
-  __syncthreads();
   maps.prefetch();
   pdl_wait();
+  start_schedulers(p, sk);
 
   if (warp_index() < kWarpgroupWarps) {
     setmaxnreg_inc<184>();

@@ -148,6 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   if constexpr (TMA) fence_proxy_async();
   maps.prefetch();
   pdl_wait();
+  start_schedulers(p, sk);
   u32 phase = 0;
   for_each_segment(p, sk, [&](const Segment& segment) {
     const TileLoader loader{p, maps, warp_index()};

@@ -80,8 +80,7 @@ __device__ inline Request lane_request(const AttentionParams& p, int first) {
   return Request::read(p, min(first + lane_index(), p.batch - 1));
 }
 
-// How the sequence of tiles is divided among the groups. Every warp computes this itself, which is
-// faster than waiting for another warp's result.
+// How the sequence of tiles is divided among the groups.
 struct Partition {
   int total_tiles, group_tiles;  // in the whole sequence, and in each group's range
   int unit_tiles;  // if not 0, every unit is padded to this length, a multiple of group_tiles
@@ -157,11 +156,12 @@ struct Segment {
 // no registers to spare.
 struct TileScheduler {
   int unit_tiles, position, stop;
-  Segment segment;
+  Segment segment;  // `end` is 0 if there is no more
 
-  // Moves on to the next segment, if there is one. All lanes call this together. One lane of each
-  // group gives its first call the partition's `group_tiles`, and so records the group's boundary.
-  __device__ bool next(const AttentionParams& p, const StreamK& sk, Request mine, u32 group_tiles) {
+  // The scheduler at its next segment. All lanes call this together. One lane of each group gives
+  // its first call the partition's `group_tiles`, and so records the group's boundary.
+  __device__ TileScheduler next(const AttentionParams& p, const StreamK& sk, Request mine,
+                                u32 group_tiles) const {
     const int cta_rank = blockIdx.x, cta_group = blockIdx.y;
     for (int at = position; at < stop; group_tiles = 0) {
       const WorkUnit unit = unit_at(p, sk, mine, unit_tiles, at);
@@ -175,49 +175,51 @@ struct TileScheduler {
                       : unit.start + unit.tiles + sk.overhead_tiles;
       if (first >= last || first_row >= p.rows()) continue;
       const bool whole = last - first == unit.tiles;
-      __syncwarp();
-      if (lane_index() == 0) {
-        position = at;
-        segment = {unit.request,
-                   sk.kv_head(unit.index),
-                   first_row,
-                   unit.first_key(p, first),
-                   unit.first_key(p, last),
-                   whole ? -1 : sk.partial_row(cta_group, first == 0, cta_rank, 0),
-                   first == 0};
-      }
-      __syncwarp();
-      return true;
+      const Segment found{unit.request,
+                          sk.kv_head(unit.index),
+                          first_row,
+                          unit.first_key(p, first),
+                          unit.first_key(p, last),
+                          whole ? -1 : sk.partial_row(cta_group, first == 0, cta_rank, 0),
+                          first == 0};
+      return {unit_tiles, at, stop, found};
     }
-    return false;
+    return {};
   }
 };
 
-__device__ inline TileScheduler& this_warps_scheduler() {
+__device__ inline TileScheduler& scheduler_of(int warp) {
   __shared__ TileScheduler schedulers[THREADS / kWarpSize];
-  return schedulers[warp_index()];
+  return schedulers[warp];
+}
+
+// Finds the CTA's first segment, and ends at a barrier. One warp does so for all, since they would
+// slow each other down.
+__device__ inline void start_schedulers(const AttentionParams& p, const StreamK& sk) {
+  if (warp_index() == THREADS / kWarpSize - 1) {
+    const Request mine = lane_request(p, 0);
+    const auto [total_tiles, group_tiles, unit_tiles] = Partition::of(p, sk, mine);
+    const int position = blockIdx.y * group_tiles;
+    const int stop = min(unit_tiles == group_tiles ? kIntMax : position + group_tiles, total_tiles);
+    const bool records_boundary = blockIdx.x == 0 && lane_index() == 0;
+    if (records_boundary) sk.boundaries[blockIdx.y] = {};
+    const TileScheduler first =
+        TileScheduler{unit_tiles, position, stop}.next(p, sk, mine, records_boundary * group_tiles);
+    if (lane_index() < THREADS / kWarpSize) scheduler_of(lane_index()) = first;
+  }
+  __syncthreads();
 }
 
 // Calls `work` with each of this CTA's segments. All lanes of a warp must call it together.
 template <typename Work>
 __device__ inline void for_each_segment(const AttentionParams& p, const StreamK& sk, Work work) {
-  TileScheduler& scheduler = this_warps_scheduler();
-  Request mine = lane_request(p, 0);
-  const Partition partition = Partition::of(p, sk, mine);
-  if (lane_index() == 0) {
-    scheduler.unit_tiles = partition.unit_tiles;
-    scheduler.position = blockIdx.y * partition.group_tiles;
-    const bool whole_units = partition.unit_tiles == partition.group_tiles;
-    const int stop = whole_units ? kIntMax : scheduler.position + partition.group_tiles;
-    scheduler.stop = min(stop, partition.total_tiles);
-  }
-  __syncwarp();
-  const bool records_boundary = blockIdx.x == 0 && threadIdx.x == THREADS - 1;
-  if (records_boundary) sk.boundaries[blockIdx.y] = {};
-  for (u32 tiles = records_boundary * partition.group_tiles; scheduler.next(p, sk, mine, tiles);
-       tiles = 0) {
+  TileScheduler& scheduler = scheduler_of(warp_index());
+  while (warp_uniform(scheduler.segment.end)) {
     work(scheduler.segment);
-    if (scheduler.position >= scheduler.stop) break;
-    mine = lane_request(p, 0);
+    if (warp_uniform(scheduler.position >= scheduler.stop)) break;
+    const TileScheduler next = scheduler.next(p, sk, lane_request(p, 0), 0);
+    __syncwarp();
+    if (lane_index() == 0) scheduler = next;
+    __syncwarp();
   }
 }

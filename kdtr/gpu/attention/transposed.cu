@@ -61,9 +61,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   s.scores_full.init(kScoreWarps), s.scores_empty.init(kScoreWarps);
   s.handover_full.init(kScoreWarps), s.handover_empty.init(VALUE_WARPS);
   if constexpr (TMA) fence_proxy_async();
-  __syncthreads();
   maps.prefetch();
   pdl_wait();
+  start_schedulers(p, sk);
 
   const int warp = warp_index();
   Position at;
