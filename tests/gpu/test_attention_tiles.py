@@ -89,6 +89,8 @@ def test_every_kind_of_tiling_whichever_the_rule_would_choose(
     [
         (96, BF16, {"sinks": np.linspace(-3, 9, 8, dtype=np.float32), "softcap": 2.5}),
         (80, BF16, FP8_Q),
+        (64, BF16, {"cache": E4M3}),
+        slow(128, F16, {"cache": E5M2, "page_size": 1, "softcap": 50.0}),
         slow(64, F16, {"window": 300}),
         slow(128, BF16, {"v_dim": 80}),
         slow(128, F16, {"page_size": 1}),
@@ -138,8 +140,8 @@ def test_units_that_are_dealt_out_whole_or_split_evenly(batch, prefix, step):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize(("cache", "page_size"), [(None, 64), (None, 1), (E4M3, 64)])
-@pytest.mark.parametrize("heads", [mla(2), mla(2, 288, 256), mla(32, 320, 256)])
-def test_a_cta_moves_on_between_mla_requests_of_one_to_five_tiles(heads, cache, page_size):
+@pytest.mark.parametrize("heads", [mla(2), mla(2, 288, 256), mla(32, 320, 256), gqa(2, 1, 512)])
+def test_a_cta_moves_on_between_wide_heads_requests_of_one_to_five_tiles(heads, cache, page_size):
     prefixes = tuple(b * 37 % 300 for b in range(300))
     check(golden(heads, prefixes, 3, cache=cache, page_size=page_size))
 
@@ -156,6 +158,26 @@ def test_scores_that_rise_by_less_and_more_than_the_row_max_may_lag(heads, dtype
             keys[page, ..., -1] = rise * (position // 2)
     inputs["q"][..., -1] = np.log(2) / inputs["scale"]
     check(OPS[heads["op"]].golden("", "", inputs))
+
+
+@pytest.mark.parametrize("heads", [gqa(8, 2, 96), slow(gqa(8, 2, 512)), slow(mla(8))])
+def test_a_masked_score_near_the_soft_cap_changes_no_bit(heads):
+    """It sends its whole tile through the longer form of tanh. No other node sees the last."""
+    expected = golden(heads, (100,), 5, page_size=128, softcap=50.0)
+    before = run(expected.op.name, expected.inputs)
+    assert_exact(expected, before)
+    keys = expected.inputs["kv_cache" if "values" in heads else "k_cache"]
+    keys[expected.inputs["page_table"][0, 0], 104, ..., -64:] = 1000
+    after = run(expected.op.name, expected.inputs)
+    for name, values in after.items():
+        assert values[:, :4].tobytes() == before[name][:, :4].tobytes()
+        assert values[:, 4].tobytes() != before[name][:, 4].tobytes()
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_heads_of_512_in_a_window(page_size):
+    check(golden(gqa(8, 2, 512), (900, 70, 333), (17, 3, 9), page_size=page_size, window=200))
 
 
 @pytest.mark.parametrize("heads", [mla(3), slow(mla(3, 320, 256))])

@@ -230,6 +230,7 @@ def test_a_chain_of_equal_keys_below_a_strong_decay(make):
         {"counts": (20, 0), "nodes": 20, "reach": 1},
         pytest.param({"kda": True, "sizes": (128, 128), "dtype": BFLOAT16}, marks=HARDWARE),
         pytest.param({"sizes": (96, 192), "dtype": np.float16}, marks=HARDWARE),
+        *(pytest.param({"sizes": (size, 50)}, marks=HARDWARE) for size in (150, 200, 300)),
         pytest.param({"sizes": (512, 33)}, marks=HARDWARE),
         pytest.param({"counts": (1025, 700), "nodes": 1025}, marks=HARDWARE),
     ],
