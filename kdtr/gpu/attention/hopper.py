@@ -45,7 +45,7 @@ def _padded(size: int) -> int:
 
 
 def _pipelines(heads: Heads) -> list[_Pipeline]:
-    """The registers decide. A consumer has 224, or 160 if there are three."""
+    """A consumer's registers decide. See `REGISTERS`."""
     key_size, value_size = _padded(heads.key_size), _padded(heads.value_size)
     if max(key_size, value_size) > 128:
         return [_Pipeline(n, 64, key_size + value_size <= 320, True) for n in (1, 2)]

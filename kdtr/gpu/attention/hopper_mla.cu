@@ -40,8 +40,8 @@ constexpr NamedBarrier<1> kQkWarps{2};
 constexpr NamedBarrier<2> kPvWarps{3};
 
 // Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. The
-// next stays in shared memory, unswizzled, as two columns of 16-byte vectors. So does MLA's last
-// panel.
+// next stays in shared memory, unswizzled, as two columns of 16-byte vectors. MLA's last
+// panel stays there too, as it is.
 constexpr int kRegisterSteps = VALUE_SIZE / 16 - 1;
 using Queries = u32[kRegisterSteps][4];
 

@@ -304,10 +304,17 @@ struct CutoffSearch {
 
   // Returns the k-th best of the groups' maxima, which is a lower bound of top-k's cut-off, and
   // gathers from there up. It reads only the groups that reach the bound.
-  __device__ float gather_best_groups(const float* maxima, Wanted wanted) const {
-    constexpr int kLaneSize = kLaneRuns * kRunSize, kGroupLanes = kGroupSize / kLaneSize;
+  __device__ float gather_best_groups(const Element* maxima, Wanted wanted) const {
+    constexpr int kGroupLanes = kGroupSize<Element> / (kLaneRuns * kRunSize);
+    constexpr int kAtOnce = 8 / sizeof(Element);
     const auto each_group = [&](auto visit) {
-      each_loaded(spans * kSpanGroups, [&](int i) { return maxima[i]; }, visit);
+      const auto load = [&](int i) { return reinterpret_cast<const u64*>(maxima)[i]; };
+      each_loaded(spans * kSpanGroups<Element> / kAtOnce, load, [&](u64 bits, int i) {
+        Element some[kAtOnce];
+        memcpy(some, &bits, sizeof bits);
+#pragma unroll
+        for (int j = 0; j < kAtOnce; ++j) visit(to_float(some[j]), i * kAtOnce + j);
+      });
     };
     const auto place = [&](auto visit) { each_group([&](float logit, int) { visit(logit); }); };
     const float low = kth_maximum(place, wanted);
@@ -323,7 +330,7 @@ struct CutoffSearch {
     for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
       const int group = memory.list.logits[lane / kGroupLanes];
       // A group's lanes take its runs in turn, so that each load uses whole sectors.
-      const int first = group * kGroupSize + lane % kGroupLanes * kRunSize - row.shift;
+      const int first = group * kGroupSize<Element> + lane % kGroupLanes * kRunSize - row.shift;
       float runs[kLaneRuns][kRunSize];
       row.load(first, kGroupLanes * kRunSize, runs);
       list_runs(first, kGroupLanes * kRunSize, runs, low);

@@ -11,7 +11,7 @@
 
 // Returns the row's cut-off, and leaves each span's kept mass in `span_mass`.
 __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float top_p, float min_p,
-                                    bool joint, const float* group_maxima) {
+                                    bool joint, const Element* group_maxima) {
   const FilterMemory& memory = search.memory;
   const bool has_k = top_k > 0, has_p = top_p < 1.0f;
   const float by_min_p = min_p > 0.0f ? search.logit_at(log2f(min_p)) : kLowestLogit;
@@ -64,7 +64,7 @@ __device__ inline float find_cutoff(const CutoffSearch& search, int top_k, float
 // The pick of a real row, for the first warp. Called by the whole CTA, once each thread has written
 // its part of `memory.spans`. The row's `group_maxima` may be null.
 __device__ inline int filtered_pick(const Logits& logits, const Sampling& sampling,
-                                    const PickMode& mode, int index, const float* group_maxima,
+                                    const PickMode& mode, int index, const Element* group_maxima,
                                     FilterMemory& memory) {
   const MaskedRow row(logits, sampling, index);
   int top_k = TOP_K ? sampling.top_k[mode.request] : 0;

@@ -37,7 +37,7 @@ struct PickMode {
 // Whether the groups' maxima are the quickest way to top-k's cut-off. A smaller k leaves only a few
 // spans to read again, and a larger one nearly every group.
 __device__ inline bool suits_groups(int top_k, int spans) {
-  return top_k > 12 + spans / 5 && top_k < spans * kSpanGroups * 3 / 4;
+  return top_k > 12 + spans / 5 && top_k < spans * kSpanGroups<Element> * 3 / 4;
 }
 
 __device__ inline u64 splitmix_finalizer(u64 z) {

@@ -5,7 +5,7 @@
 
 extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
     logits_pick_filter(const Logits logits, const Sampling sampling, const SoftmaxStats* span_stats,
-                       const float* group_maxima, int* __restrict__ target_predict) {
+                       const Element* group_maxima, int* __restrict__ target_predict) {
   __shared__ FilterMemory memory;
   pdl_wait();
   const int row = gridDim.x - 1 - blockIdx.x;  // the scan has left the last rows in the L2 cache
@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kMaxFilterThreads)
   // Padding's are copied too, so that these loads need not wait for the mode.
   for (int i = threadIdx.x; i < logits.spans; i += blockDim.x)
     memory.spans[i] = span_stats[i64(row) * logits.spans + i];
-  if (group_maxima) group_maxima += i64(row) * logits.spans * kSpanGroups;
+  if (group_maxima) group_maxima += i64(row) * logits.spans * kSpanGroups<Element>;
   const int token =
       mode.real ? filtered_pick(logits, sampling, mode, row, group_maxima, memory) : -1;
   if (threadIdx.x == 0) target_predict[row] = token;

@@ -6,7 +6,7 @@
 
 extern "C" __global__ void logits_pick_scan(const Logits logits, const Sampling sampling,
                                             SoftmaxStats* __restrict__ span_stats,
-                                            float* __restrict__ group_maxima) {
+                                            Element* __restrict__ group_maxima) {
   const u32 warp = grid_warp();
   const MaskedRow row(logits, sampling, scanned_row(logits));
   if (is_spare(logits, row)) return;

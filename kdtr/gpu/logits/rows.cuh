@@ -13,8 +13,12 @@ using Element = ELEMENT;
 [[maybe_unused]] constexpr int kRunSize = 8;  // a run is this many consecutive logits in one lane
 [[maybe_unused]] constexpr int kLaneRuns = 4;
 [[maybe_unused]] constexpr int kSpanSize = kLaneRuns * kWarpSize * kRunSize;
-[[maybe_unused]] constexpr int kGroupSize = 64;  // logits that share one stored maximum, for top-k
-[[maybe_unused]] constexpr int kSpanGroups = kSpanSize / kGroupSize;
+
+// For top-k, a span stores the maxima of its groups of logits, in 64 bytes of some type.
+template <typename Maximum>
+constexpr int kSpanGroups = 64 / sizeof(Maximum);
+template <typename Maximum>
+constexpr int kGroupSize = kSpanSize / kSpanGroups<Maximum>;
 
 // Filled by the launcher, so the layout must match its declaration in Python. Strides are in
 // elements.
@@ -114,13 +118,16 @@ struct Span {
   }
 
   // `maxima` has those of all spans' groups, of which this is span `index`.
-  __device__ void store_group_maxima(float* maxima, i64 index) const {
-    constexpr int kGroupLanes = kGroupSize / kRunSize, kRunGroups = kWarpSize / kGroupLanes;
-    maxima += index * kSpanGroups + lane_index() / kGroupLanes;
+  template <typename Maximum>
+  __device__ void store_group_maxima(Maximum* maxima, i64 index) const {
+    constexpr int kGroupLanes = kGroupSize<Maximum> / kRunSize;
+    constexpr int kRunGroups = kWarpSize / kGroupLanes;
+    maxima += index * kSpanGroups<Maximum> + lane_index() / kGroupLanes;
 #pragma unroll
     for (int run = 0; run < kLaneRuns; ++run) {
       const float group_max = warp_max<kGroupLanes>(run_max[run]);
-      if (lane_index() % kGroupLanes == 0) maxima[run * kRunGroups] = group_max;
+      if (lane_index() % kGroupLanes == 0)
+        maxima[run * kRunGroups] = from_float<Maximum>(group_max);
     }
   }
 

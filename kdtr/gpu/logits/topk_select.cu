@@ -6,7 +6,7 @@
 #include "logits/rows.cuh"
 #include "logits/top_keys.cuh"
 
-constexpr int kGroupRuns = kGroupSize / kRunSize;
+constexpr int kGroupRuns = kGroupSize<float> / kRunSize;
 constexpr int kCapacity = 2048;            // twice the largest k
 constexpr u32 kLowestFinite = 0x00800001;  // as `to_ordered` gives it
 
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __shared__ SharedStorage shared;
   const i64 index = blockIdx.x;
   const LogitRow row(logits, index);
-  const int all_groups = logits.spans * kSpanGroups, most = min(2 * k + 128, kCapacity);
+  const int all_groups = logits.spans * kSpanGroups<float>, most = min(2 * k + 128, kCapacity);
   const float* maxima = group_maxima + index * all_groups;
   shared.group_histogram.clear(), shared.token_histogram.clear();
   if (threadIdx.x == 0) {
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (some.at[i] > -infinity())
-          visit(some.at[i], (first + i + 1) * kGroupSize - 1 - row.shift);
+          visit(some.at[i], (first + i + 1) * kGroupSize<float> - 1 - row.shift);
       }
     }
   };
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   groups([&](float logit, int last_token) {
     if (finite_bucket(logit, row_max) > last_bucket || make_key(logit, last_token) < threshold)
       return;
-    shared.group_starts[atomicAdd(&shared.group_count, 1)] = last_token + 1 - kGroupSize;
+    shared.group_starts[atomicAdd(&shared.group_count, 1)] = last_token + 1 - kGroupSize<float>;
     atomicMin(&shared.least_logit, to_ordered(logit));
   });
   __syncthreads();
