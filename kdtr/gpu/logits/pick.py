@@ -27,9 +27,9 @@ def kernels(dtype: str, masked: bool = False, top_k: bool = True) -> tuple[Kerne
     )
 
 
-def variant(plan: Plan) -> tuple[str, bool, bool]:
+def variant(plan: Plan, rows: Rows) -> tuple[str, bool, bool]:
     """The arguments of `kernels`."""
-    return plan["logits"].dtype, plan["allowed"] is not None, plan["top_k"] is not None
+    return rows.logits.dtype, plan["allowed"] is not None, plan["top_k"] is not None
 
 
 def sampling(plan: Plan) -> Struct:
@@ -47,7 +47,7 @@ def scratch_bytes(plan: Plan, rows: Rows) -> int:
 
 def pick_every_row(plan: Plan, rows: Rows, scratch: int, picks: int) -> list[Launch]:
     """`scratch` is the address of `scratch_bytes`, and `picks` that of the answer."""
-    scan, select, filtered = kernels(*variant(plan))
+    scan, select, filtered = kernels(*variant(plan, rows))
     given = {"logits": rows.struct, "sampling": sampling(plan), "span_stats": scratch}
     maxima = 0 if plan["top_k"] is None else scratch + rows.spans * SUMMARY_BYTES
     if any(plan[name] is not None for name in ("top_k", "top_p", "min_p")):

@@ -32,7 +32,7 @@ def _pick_along_paths(plan: Plan, rows: Rows, sms: int, picks: int) -> list[Laun
     batch = plan.sizes["B"]
     ctas = min(-(-CTAS_PER_SM * sms // batch), MAX_CTAS_PER_REQUEST)
     given = {"logits": rows.struct, "sampling": pick.sampling(plan), "picks": picks}
-    walk = kernel(*pick.variant(plan))
+    walk = kernel(*pick.variant(plan, rows))
     return [
         plan.launch(
             RESET, (-(-rows.count // RESET_THREADS),), RESET_THREADS, count=rows.count, picks=picks
