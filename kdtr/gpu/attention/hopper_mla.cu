@@ -26,9 +26,9 @@ constexpr int kValueBytes = kValuePanels * kPanelBytes;
 struct SharedStorage {
   Mbarriers<STAGES> full, values_full;
   Mbarriers<1> factors_ready;  // `rescale`, or at a segment's end the inverse row sums
-  // Says again what kHandOver does. Racecheck forgets that a read came before one named barrier
-  // once the reader has passed another, here kPvWarps.
-  Mbarriers<1> rescale_read;
+  // kHandOver already orders a read of those before the next write, but racecheck can lose that
+  // order when a thread goes on to another named barrier.
+  Mbarriers<1> factors_read;
   float rescale[TILE_ROWS];
 };
 
@@ -40,8 +40,8 @@ constexpr NamedBarrier<1> kQkWarps{2};
 constexpr NamedBarrier<2> kPvWarps{3};
 
 // Next to the scores, the registers that wgmma can use hold 31 of Q's steps of 16 channels. The
-// next stays in shared memory, unswizzled, as two columns of 16-byte vectors. MLA's last
-// panel stays there too, as it is.
+// next stays in shared memory, unswizzled, as two columns of 16-byte vectors. MLA's last panel
+// stays there too, as it is.
 constexpr int kRegisterSteps = VALUE_SIZE / 16 - 1;
 using Queries = u32[kRegisterSteps][4];
 
@@ -100,7 +100,8 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
                                     SharedStorage& shared) {
   const int tile_row = warp_index() * kWarpRows;
   PipeState state;
-  RingState<1> handed_over;
+  RingState<1> factors;
+  const auto await_readers = [&] { shared.factors_read.wait(factors.previous_lap()); };
   for_each_segment(p, sk, [&](const Segment& segment) {
     Queries queries;
     copy_queries<TILE_ROWS, kWarpRows>(p, segment, tile_row, state.tile());
@@ -111,7 +112,8 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
     cp_async_wait_all();
     __syncwarp();
     load_queries(state.tile(), tile_row, queries);
-    kHandOver.sync();  // the previous segment's row sums have been read
+    await_readers();  // of the previous segment's row sums
+    kHandOver.sync();
     stash_last_queries(state.advance().tile());
     fence_proxy_async();
     kQkWarps.sync();
@@ -123,21 +125,21 @@ __device__ inline void qk_warpgroup(const AttentionParams& p, const StreamK& sk,
       shared.full.wait(state, keys_ready);
       fence_proxy_async();  // for these keys, and for the previous tile's P
       issue_qk(queries, state.tile(), scores);
-      shared.rescale_read.wait(handed_over.advance().previous_lap());
+      await_readers();
       wgmma_wait<0>();
       kHandOver.sync();
       mask_and_softmax(p, segment, bounds, tile_row, key, softmax, scores, rescale);
       keys_ready = shared.full.test(state.next());
       write_probs(scores, probs_panel(state.advance().tile(), key), tile_row);
       write_rows(rescale, shared.rescale + tile_row);
-      shared.factors_ready.arrive({});
+      shared.factors_ready.arrive(factors.advance());
     }
     fence_proxy_async();
     kHandOver.sync();
     float factor[2];
     softmax.finish(p, sk, segment, tile_row, factor);
     write_rows(factor, inverse_row_sums() + tile_row);
-    shared.factors_ready.arrive({});
+    shared.factors_ready.arrive(factors.advance());
   });
 }
 
@@ -160,11 +162,11 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
   const int channel = warp / kWarpgroupWarps * kWarpgroupChannels;
   const TileLoader loader{p, maps, warp};
   PipeState state;
-  u32 factors_phase = 0;
+  RingState<1> factors;
   const auto read_rows = [&](const float* rows, float (&values)[2]) {
-    shared.factors_ready.wait({0, factors_phase});
-    factors_phase ^= 1;
+    shared.factors_ready.wait(factors);
     for (int half = 0; half < 2; ++half) values[half] = rows[tile_row + fragment_row(half)];
+    shared.factors_read.arrive(factors.advance());
   };
 
   for_each_segment(p, sk, [&](const Segment& segment) {
@@ -201,7 +203,6 @@ __device__ inline void pv_warpgroups(const AttentionParams& p, const StreamK& sk
       const auto page = loader.page(request, next_key);
       const auto value_page = loader.page(request, key + TILE_KEYS);
       read_rows(shared.rescale, factor);
-      shared.rescale_read.arrive({});
       rescale_output(acc, factor);
       kHandOver.sync();
       if (!VALUES_IN_KEYS) shared.values_full.wait(state), fence_proxy_async();
@@ -221,7 +222,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_hopper_mla(const AttentionParams p, const StreamK sk,
                          const __grid_constant__ TensorMaps maps) {
   __shared__ SharedStorage shared;
-  shared.full.init(LOADER_WARPS), shared.rescale_read.init(LOADER_WARPS);
+  shared.full.init(LOADER_WARPS), shared.factors_read.init(LOADER_WARPS);
   if (!VALUES_IN_KEYS) shared.values_full.init(LOADER_WARPS);
   shared.factors_ready.init(kWarpgroupWarps);
   fence_proxy_async();

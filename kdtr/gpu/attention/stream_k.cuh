@@ -210,7 +210,8 @@ __device__ inline void start_schedulers(const AttentionParams& p, const StreamK&
   __syncthreads();
 }
 
-// Calls `work` with each of this CTA's segments. All lanes of a warp must call it together.
+// Calls `work` with each of this CTA's segments. All lanes of a warp must call it together. The
+// loop is marked as uniform, or `work` could not use the uniform registers.
 template <typename Work>
 __device__ inline void for_each_segment(const AttentionParams& p, const StreamK& sk, Work work) {
   TileScheduler& scheduler = scheduler_of(warp_index());
