@@ -30,10 +30,16 @@ HEADS = [
     Heads("bfloat16", "bfloat16", 192, 128, False),
     Heads("bfloat16", "bfloat16", 256, 256, False, softcap=True),
     Heads("bfloat16", "bfloat16", 512, 512, False),
-    Heads("bfloat16", "float8_e4m3fn", 576, 512, True, fp8_query=True),
+    Heads("bfloat16", "float8_e4m3fn", 320, 256, True),
     Heads("bfloat16", "float8_e4m3fn", 128, 128, False, fp8_query=True),
     Heads("float32", "float32", 8, 8, False),
 ]
+
+
+def _kind(tiling):
+    """Of transposed.cu's heights with the same batches, the last has the fewest spare registers."""
+    defines = dict(tiling.kernel.defines)
+    return (defines["SCORE_BATCH"], defines["VALUE_BATCH"]) if "VALUE_BATCH" in defines else tiling
 
 
 def attention_kernels(target):
@@ -41,9 +47,8 @@ def attention_kernels(target):
     for heads in HEADS:
         for portable in False, True:
             tilings = choice.tilings(heads, target, portable)
-            for tiling in tilings:  # of transposed.cu's, the one with the most registers
-                if "transposed" not in tiling.kernel.path or tiling is tilings[-1]:
-                    found += [tiling.kernel, merge_kernel(heads, tiling)]
+            for tiling in {_kind(each): each for each in tilings}.values():
+                found += [tiling.kernel, merge_kernel(heads, tiling)]
     return list(dict.fromkeys(found))
 
 

@@ -16,6 +16,8 @@ BARRIER_BYTES = 512
 # A thread's registers, which come in eights: of all teams together, at most, and the loader's.
 ALL_REGISTERS, MOST_REGISTERS, LOADER_REGISTERS = 512, 248, 32
 OTHER_REGISTERS = 24  # of a thread that multiplies, beside its operands and accumulators
+# More for each team with the largest batches. With less, the compiler may serialize every wgmma.
+SLACK = 0, 8, 0, 16
 # Microseconds on an H100, with mma.sync and with wgmma. A tile of keys takes a constant, more for
 # each row, more for each thousand scores, and more for each thousand channels that are widened.
 TILE_TIMES = {False: (0.3, 0.0064, 0.07, 0.0), True: (0.1, 0.0075, 0.0, 1.3)}
@@ -77,7 +79,7 @@ class _Layout(NamedTuple):
         score = 8 * score_batch if self.wgmma else 2 * self.key_steps * fragments
         score += 4 * fragments + OTHER_REGISTERS + 4 * own * (not self.softmax_teams)
         exact = LOADER_REGISTERS, score, 8 * own + 36, self.value_need(value_batch)
-        needs = [_up(each, 8) for each in exact]
+        needs = [_up(n + more * (value_batch > 1), 8) for n, more in zip(exact, SLACK, strict=True)]
         at_launch = ALL_REGISTERS // sum(self.teams) // 8 * 8
         if not self.target.has_tma:
             return [at_launch] * 4 if max(needs) <= at_launch else None
@@ -109,7 +111,7 @@ class _Layout(NamedTuple):
 
 def _tiling(layout: _Layout) -> Tiling | None:
     heads, target, wgmma, rows = layout
-    batches = ((4, 2), (3, 2), (2, 2), (2, 1)) if wgmma else ((1, 1),)
+    batches = ((4, 2), (4, 1), (2, 1)) if wgmma else ((1, 1),)
     fitting = ((each, found) for each in batches if (found := layout.registers(*each)))
     (score_batch, value_batch), registers = next(fitting, ((0, 0), []))
 
