@@ -162,13 +162,18 @@ def test_scores_that_rise_by_less_and_more_than_the_row_max_may_lag(heads, dtype
 
 @pytest.mark.parametrize("heads", [gqa(8, 2, 96), slow(gqa(8, 2, 512)), slow(mla(8))])
 def test_a_masked_score_near_the_soft_cap_changes_no_bit(heads):
-    """It sends its whole tile through the longer form of tanh. No other node sees the last."""
-    expected = golden(heads, (100,), 5, page_size=128, softcap=50.0)
-    before = run(expected.op.name, expected.inputs)
+    """It sends its whole tile through the longer form of tanh. No other node sees the last.
+
+    The score is negative, since a row max that rises can move those of other rows.
+    """
+    inputs = golden(heads, (100,), 5, page_size=128, softcap=50.0).inputs
+    inputs["q"][..., -1] = 1
+    expected = OPS[heads["op"]].golden("", "", inputs)
+    before = run(expected.op.name, inputs)
     assert_exact(expected, before)
-    keys = expected.inputs["kv_cache" if "values" in heads else "k_cache"]
-    keys[expected.inputs["page_table"][0, 0], 104, ..., -64:] = 1000
-    after = run(expected.op.name, expected.inputs)
+    keys = inputs["kv_cache" if "values" in heads else "k_cache"]
+    keys[inputs["page_table"][0, 0], 104, ..., -1] = -10_000
+    after = run(expected.op.name, inputs)
     for name, values in after.items():
         assert values[:, :4].tobytes() == before[name][:, :4].tobytes()
         assert values[:, 4].tobytes() != before[name][:, 4].tobytes()
