@@ -36,7 +36,7 @@ struct Pipeline {
 
 // Each consumer's queries lie after the pipeline's stages.
 __device__ inline u32 query_tile(int consumer) {
-  return tile_memory() + STAGES * kTileBytes + consumer * kKeyPanels * kQueryPanelBytes;
+  return tile_memory() + kRingBytes + consumer * kKeyPanels * kQueryPanelBytes;
 }
 
 __device__ inline void producer(const AttentionParams& p, const StreamK& sk, const TensorMaps& maps,

@@ -46,7 +46,7 @@ constexpr int kRegisterSteps = VALUE_SIZE / 16 - 1;
 using Queries = u32[kRegisterSteps][4];
 
 __device__ inline u32 spare_panel(u32 index = 0) {
-  return tile_memory() + STAGES * kTileBytes + index * kPanelBytes;
+  return tile_memory() + kRingBytes + index * kPanelBytes;
 }
 __device__ inline u32 query_step() { return spare_panel(VALUES_IN_KEYS ? 1 : 2); }
 

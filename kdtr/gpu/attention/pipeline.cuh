@@ -23,6 +23,7 @@ __device__ inline u32 swizzled(int row, int vector) {
 constexpr int kKeyPanels = panels(KEY_SIZE * sizeof(CacheElement) * KEY_SPREAD);
 constexpr int kValuePanels = panels(VALUE_SIZE * sizeof(CacheElement) * VALUE_SPREAD);
 constexpr int kTileBytes = (kKeyPanels > kValuePanels ? kKeyPanels : kValuePanels) * kPanelBytes;
+constexpr int kRingBytes = STAGES * kTileBytes;  // each kernel's own shared memory follows
 
 __device__ inline u32 tile_memory() { return shared_address(aligned_shared()); }
 

@@ -22,7 +22,7 @@ using OutputAcc = Fragment[(kValueSteps + 1) / 2 * 4];  // as `store_rows` needs
 // The queries' panels that go to registers pass through the end of the stages.
 constexpr int kQueryPanelBytes = TILE_ROWS * kPanelRowBytes;
 constexpr int kRegisterPanels = kKeyPanels - SHARED_QUERY_PANELS;
-constexpr int kQueryOffset = STAGES * kTileBytes - kRegisterPanels * kQueryPanelBytes;
+constexpr int kQueryOffset = kRingBytes - kRegisterPanels * kQueryPanelBytes;
 static_assert(kQueryOffset >= 0);
 
 // Moves a lane's address, which lies in a tile's first 16 channels, by `step` times 16 channels.

@@ -86,7 +86,7 @@ struct Shared {
 // After the stages come a swizzled tile of queries, for wgmma alone, and then `Shared`.
 constexpr int kQueryPanels = WGMMA * panels(KEY_SIZE * sizeof(QueryElement));
 constexpr int kQueryPanelBytes = TILE_ROWS * kPanelRowBytes;
-constexpr int kSharedOffset = STAGES * kTileBytes + kQueryPanels * kQueryPanelBytes;
+constexpr int kSharedOffset = kRingBytes + kQueryPanels * kQueryPanelBytes;
 static_assert(kSharedOffset + sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return shared_at<Shared>(tile_memory() + kSharedOffset); }

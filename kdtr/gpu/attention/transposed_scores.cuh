@@ -14,7 +14,7 @@ constexpr bool kWidensKeys = sizeof(CacheElement) < sizeof(ScoreOperand);
 
 #if WGMMA
 struct Queries {
-  __device__ static u32 tile() { return tile_memory() + STAGES * kTileBytes; }
+  __device__ static u32 tile() { return tile_memory() + kRingBytes; }
 
   __device__ Queries(const AttentionParams& p, const Segment& segment, int warp) {
 #pragma unroll 1
