@@ -69,7 +69,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     attention_merge(const AttentionParams p, const StreamK sk) {
   const int cta_rank = blockIdx.x, cta_group = blockIdx.y + 1, lane = lane_index();
   pdl_wait();
-  pdl_launch_dependents();
   const SplitBoundary boundary = sk.boundaries[cta_group];
   const int cuts = boundary.last_group - boundary.first_group;
   if (cuts == 0) return;
