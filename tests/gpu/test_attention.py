@@ -71,7 +71,20 @@ def test_tma_takes_the_pages_that_it_can(cupy, heads, page_size, box_rows):
         pytest.skip("only the Hopper path uses it")
     golden = case(heads, dataclasses.replace(PARAMS, page_size=page_size))
     cache = arrays.view("cache", cupy.asarray(golden.inputs[row_names(golden)[-1]]), 0, None)
-    assert tensor_maps(cache, cache, 32, 0)["box_rows"] == box_rows
+    assert tensor_maps(cache, cache, 32, 0, True)["box_rows"] == box_rows
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    ("heads_first", "memory_bound", "box_rows"),
+    [(False, True, 0), (False, False, 32), (True, True, 32)],
+)
+def test_tma_takes_heads_of_96_unless_its_waste_costs(cupy, heads_first, memory_bound, box_rows):
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("only the Hopper path uses it")
+    cache = cupy.zeros((2, 32, 32, 96), "float16")
+    view = arrays.view("cache", cache.swapaxes(1, 2) if heads_first else cache, 0, None)
+    assert tensor_maps(view, view, 32, 0, memory_bound)["box_rows"] == box_rows
 
 
 @pytest.mark.hardware

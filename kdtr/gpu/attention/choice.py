@@ -5,7 +5,7 @@ import math
 from kdtr.gpu.attention.hopper import hopper_tilings
 from kdtr.gpu.attention.params import Heads, Params, type_defines
 from kdtr.gpu.attention.portable import portable_tilings
-from kdtr.gpu.attention.stream_k import Tiling, estimated_time, tiled_launches
+from kdtr.gpu.attention.stream_k import RIDGE, Tiling, estimated_time, tiled_launches
 from kdtr.gpu.attention.tensor_maps import tensor_maps
 from kdtr.gpu.attention.transposed import transposed_tilings
 from kdtr.gpu.runtime.arrays import is_aligned, require_alignment
@@ -65,7 +65,7 @@ def attention_launches(plan: Plan, portable: bool) -> list[Launch]:
     if _is_short_window(plan, params):
         found = portable_tilings(heads, target) or found
     tiling = min(found, key=lambda each: estimated_time(plan, params, each))
-    maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device)
+    maps = tensor_maps(params.keys, params.values, tiling.keys, plan.device, params.rows < RIDGE)
     return tiled_launches(plan, params, tiling, maps=maps)
 
 

@@ -63,10 +63,21 @@ def _shape(cache: ArrayView) -> tuple[int, ...]:
     return *cache.shape[:-1], cache.shape[-1] * cache.itemsize // 2
 
 
-def tensor_maps(keys: ArrayView, values: ArrayView, tile_keys: int, device: int) -> Any:
+def _wastes_bandwidth(cache: ArrayView) -> bool:
+    """A box that ends past its row still fetches whole lines. If those hold another head, as with
+    heads of 96, DRAM is read nearly twice over.
+    """
+    rows_adjoin = cache.strides[1] == cache.shape[-1] * cache.itemsize
+    return _shape(cache)[-1] % PANEL_CHANNELS > 0 and not rows_adjoin
+
+
+def tensor_maps(
+    keys: ArrayView, values: ArrayView, tile_keys: int, device: int, memory_bound: bool
+) -> Any:
     """The kernels' `TensorMaps`, whose `box_rows` is 0 if rows must be copied with cp.async."""
     box_rows = math.gcd(keys.shape[1], tile_keys)
-    if box_rows >= LEAST_BOX_ROWS and device_properties(device).has_tma:
+    slower = memory_bound and any(map(_wastes_bandwidth, (keys, values)))
+    if box_rows >= LEAST_BOX_ROWS and device_properties(device).has_tma and not slower:
         maps = [_encoded(c.pointer, _shape(c), c.strides, box_rows, device) for c in (keys, values)]
         if all(each is not None for each in maps):
             return filled(TENSOR_MAPS, keys=maps[0], values=maps[1], box_rows=box_rows)

@@ -59,7 +59,7 @@ __device__ inline void copy_queries(const AttentionParams& p, const Segment& seg
 // the launcher, so the layout must match its declaration in Python.
 struct TensorMaps {
   TensorMap keys, values;
-  int box_rows;  // a power of two up to TILE_KEYS, or 0 if TMA can't be used
+  int box_rows;  // a power of two up to TILE_KEYS, or 0 if TMA is not used
 
   __device__ bool usable() const { return TMA && box_rows; }
 
