@@ -24,6 +24,8 @@ REGISTERS = {
 # A narrow consumer's rows, its registers, and the shared memory for its P and its reductions.
 NARROW_ROWS, NARROW_REGISTERS, NARROW_BYTES = 8, 56, 2176
 MOST_STAGES = 8
+# With one consumer and a 16-bit cache, memory sets the pace, and a longer ring is slower.
+LONE_CONSUMER_RING_BYTES = 128 << 10
 # Beside the stages of `hopper_mla.cu`, by whether values are in keys: a part of Q, and GQA's P.
 SPARE_CHANNELS = {True: 80, False: 144}
 # By a tile's rows, in microseconds: a tile of keys; the same if its keys are widened; and the
@@ -69,6 +71,8 @@ def _hopper_gqa(heads: Heads, pipeline: _Pipeline, sm_count: int) -> Tiling:
     own_bytes = rows * key_bytes + pipeline.narrow * NARROW_BYTES
     stage_bytes = pipeline.keys * max(key_bytes, _padded(heads.value_size) * ELEMENT_BYTES)
     stages = min((HOPPER_SHARED_BYTES - own_bytes) // stage_bytes, MOST_STAGES)
+    if pipeline.consumers == 1 and heads.cache_bytes == 2:
+        stages = min(stages, -(-LONE_CONSUMER_RING_BYTES // stage_bytes))
     stages -= stages % 2 * heads.fp8_query  # so that a stage always holds keys, or always values
     defines = tile_defines(
         heads,

@@ -25,6 +25,10 @@ constexpr int kKeySteps = ceil_div(KEY_SIZE * sizeof(QueryElement), 32);
 constexpr int kValueColumns = kValuePanels * kPanelChannels;
 constexpr int kQueryPanelBytes = kWarpgroupRows * kPanelRowBytes;
 
+// A consumer frees a tile's values once the next tile's are widened, and the producer widens those
+// only after it has found room for the tile after that.
+static_assert(!kFloat8 || !OVERLAP || STAGES > 4);
+
 using OutputAcc = Fragment[kValueColumns / 8];
 using Probs = u32[TILE_KEYS / 16][4];
 
