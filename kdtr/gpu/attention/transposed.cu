@@ -65,17 +65,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   pdl_wait();
   start_schedulers(p, sk);
 
-  const int warp = warp_index();
+  // In the CTA come the score, value, softmax and loader warps, which is the quickest order.
+  constexpr int kFirstSoftmaxWarp = kScoreWarps + VALUE_WARPS;
+  const int warp = warp_index(), of_loader = warp - kFirstSoftmaxWarp - SOFTMAX_WARPS;
   Position at;
-  if (warp < LOADER_WARPS) {
+  if (of_loader >= 0) {
     take_registers<LOADER_REGISTERS>();
-    const TileLoader loader{p, maps, warp};
+    const TileLoader loader{p, maps, of_loader};
     for_each_segment(p, sk, [&](const Segment& segment) { loader_warp(loader, segment, at); });
     cp_async_wait_all();
-  } else if (warp < LOADER_WARPS + kScoreWarps) {
+  } else if (warp < kScoreWarps) {
     take_registers<SCORE_REGISTERS>();
     for_each_segment(p, sk, [&](const Segment& segment) { score_warp(p, sk, segment, at); });
-  } else if (SOFTMAX_WARPS && warp < LOADER_WARPS + kScoreWarps + SOFTMAX_WARPS) {
+  } else if (SOFTMAX_WARPS && warp >= kFirstSoftmaxWarp) {
     take_registers<SOFTMAX_REGISTERS>();
     for_each_segment(p, sk, [&](const Segment& segment) { softmax_warp(p, sk, segment, at); });
   } else {
