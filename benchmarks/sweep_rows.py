@@ -25,7 +25,8 @@ from kdtr.spec.step import RECURRENT_COMMITS
 Rows = Iterator[tuple[str, Workload]]
 
 RANKS = 1, 8
-SIZES = (1, 17, 4096), (8, 64, 8192)  # batch, nodes and prefix
+# Batch, nodes and prefix. A batch of 8 fills the SMs evenly, which hides what 11 shows.
+SIZES = (1, 17, 4096), (11, 9, 6000), (8, 64, 8192)
 LAYERS = 8  # of a commit or a compaction, which are quick to check. A step has all of a model's
 PAGE_SIZE, STEP_PAGES, STEP_TOKENS = 16, 6, 1 << 14
 MASKS = (1, 33, 100_000, None), (4, 17, 1000, None), (8, 33, 8192, 1024)  # and a window
