@@ -75,15 +75,12 @@ struct QueryRow {
   }
 
   // `channel` is counted from the lane's, and the two together must not cross from q to q_rope.
-  __device__ const QueryElement* at(int channel) const {
-    return VALUES_IN_KEYS && channel >= VALUE_SIZE ? rope + (channel - VALUE_SIZE)
-                                                   : first_part + channel;
-  }
-  __device__ bool has(int channel) const { return real && lane_channel + channel < KEY_SIZE; }
-
   template <typename T>
   __device__ T read(int channel) const {
-    return has(channel) ? *reinterpret_cast<const T*>(at(channel)) : 0;
+    if (!real || lane_channel + channel >= KEY_SIZE) return 0;
+    const bool in_rope = VALUES_IN_KEYS && channel >= VALUE_SIZE;
+    return *reinterpret_cast<const T*>(in_rope ? rope + (channel - VALUE_SIZE)
+                                               : first_part + channel);
   }
 };
 
